@@ -1,0 +1,68 @@
+"""Reading a call's arguments. JSON is never repaired, and what is ambiguous is refused."""
+
+import json
+from typing import Any
+
+import jiter
+from pydantic import Secret, SecretBytes, SecretStr
+from pydantic_core import to_jsonable_python
+
+from toolfleet_contracts.codes import Code, Refused
+from toolfleet_contracts.input_limits import InputLimits, size_of
+
+SECRET_TYPES = (Secret, SecretStr, SecretBytes)
+
+
+def _plain(value: object) -> Any:
+    return value.get_secret_value() if isinstance(value, SECRET_TYPES) else to_jsonable_python(value)
+
+
+_as_written = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=_plain).encode
+_sorted = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, sort_keys=True, allow_nan=False).encode
+
+
+def to_text(arguments: object) -> str:
+    """Arguments as JSON text. NaN and lone surrogates stay visible in it, for `parse` to refuse."""
+    text = arguments if isinstance(arguments, str) else _as_written(arguments)
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def parse(text: str, limits: InputLimits) -> tuple[dict[str, Any], str]:
+    """The arguments, and their canonical text, which is equal for equal arguments."""
+    if (size := size_of(text)) > limits.max_argument_bytes:
+        raise Refused(
+            Code.ARGUMENTS_TOO_LARGE,
+            f"The arguments take {size} bytes; max_argument_bytes is {limits.max_argument_bytes}.",
+        )
+    if not text or text.isspace():
+        return {}, "{}"
+    try:
+        value = jiter.from_json(text.encode(), allow_inf_nan=False, catch_duplicate_keys=True)
+        canonical = _sorted(value)  # refuses 1e999, which parses as infinity
+    except ValueError as error:
+        if str(error).startswith("recursion limit"):
+            raise too_deep(limits) from None
+        raise Refused(Code.INVALID_JSON, f"The arguments are not valid JSON: {str(error)[:200]}.") from None
+    if value is None:
+        return {}, "{}"
+    if not isinstance(value, dict):
+        raise Refused(Code.INVALID_ARGUMENTS, "The arguments must be a JSON object.")
+    depth = limits.max_argument_depth
+    if text.count("{") + text.count("[") > depth and _deeper_than(value, depth):
+        raise too_deep(limits)
+    return value, canonical
+
+
+def _deeper_than(value: object, depth: int) -> bool:
+    level: list[Any] = [value]
+    for _ in range(depth):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    return bool(level)
+
+
+def too_deep(limits: InputLimits) -> Refused:
+    return Refused(
+        Code.ARGUMENTS_TOO_LARGE,
+        f"The arguments are nested too deeply; max_argument_depth is {limits.max_argument_depth}.",
+    )

@@ -1,0 +1,43 @@
+"""Tool calls: as code writes them, and as they travel."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeInt
+
+from toolfleet_contracts.codes import Problem
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One tool call. `arguments` is a mapping, or JSON text exactly as a model wrote it."""
+
+    name: str
+    arguments: Mapping[str, Any] | str | None = None
+    id: str | None = None
+    #: What the provider's format must repeat in the result, besides the id.
+    echo: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+
+class ProposedCall(BaseModel):
+    """A call on its way to a worker."""
+
+    id: str
+    name: str
+    #: JSON text, unparsed, so that nothing between the model and the tool reinterprets it.
+    arguments: str
+    #: The positions of the calls that must succeed first.
+    after: Sequence[NonNegativeInt] = ()
+    #: Why the producer refused it. A worker believes a refusal, and never a pass.
+    refusal: Problem | None = None
+
+
+class ToolSpec(BaseModel):
+    """A tool as a model sees it, in no provider's format."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    effect: str = "write"
+    destructive: bool = False

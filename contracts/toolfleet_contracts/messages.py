@@ -1,0 +1,181 @@
+"""The messages between producers and workers.
+
+A broker message is a Celery message whose arguments are requests, or replies, each as an opaque
+JSON string, and whose keyword arguments are a `Header`. Every request may safely arrive twice.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, NonNegativeInt, StringConstraints, TypeAdapter
+
+from toolfleet_contracts.actor import Actor
+from toolfleet_contracts.calls import ProposedCall, ToolSpec
+from toolfleet_contracts.identity import make_ref
+from toolfleet_contracts.merge import Outcome
+from toolfleet_contracts.results import Result
+from toolfleet_contracts.states import State
+from toolfleet_contracts.text import Label, Slug
+from toolfleet_contracts.views import CallView, Item, Progress
+
+VERSION = 1
+
+REQUESTS_TASK = "toolfleet.requests"
+REPLIES_TASK = "toolfleet.replies"
+RESULTS_TASK = "toolfleet.results"
+WAKE_TASK = "toolfleet.wake"
+
+TraceValue = Annotated[str, StringConstraints(max_length=8192, pattern=r"^[^\x00-\x1f]*$")]
+
+
+class Header(BaseModel):
+    version: int = VERSION
+    #: The name of the sender's reply queue.
+    reply_to: Slug | None = None
+    #: How often workers that could not serve these requests have passed them on.
+    hops: NonNegativeInt = 0
+
+
+class Asked(BaseModel):
+    #: Chosen by the sender and repeated in every reply.
+    id: Slug
+
+
+class ByActor(Asked):
+    actor: Actor
+
+
+class AboutTurn(ByActor):
+    conversation: Label
+    turn: Label
+    dry_run: bool = False
+
+
+class AboutCall(ByActor):
+    ref: Label
+
+
+class Submit(AboutTurn):
+    """Run a turn, or join it if the ledger has it."""
+
+    kind: Literal["submit"] = "submit"
+    calls: list[ProposedCall]
+    merge: Label = "collect"
+    deadline: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    format: Slug | None = None
+    reply_queue: Slug | None = None
+    #: `trace_id`, and the headers that continue the producer's trace.
+    trace: dict[Slug, TraceValue] = Field(default_factory=dict, max_length=8)
+    #: Reply as soon as the ledger has the turn, as well as when it has results.
+    confirm: bool = False
+
+
+class Watch(AboutTurn):
+    """Report the turn now, and again whenever it has new results."""
+
+    kind: Literal["watch"] = "watch"
+
+
+class Cancel(AboutTurn):
+    kind: Literal["cancel"] = "cancel"
+
+
+class ListTools(ByActor):
+    kind: Literal["tools"] = "tools"
+
+
+class ListApprovals(ByActor):
+    kind: Literal["approvals"] = "approvals"
+    after: Label | None = None
+    limit: int = Field(default=100, ge=1, le=1000)
+
+
+class Decide(AboutCall):
+    kind: Literal["decide"] = "decide"
+    approve: bool
+    reason: str = Field(default="", max_length=2000)
+
+
+class GetCall(AboutCall):
+    kind: Literal["call"] = "call"
+
+
+class GetProgress(AboutCall):
+    kind: Literal["progress"] = "progress"
+
+
+class ListItems(AboutCall):
+    kind: Literal["items"] = "items"
+    status: State | None = None
+    start: int = Field(default=0, ge=0, lt=2**31)
+    limit: int = Field(default=100, ge=1, le=1000)
+
+
+class RetryFailed(AboutCall):
+    kind: Literal["retry_failed"] = "retry_failed"
+
+
+class Received(Asked):
+    """The orchestrator has dealt with these deliveries from its reply queue."""
+
+    kind: Literal["received"] = "received"
+    reply_queue: Slug
+    deliveries: list[Annotated[int, Field(ge=0, lt=2**63)]] = Field(max_length=1000)
+
+
+Request = (
+    Submit
+    | Watch
+    | Cancel
+    | ListTools
+    | ListApprovals
+    | Decide
+    | GetCall
+    | GetProgress
+    | ListItems
+    | RetryFailed
+    | Received
+)
+REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="kind")])
+
+
+class TurnReport(BaseModel):
+    conversation: str
+    turn: str
+    #: Grows with every change, so that a late reply can be told from a newer one.
+    revision: int
+    outcome: Outcome
+    identity: str
+    size: int
+    format: str | None = None
+    replayed: bool = False
+    #: One for each call, in call order. None while any call waits or runs.
+    results: list[Result] | None = None
+
+    @property
+    def refs(self) -> list[str]:
+        return [make_ref(self.identity, position) for position in range(self.size)]
+
+
+class Failure(BaseModel):
+    """A request that was refused. `error` names the exception that the client raises."""
+
+    error: str
+    message: str
+    calls: list[ProposedCall] | None = None
+
+
+class Reply(BaseModel):
+    id: str
+    failure: Failure | None = None
+    report: TurnReport | None = None
+    tools: list[ToolSpec] | None = None
+    calls: list[CallView] | None = None
+    progress: Progress | None = None
+    items: list[Item] | None = None
+
+
+class Delivery(BaseModel):
+    """One result on a durable reply queue. It comes again until it is `Received`."""
+
+    id: int
+    call: CallView

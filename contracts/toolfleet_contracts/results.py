@@ -1,0 +1,113 @@
+"""What comes back for a call."""
+
+import base64
+import json
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field
+
+from toolfleet_contracts.codes import NextStep
+from toolfleet_contracts.states import State
+
+Undo = Literal["done", "failed", "unknown"]
+
+_UNDO_NOTES: dict[str, str] = {
+    "done": "This call succeeded and was then undone, because its turn did not succeed as a whole.",
+    "failed": "This call succeeded. Its turn did not, and undoing it failed: its effect still stands.",
+    "unknown": "This call succeeded. Its turn did not, and it is not known whether undoing it worked.",
+}
+_DUPLICATE_NOTE = "This repeats an earlier call and was not run again. This is that call's result."
+_CUT_NOTE = "The output was too long; only its beginning is shown."
+
+
+class Image(BaseModel):
+    """A picture in a tool's output."""
+
+    media_type: Literal["image/png", "image/jpeg", "image/gif", "image/webp"]
+    base64: str = Field(repr=False)
+
+    @classmethod
+    def from_bytes(cls, data: bytes, media_type: str = "image/png") -> Self:
+        return cls.model_validate({"media_type": media_type, "base64": base64.b64encode(data).decode()})
+
+    @property
+    def data(self) -> bytes:
+        return base64.b64decode(self.base64)
+
+
+class Result(BaseModel):
+    call_id: str
+    tool: str
+    status: State
+    code: str | None = None
+    message: str | None = None
+    next_step: NextStep | None = None
+    #: The output as JSON text. If `truncated`, it is a string that holds the output's beginning.
+    output_json: str | None = None
+    images: Sequence[Image] = ()
+    truncated: bool = False
+    duplicate: bool = False
+    undo: Undo | None = None
+
+    # For the application; `text` shows none of these to the model.
+    ref: str = ""
+    trace_id: str | None = None
+    duration: float | None = None
+    attempts: int = 0
+    request_id: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status is State.SUCCEEDED
+
+    @property
+    def undone(self) -> bool:
+        return self.undo == "done"
+
+    @property
+    def is_error(self) -> bool:
+        """For providers' error flags. A call that awaits approval has not gone wrong."""
+        return self.status not in (State.SUCCEEDED, State.PENDING_APPROVAL)
+
+    @property
+    def output(self) -> Any:
+        return None if self.output_json is None else json.loads(self.output_json)
+
+    def for_model(self) -> Any:
+        """What the model is shown: a plain success is its output, and anything else says what it is."""
+        notes = [
+            self.message,
+            _DUPLICATE_NOTE if self.duplicate else None,
+            _UNDO_NOTES[self.undo] if self.undo else None,
+            _CUT_NOTE if self.truncated else None,
+        ]
+        message = " ".join(filter(None, notes))
+        output = self.output
+        if (
+            self.ok
+            and not message
+            and output is not None
+            and not (isinstance(output, str) and not output.strip())
+        ):
+            return output
+        shown = {
+            "status": self.status.value,
+            "undone": self.undone or None,
+            "code": self.code,
+            "message": message or None,
+            "next_step": self.next_step and self.next_step.value,
+            "output": output,
+        }
+        return {name: value for name, value in shown.items() if value is not None}
+
+    def text(self) -> str:
+        """`for_model` as text. It is never empty, which providers refuse."""
+        shown = self.for_model()
+        return (
+            shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False, separators=(",", ":"))
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field as plain JSON, with `output` parsed."""
+        return {**self.model_dump(mode="json", exclude={"output_json"}), "output": self.output}

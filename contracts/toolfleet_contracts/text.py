@@ -1,0 +1,34 @@
+"""Text that is safe to store and to send to a model, and the digests that identify things."""
+
+import hashlib
+import re
+from typing import Annotated
+
+from pydantic import StringConstraints
+
+#: Something that identifies: a tenant, a person, a conversation. Never altered, so never repaired.
+Label = Annotated[str, StringConstraints(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f]+$")]
+
+#: The name of a fleet, a queue or a limit. These become parts of queue names and keys.
+SLUG = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
+Slug = Annotated[str, StringConstraints(pattern=f"^{SLUG}$")]
+
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+
+
+def storable(text: str, limit: int | None = None) -> str:
+    """Replace NUL, which PostgreSQL refuses, and lone surrogates, which UTF-8 cannot carry."""
+    if limit is not None and len(text) > limit:
+        text = text[: limit - 1] + "…"
+    return _UNSTORABLE.sub("\ufffd", text)
+
+
+def slug(name: str, what: str) -> str:
+    if not re.fullmatch(SLUG, name):
+        raise ValueError(f"A {what} name is 1 to 64 letters, digits, '_' or '-'; got {name!r}.")
+    return name
+
+
+def digest(*parts: str) -> str:
+    """128 bits that identify a sequence of strings, none of which holds NUL."""
+    return hashlib.blake2b("\x00".join(parts).encode(errors="surrogatepass"), digest_size=16).hexdigest()

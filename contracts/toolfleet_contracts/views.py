@@ -1,0 +1,75 @@
+"""Read-only pictures of what the ledger holds, for approvers, hooks and applications."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+from toolfleet_contracts.actor import Actor
+from toolfleet_contracts.results import Result
+from toolfleet_contracts.states import Effect, State
+
+
+class CallView(BaseModel):
+    """One call with its turn's particulars. Secret arguments are masked."""
+
+    ref: str
+    actor: Actor
+    conversation: str
+    turn: str
+    position: int
+    call_id: str
+    tool: str
+    effect: Effect
+    state: State
+    #: None if they never parsed, or have been purged.
+    arguments_json: str | None
+    created_at: datetime
+    preview: str | None = None
+    approver_roles: list[str] = []
+    approval_expires_at: datetime | None = None
+    approver: str | None = None
+    duplicate_of: str | None = None
+    evidence_json: str | None = None
+    #: None while the call waits or runs.
+    result: Result | None = None
+
+    @property
+    def arguments(self) -> Any:
+        return None if self.arguments_json is None else json.loads(self.arguments_json)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field as plain JSON, with the payloads parsed."""
+        return {
+            **self.model_dump(mode="json", exclude={"arguments_json", "evidence_json", "result"}),
+            "arguments": self.arguments,
+            "evidence": None if self.evidence_json is None else json.loads(self.evidence_json),
+            "result": self.result and self.result.to_dict(),
+        }
+
+
+class Cause(BaseModel):
+    count: int
+    #: The message of one of these items.
+    example: str | None = None
+
+
+class Progress(BaseModel):
+    """How far a bulk call's items have come. `total` is None until the list is frozen."""
+
+    total: int | None = None
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    unknown: int = 0
+    remaining: int = 0
+    #: The items that did not succeed, by code.
+    failures: dict[str, Cause] = {}
+
+
+class Item(BaseModel):
+    """One item of a bulk call."""
+
+    index: int
+    call: CallView

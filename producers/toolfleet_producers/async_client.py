@@ -1,0 +1,305 @@
+"""The client: a model's response in, one result for each call out."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncGenerator
+from functools import lru_cache
+from typing import Any, Self, TypedDict, TypeVar, Unpack
+
+import orjson
+from pydantic import ValidationError
+
+from toolfleet_contracts import (
+    Actor,
+    CallView,
+    FleetError,
+    InvalidRequest,
+    Item,
+    Outcome,
+    Progress,
+    State,
+    ToolSpec,
+    Turn,
+    formats,
+)
+from toolfleet_contracts import messages as wire
+from toolfleet_contracts.formats import Proposal
+from toolfleet_contracts.merge import Merge
+from toolfleet_contracts.schemas import Schema
+from toolfleet_producers.broker import Broker, Listener, envelope
+from toolfleet_producers.handle import AsyncHandle, Until, reached, still_open, to_turn
+from toolfleet_producers.line import Line
+from toolfleet_producers.proposing import Dependencies, propose
+from toolfleet_producers.replies import part
+from toolfleet_producers.settings import ClientSettings
+from toolfleet_producers.tracing import current_trace
+
+R = TypeVar("R", bound=wire.Asked)
+
+_DELIVERY_BUFFER = 1000
+
+
+class TurnOptions(TypedDict, total=False):
+    #: `collect` (the default), `fail_fast`, `all_or_nothing` or `quorum(n)`.
+    merge: str
+    #: Seconds from admission, after which calls that have not started are cancelled.
+    deadline: float | None
+    #: Dependencies between the turn's calls, by position or id: `{2: [0, 1]}`.
+    after: Dependencies | None
+    #: Run the checks, the previews and the reads, and no write.
+    dry_run: bool
+    #: A durable queue that gets each result as it settles; see `results`.
+    reply_queue: str | None
+
+
+class AsyncClient:
+    """It connects at first use, and may be shared between tasks, threads and event loops."""
+
+    def __init__(self, fleet: str, **settings: Any) -> None:
+        self._settings = ClientSettings.load(**settings)
+        self._start(Broker.shared(fleet, self._settings.broker_url))
+
+    @classmethod
+    def on(cls, broker: Broker, settings: ClientSettings) -> Self:
+        """A client on a broker that is already chosen, such as an embedded fleet's."""
+        client = cls.__new__(cls)
+        client._settings = settings
+        client._start(broker)
+        return client
+
+    def _start(self, broker: Broker) -> None:
+        self._broker = broker
+        self._lines: dict[int, Line] = {}  # by process id: threads and sockets do not survive a fork
+        self._lock = threading.Lock()
+        self._closed = False
+        self._schemas: dict[frozenset[str], dict[str, Schema]] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.close_now)
+
+    def close_now(self) -> None:
+        """`close`, for code outside an event loop."""
+        with self._lock:
+            self._closed = True
+            line = self._lines.pop(os.getpid(), None)
+        if line:
+            line.close()
+
+    async def specs(self, actor: Actor) -> list[ToolSpec]:
+        """The tools that this actor may use, in no provider's format."""
+        reply = await self._line.ask(self._request(wire.ListTools, actor=actor))
+        specs = part(reply, reply.tools)
+        if len(self._schemas) > 1000:
+            self._schemas.clear()
+        self._schemas[actor.roles] = {spec.name: _compiled(orjson.dumps(spec.parameters)) for spec in specs}
+        return specs
+
+    async def tools(self, actor: Actor, format: str = "openai-chat", strict: bool = False) -> list[Any]:
+        """The declarations to give the model: only the tools that this actor may use."""
+        provider = formats.named(format)
+        return provider.declare(await self.specs(actor), strict)
+
+    async def run(
+        self,
+        response: Any,
+        *,
+        actor: Actor,
+        conversation: str | int,
+        turn: str | int,
+        timeout: float | None = None,
+        **options: Unpack[TurnOptions],
+    ) -> Turn:
+        """Run the calls in a model's response, or a list of `Call`, and wait for their results.
+
+        `turn` names this model turn for good: sending it again gives the same results and runs nothing.
+        """
+        sent, request = self._submission(response, actor, conversation, turn, options)
+        if not request.calls:
+            return to_turn(_empty(request), sent, ())
+        reply = await self._line.ask(request, _READY, timeout)
+        return to_turn(part(reply, reply.report), sent, [call.id for call in request.calls])
+
+    async def submit(
+        self,
+        response: Any,
+        *,
+        actor: Actor,
+        conversation: str | int,
+        turn: str | int,
+        timeout: float | None = None,
+        **options: Unpack[TurnOptions],
+    ) -> AsyncHandle:
+        """Like `run`, but returns as soon as the ledger has the turn."""
+        sent, request = self._submission(response, actor, conversation, turn, options)
+        report = _empty(request)
+        if request.calls:
+            request.confirm = True
+            reply = await self._line.ask(request, timeout=timeout)
+            report = part(reply, reply.report)
+        return AsyncHandle(self._line, actor, report, request.dry_run, sent, [c.id for c in request.calls])
+
+    async def attach(self, *, actor: Actor, conversation: str | int, turn: str | int) -> AsyncHandle:
+        """A turn that this actor sent earlier, from any process. Raises `NotFound` if there is none."""
+        request = self._request(wire.Watch, actor=actor, conversation=_label(conversation), turn=_label(turn))
+        reply = await self._line.ask(request)
+        return AsyncHandle(self._line, actor, part(reply, reply.report))
+
+    async def call(
+        self, ref: str, *, actor: Actor, until: Until | None = None, timeout: float | None = None
+    ) -> CallView:
+        """One of this actor's calls, with its whole output: as it stands, or once `until` holds."""
+        waiting = still_open(until) if until else set()
+
+        def enough(reply: wire.Reply) -> bool:
+            results = [view.result for view in reply.calls or ()]
+            return until is None or all(result and result.status not in waiting for result in results)
+
+        request = self._request(wire.GetCall, actor=actor, ref=ref)
+        reply = await self._line.ask(request, enough, timeout, pause=0.2)
+        return part(reply, reply.calls)[0]
+
+    async def approvals(
+        self, approver: Actor, *, after: str | None = None, limit: int = 100
+    ) -> list[CallView]:
+        """The calls that this person may approve, oldest first. `after` is the last ref of the page before."""
+        reply = await self._line.ask(
+            self._request(wire.ListApprovals, actor=approver, after=after, limit=limit)
+        )
+        return part(reply, reply.calls)
+
+    async def approve(self, ref: str, *, approver: Actor, reason: str = "") -> CallView:
+        return await self._decide(ref, approver, True, reason)
+
+    async def deny(self, ref: str, *, approver: Actor, reason: str = "") -> CallView:
+        """The model is shown the reason."""
+        return await self._decide(ref, approver, False, reason)
+
+    async def progress(self, ref: str, *, actor: Actor) -> Progress:
+        """How far a bulk call has come."""
+        reply = await self._line.ask(self._request(wire.GetProgress, actor=actor, ref=ref))
+        return part(reply, reply.progress)
+
+    async def items(
+        self, ref: str, *, actor: Actor, status: State | str | None = None, start: int = 0, limit: int = 100
+    ) -> list[Item]:
+        """A page of a bulk call's items, from index `start`. An empty page is the end."""
+        request = self._request(wire.ListItems, actor=actor, ref=ref, status=status, start=start, limit=limit)
+        reply = await self._line.ask(request)
+        return part(reply, reply.items)
+
+    async def retry_failed(self, ref: str, *, actor: Actor) -> AsyncHandle:
+        """Run again, as a new turn, the items of a bulk call that certainly changed nothing.
+
+        Asking twice for one ref gives the same turn. To retry what fails again, pass that turn's ref.
+        """
+        reply = await self._line.ask(self._request(wire.RetryFailed, actor=actor, ref=ref))
+        return AsyncHandle(self._line, actor, part(reply, reply.report))
+
+    async def results(self, reply_queue: str) -> AsyncGenerator[CallView, None]:
+        """The calls of the turns that named `reply_queue`, each at least once, as they settle.
+
+        A call counts as received when the loop comes back for the next one.
+        """
+        loop = asyncio.get_running_loop()
+        arrived: asyncio.Queue[wire.Delivery] = asyncio.Queue()
+        room, stopped = threading.Semaphore(_DELIVERY_BUFFER), threading.Event()
+
+        def receive(body: bytes | str) -> None:
+            for payload in envelope.unwrap(body)[1]:
+                delivery = wire.Delivery.model_validate_json(payload)
+                while not room.acquire(timeout=0.1):
+                    if stopped.is_set():
+                        return
+                loop.call_soon_threadsafe(arrived.put_nowait, delivery)
+
+        listener = Listener(self._broker, self._broker.results(reply_queue), receive)
+        try:
+            while True:
+                delivery = await arrived.get()
+                room.release()
+                yield delivery.call
+                self._line.tell(
+                    self._request(wire.Received, reply_queue=reply_queue, deliveries=[delivery.id])
+                )
+        finally:
+            stopped.set()
+            listener.close()
+
+    @property
+    def _line(self) -> Line:
+        pid = os.getpid()
+        if pid not in self._lines:
+            with self._lock:
+                if self._closed:
+                    raise FleetError("The client is closed.")
+                if pid not in self._lines:
+                    self._lines[pid] = Line(self._broker, self._settings.patience_seconds)
+        return self._lines[pid]
+
+    def _request(self, kind: type[R], **fields: Any) -> R:
+        try:
+            return kind(id=self._line.new_id(), **fields)
+        except ValidationError as error:
+            faults = "; ".join(
+                f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()
+            )
+            raise InvalidRequest(f"{faults}.") from None
+
+    def _submission(
+        self, response: Any, actor: Actor, conversation: str | int, turn: str | int, options: TurnOptions
+    ) -> tuple[Proposal, wire.Submit]:
+        if unknown := options.keys() - TurnOptions.__optional_keys__:
+            raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
+        sent = formats.read(response)
+        after = options.pop("after", None)
+        request = self._request(
+            wire.Submit,
+            actor=actor,
+            conversation=_label(conversation),
+            turn=_label(turn),
+            calls=[],
+            format=sent.format,
+            trace=current_trace(),
+            **options,
+        )
+        Merge.parse(request.merge)
+        schemas = self._schemas.get(request.actor.roles, {})
+        request.calls += propose(sent, request.conversation, request.turn, after, schemas, self._settings)
+        return sent, request
+
+    async def _decide(self, ref: str, approver: Actor, approve: bool, reason: str) -> CallView:
+        request = self._request(wire.Decide, actor=approver, ref=ref, approve=approve, reason=reason)
+        reply = await self._line.ask(request)
+        return part(reply, reply.calls)[0]
+
+
+_READY = reached("ready")
+
+
+@lru_cache(maxsize=2048)
+def _compiled(schema: bytes) -> Schema:
+    return Schema(orjson.loads(schema))
+
+
+def _label(value: str | int) -> str:
+    return str(value) if isinstance(value, int) and not isinstance(value, bool) else value  # type: ignore[return-value]
+
+
+def _empty(request: wire.Submit) -> wire.TurnReport:
+    """A response without calls needs no worker."""
+    return wire.TurnReport(
+        conversation=request.conversation,
+        turn=request.turn,
+        revision=0,
+        outcome=Outcome.COMPLETE,
+        identity="",
+        size=0,
+        results=[],
+    )

@@ -1,0 +1,74 @@
+"""Reading one queue from a thread of its own, through any number of lost connections."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+
+from kombu import Connection, Consumer, Message, Queue
+
+from toolfleet_producers.broker.topology import SOCKET_TIMEOUT, Broker
+
+log = logging.getLogger("toolfleet.broker")
+
+_TICK = 0.1
+
+
+class Listener:
+    """Messages are not acknowledged: whatever matters is sent again until it is answered."""
+
+    def __init__(
+        self,
+        broker: Broker,
+        queue: Queue,
+        on_body: Callable[[bytes | str], None],
+        on_listening: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._broker = broker
+        self._queue = queue
+        self._on_body = on_body
+        self._on_listening = on_listening
+        self._closing = threading.Event()
+        self._suspect = False
+        self._thread = threading.Thread(target=self._run, name="toolfleet-listener", daemon=True)
+        self._thread.start()
+
+    def reconnect(self) -> None:
+        """Give up a connection that may have gone silent."""
+        self._suspect = True
+
+    def close(self) -> None:
+        self._closing.set()
+        # On Redis the thread first waits out a blocking read, which need not hold up the caller.
+        self._thread.join(0 if self._broker.is_redis else SOCKET_TIMEOUT)
+
+    def _run(self) -> None:
+        while not self._closing.is_set():
+            self._suspect = False
+            connection = self._broker.connect()
+            try:
+                self._listen(connection)
+                if not self._suspect:
+                    connection.release()
+            except Exception as error:
+                log.debug("Cannot read from %s (%s)", self._broker.location, type(error).__name__)
+                self._closing.wait(0.25)
+            with contextlib.suppress(Exception):
+                connection.collect(socket_timeout=0.1)
+
+    def _listen(self, connection: Connection) -> None:
+        connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
+        channel = connection.channel()
+        Consumer(channel, [self._queue], no_ack=True, on_message=self._receive).consume()
+        self._on_listening()
+        while not self._closing.is_set() and not self._suspect:
+            with contextlib.suppress(TimeoutError):
+                connection.drain_events(timeout=_TICK)
+        if self._broker.scheme == "memory":
+            channel.queue_delete(self._queue.name)
+
+    def _receive(self, message: Message) -> None:
+        try:
+            self._on_body(message.body)
+        except ValueError:
+            log.warning("Ignored an unreadable message on %s", self._queue.name)

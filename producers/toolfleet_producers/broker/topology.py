@@ -1,0 +1,101 @@
+"""A fleet's place on a broker: its connections and the names of its queues."""
+
+import re
+import secrets
+from typing import Any, Self
+
+from kombu import Connection, Queue
+
+from toolfleet_contracts import ConfigurationError
+from toolfleet_contracts.text import slug
+from toolfleet_producers.broker.transports import REPLY_QUEUE_SECONDS
+
+SOCKET_TIMEOUT = 5.0
+_TRANSPORTS = "toolfleet_producers.broker.transports"
+
+
+class Broker:
+    def __init__(self, fleet: str, url: str | None) -> None:
+        self.prefix = f"toolfleet.{slug(fleet, 'fleet')}"
+        self.url = url or ""
+        self.scheme = self.url.partition("://")[0]
+        if self.scheme not in ("redis", "rediss", "amqp", "amqps", "memory"):
+            raise ConfigurationError(
+                "This needs Redis or RabbitMQ: set TOOLFLEET_BROKER_URL, or broker_url=, to a redis://, "
+                "rediss://, amqp:// or amqps:// URL. To run with no servers, use fleet.embedded()."
+            )
+
+    @classmethod
+    def shared(cls, fleet: str, url: str | None) -> Self:
+        """A broker that other processes can reach."""
+        return cls(fleet, None if url and url.startswith("memory") else url)
+
+    @classmethod
+    def private(cls, fleet: str) -> Self:
+        """A broker inside this process, which no other fleet of the same name meets."""
+        broker = cls(fleet, "memory://")
+        broker.prefix += f".{secrets.token_hex(6)}"
+        return broker
+
+    @property
+    def is_redis(self) -> bool:
+        return self.scheme.startswith("redis")
+
+    @property
+    def location(self) -> str:
+        """The URL without credentials or options, for messages."""
+        return f"{self.scheme}://{re.split('[?#]', self.url.partition('://')[2].rpartition('@')[2])[0]}"
+
+    @property
+    def transport(self) -> str | None:
+        if self.is_redis:
+            return f"{_TRANSPORTS}:RedisTransport"
+        return f"{_TRANSPORTS}:MemoryTransport" if self.scheme == "memory" else None
+
+    @property
+    def transport_options(self) -> dict[str, Any]:
+        if self.scheme == "memory":
+            return {}
+        if not self.is_redis:
+            return {"confirm_publish": True, "read_timeout": SOCKET_TIMEOUT, "write_timeout": SOCKET_TIMEOUT}
+        return {
+            "socket_timeout": SOCKET_TIMEOUT,
+            "socket_connect_timeout": SOCKET_TIMEOUT,
+            "socket_keepalive": True,
+            "priority_steps": [0],
+            # Kombu's default keys are shared by every Celery app on the server, and the shortest
+            # visibility timeout among them would apply to all.
+            "visibility_timeout": 60,
+            "unacked_key": f"{self.prefix}.unacked",
+            "unacked_index_key": f"{self.prefix}.unacked_index",
+            "unacked_mutex_key": f"{self.prefix}.unacked_mutex",
+        }
+
+    def connect(self) -> Connection:
+        connection = Connection(
+            self.url, transport_options=self.transport_options, connect_timeout=SOCKET_TIMEOUT
+        )
+        # Given to the constructor, a transport would hide what the scheme says about TLS.
+        connection.transport_cls = self.transport or connection.transport_cls
+        return connection
+
+    def intake(self) -> Queue:
+        """Where producers publish. Every worker reads it."""
+        return self._durable("intake")
+
+    def calls(self, queue: str) -> Queue:
+        """Where the workers that serve `queue` hear that calls are due."""
+        return self._durable(f"calls.{queue}")
+
+    def results(self, name: str) -> Queue:
+        """A durable reply queue that an orchestrator named."""
+        return self._durable(f"results.{slug(name, 'reply queue')}")
+
+    def replies(self, name: str) -> Queue:
+        """One client's own queue. It goes away when unused."""
+        expires = None if self.is_redis else REPLY_QUEUE_SECONDS
+        return Queue(f"{self.prefix}.replies.{name}", expires=expires)
+
+    def _durable(self, name: str) -> Queue:
+        name = f"{self.prefix}.{name}"
+        return Queue(name, routing_key=name, queue_arguments={"x-queue-type": "quorum"})

@@ -1,0 +1,68 @@
+"""Kombu's Redis and memory transports, each with the changes that a fleet needs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+from kombu.transport import memory, redis
+from kombu.utils.json import dumps
+
+REPLY_QUEUE_SECONDS = 300
+
+
+class _Unreadable(Exception):
+    """Carries what was in a queue and is not a Kombu message."""
+
+
+class RedisChannel(redis.Channel):  # type: ignore[misc]
+    def _put(self, queue: str, message: Any, **options: Any) -> None:
+        if queue.rsplit(".", 2)[-2:-1] != ["replies"]:
+            super()._put(queue, message, **options)
+            return
+        # Replies to a client that has gone would otherwise stay for ever.
+        with self.conn_or_acquire() as client:
+            pipeline = client.pipeline(transaction=False)
+            pipeline.lpush(queue, dumps(message)).expire(queue, REPLY_QUEUE_SECONDS).execute()
+
+    def _brpop_read(self, **options: Any) -> Any:
+        with self._surviving_junk():
+            return super()._brpop_read(**options)
+
+    def _receive_one(self, client: Any) -> Any:
+        with self._surviving_junk():
+            return super()._receive_one(client)
+
+    @contextlib.contextmanager
+    def _surviving_junk(self) -> Iterator[None]:
+        """Stock Kombu lets these errors end the worker."""
+        try:
+            yield
+        except (_Unreadable, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError) as error:
+            if self.connection.on_unreadable:
+                self.connection.on_unreadable(str(getattr(error, "doc", error)))
+
+
+class RedisTransport(redis.Transport):  # type: ignore[misc]
+    Channel = RedisChannel
+    on_unreadable: Callable[[str], None] | None = None
+
+    def _deliver(self, message: Any, queue: str) -> None:
+        match message:
+            case {"properties": {"delivery_tag": str(), "delivery_info": {"exchange": _, "routing_key": _}}}:
+                if message["properties"].get("body_encoding") in (None, "base64"):
+                    super()._deliver(message, queue)
+                    return
+        raise _Unreadable(dumps(message))
+
+
+class MemoryChannel(memory.Channel):  # type: ignore[misc]
+    queues: ClassVar[dict[str, Any]] = {}
+
+    def _get(self, queue: str, timeout: float | None = None) -> Any:
+        # Each of our channels reads one queue, so it can block on it where Kombu would poll.
+        return self._queue_for(queue).get(timeout=0.05)
+
+
+class MemoryTransport(memory.Transport):  # type: ignore[misc]
+    Channel = MemoryChannel
+    polling_interval = None

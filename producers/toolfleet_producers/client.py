@@ -1,0 +1,115 @@
+"""The blocking client: a shell that runs `AsyncClient` on an event loop of its own."""
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from toolfleet_contracts import CallView
+from toolfleet_producers.async_client import AsyncClient
+from toolfleet_producers.handle import AsyncHandle
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@functools.cache
+def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="toolfleet-client", daemon=True).start()
+    return loop
+
+
+_starting = threading.Lock()
+
+
+def _wait(awaitable: Awaitable[T]) -> T:
+    async def run() -> T:
+        return await awaitable
+
+    with _starting:
+        loop = _loop_of(os.getpid())
+    future = asyncio.run_coroutine_threadsafe(run(), loop)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C, stop asking
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return _wait(method(self.aio, *args, **kwargs))
+
+    return call
+
+
+class Handle:
+    def __init__(self, aio: AsyncHandle) -> None:
+        self.aio = aio
+        self.conversation, self.turn, self.refs = aio.conversation, aio.turn, aio.refs
+
+    result = _blocking(AsyncHandle.result)
+    peek = _blocking(AsyncHandle.peek)
+    cancel = _blocking(AsyncHandle.cancel)
+
+
+def _blocking_handle(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, AsyncHandle]],
+) -> Callable[Concatenate[Any, P], Handle]:
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Handle:
+        return Handle(_wait(method(self.aio, *args, **kwargs)))
+
+    return call
+
+
+class Client:
+    """`AsyncClient`'s methods, blocking. One client may be shared by any number of threads."""
+
+    def __init__(self, fleet: str, **settings: Any) -> None:
+        #: The same client, for code that awaits.
+        self.aio = AsyncClient(fleet, **settings)
+
+    @classmethod
+    def over(cls, aio: AsyncClient) -> Self:
+        client = cls.__new__(cls)
+        client.aio = aio
+        return client
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.aio.close_now()
+
+    specs = _blocking(AsyncClient.specs)
+    tools = _blocking(AsyncClient.tools)
+    run = _blocking(AsyncClient.run)
+    submit = _blocking_handle(AsyncClient.submit)
+    attach = _blocking_handle(AsyncClient.attach)
+    call = _blocking(AsyncClient.call)
+    approvals = _blocking(AsyncClient.approvals)
+    approve = _blocking(AsyncClient.approve)
+    deny = _blocking(AsyncClient.deny)
+    progress = _blocking(AsyncClient.progress)
+    items = _blocking(AsyncClient.items)
+    retry_failed = _blocking_handle(AsyncClient.retry_failed)
+
+    @functools.wraps(AsyncClient.results, assigned=["__doc__"])
+    def results(self, reply_queue: str) -> Generator[CallView, None, None]:
+        calls = self.aio.results(reply_queue)
+        while True:
+            call = _wait(anext(calls))
+            try:
+                yield call
+            except GeneratorExit:
+                _wait(calls.aclose())
+                raise

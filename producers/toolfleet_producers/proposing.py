@@ -1,0 +1,81 @@
+"""The producer's half of admission: the finish, the parse, and the schemas that the model was given."""
+
+from collections.abc import Iterable, Mapping
+
+from toolfleet_contracts import Call, Code, InvalidRequest, NextStep, arguments
+from toolfleet_contracts.calls import ProposedCall
+from toolfleet_contracts.codes import Problem, Refused
+from toolfleet_contracts.formats import Proposal
+from toolfleet_contracts.identity import made_call_id
+from toolfleet_contracts.input_limits import InputLimits
+from toolfleet_contracts.merge import run_order
+from toolfleet_contracts.schemas import Schema
+from toolfleet_contracts.text import digest, storable
+
+#: For each call that has dependencies, the calls that must succeed first; by position or by id.
+Dependencies = (
+    Mapping[int | str, Iterable[int | str]] | Mapping[int, Iterable[int]] | Mapping[str, Iterable[str]]
+)
+
+
+def propose(
+    proposal: Proposal,
+    conversation: str,
+    turn: str,
+    after: Dependencies | None,
+    schemas: Mapping[str, Schema],
+    limits: InputLimits,
+) -> list[ProposedCall]:
+    """A refused call is kept, with its reason, so that it is audited and counts in the merge."""
+    limits.check_count(len(proposal.calls))
+    calls = []
+    for position, call in enumerate(proposal.calls):
+        if not isinstance(call.name, str) or not isinstance(call.id, str | None):
+            raise InvalidRequest(f"The name and the id of call {position} must be strings.")
+        text, refusal = _checked(call, schemas.get(call.name), limits)
+        if proposal.cut_off:
+            refusal = Problem(
+                Code.INCOMPLETE_CALL,
+                f"The response was cut off ({storable(proposal.cut_off, 80)}), so none of its calls ran. "
+                "Send the call again, whole.",
+                NextStep.FIX_ARGUMENTS,
+            )
+        call_id = storable(call.id) if call.id else made_call_id(conversation, turn, position)
+        calls.append(ProposedCall(id=call_id, name=storable(call.name, 256), arguments=text, refusal=refusal))
+    limits.check_turn(calls)
+    if after:
+        for key, earlier in after.items():
+            if isinstance(earlier, str):
+                raise InvalidRequest(f"after[{key!r}] must be a list of calls, not one string.")
+            calls[_position(key, calls)].after = sorted({_position(other, calls) for other in earlier})
+        run_order([call.after for call in calls])
+    return calls
+
+
+def _checked(call: Call, schema: Schema | None, limits: InputLimits) -> tuple[str, Problem | None]:
+    try:
+        text = arguments.to_text(call.arguments)
+    except RecursionError:
+        return "", arguments.too_deep(limits).problem
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"The arguments of {call.name!r} cannot be written as JSON: {error}") from None
+    try:
+        values, _ = arguments.parse(text, limits)
+        if schema:
+            schema.check(values)
+    except Refused as refused:
+        # Oversized arguments stay behind; their digest still tells one turn from another.
+        return digest(text) if refused.problem.code == Code.ARGUMENTS_TOO_LARGE else text, refused.problem
+    return text, None
+
+
+def _position(key: int | str, calls: list[ProposedCall]) -> int:
+    if isinstance(key, int):
+        found = [key] if 0 <= key < len(calls) else []
+    else:
+        found = [position for position, call in enumerate(calls) if call.id == key]
+    if len(found) != 1:
+        raise InvalidRequest(
+            f"`after` names {key!r}, which matches {len(found)} of the turn's calls, not one."
+        )
+    return found[0]

@@ -1,0 +1,25 @@
+"""Turning a worker's reply into a value or an exception."""
+
+from typing import TypeVar
+
+from toolfleet_contracts import Call, FleetError, TurnConflict, errors
+from toolfleet_contracts.messages import Reply
+
+T = TypeVar("T")
+
+_ERRORS = {
+    error.__name__: error
+    for error in (errors.InvalidRequest, errors.TurnTooLarge, errors.NotFound, errors.NotAllowed)
+}
+
+
+def part(reply: Reply, value: T | None) -> T:
+    """`value`, which is the part of `reply` that was asked for, unless the request was refused."""
+    if failure := reply.failure:
+        if failure.error == TurnConflict.__name__:
+            calls = [Call(call.name, call.arguments, call.id) for call in failure.calls or ()]
+            raise TurnConflict(failure.message, calls, (reply.report and reply.report.results) or ())
+        raise _ERRORS.get(failure.error, FleetError)(failure.message)
+    if value is None:
+        raise FleetError("The worker's reply lacks what was asked for.")
+    return value

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from toolfleet_contracts.codes import NextStep
 from toolfleet_contracts.states import State
+from toolfleet_contracts.text import storable
 
 Undo = Literal["done", "failed", "unknown"]
 
@@ -84,12 +85,7 @@ class Result(BaseModel):
         ]
         message = " ".join(filter(None, notes))
         output = self.output
-        if (
-            self.ok
-            and not message
-            and output is not None
-            and not (isinstance(output, str) and not output.strip())
-        ):
+        if self.ok and not message and output is not None and not (isinstance(output, str) and not output.strip()):
             return output
         shown = {
             "status": self.status.value,
@@ -104,9 +100,9 @@ class Result(BaseModel):
     def text(self) -> str:
         """`for_model` as text. It is never empty, which providers refuse."""
         shown = self.for_model()
-        return (
-            shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False, separators=(",", ":"))
-        )
+        if isinstance(shown, str):
+            return storable(shown)
+        return json.dumps(shown, ensure_ascii=False, separators=(",", ":"))
 
     def to_dict(self) -> dict[str, Any]:
         """Every field as plain JSON, with `output` parsed."""

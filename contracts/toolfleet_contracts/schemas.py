@@ -38,9 +38,7 @@ class Schema:
                 owner = owner[step]
             del owner[name]
         errors = self._validator.iter_errors(arguments)
-        if faults := list(
-            islice((fault for error in errors for fault in self._explain(error)), MAX_FAULTS + 1)
-        ):
+        if faults := list(islice((fault for error in errors for fault in self._explain(error)), MAX_FAULTS + 1)):
             raise invalid_arguments(faults)
         return True
 
@@ -90,9 +88,7 @@ def _plausible_branches(error: ValidationError) -> list[list[ValidationError]]:
     return [
         branch
         for branch in _branches(error)
-        if not any(
-            inner.kind.name == "type" and inner.instance_path == error.instance_path for inner in branch
-        )
+        if not any(inner.kind.name == "type" and inner.instance_path == error.instance_path for inner in branch)
     ]
 
 

@@ -35,7 +35,7 @@ TRANSITIONS: dict[State, frozenset[State]] = {
     State.REQUESTED: _ENDS | {State.PENDING_APPROVAL, State.RUNNING},
     State.PENDING_APPROVAL: _ENDS | {State.APPROVED},
     State.APPROVED: _ENDS | {State.RUNNING},
-    State.RUNNING: _ENDS | WAITING,
+    State.RUNNING: _ENDS | WAITING | {State.PENDING_APPROVAL},  # a bulk call asks once its list is frozen
     State.UNKNOWN: FINAL,
     **dict.fromkeys(FINAL, frozenset()),
 }

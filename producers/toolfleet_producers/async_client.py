@@ -165,13 +165,9 @@ class AsyncClient:
         reply = await self._line.ask(request, enough, timeout, pause=0.2)
         return part(reply, reply.calls)[0]
 
-    async def approvals(
-        self, approver: Actor, *, after: str | None = None, limit: int = 100
-    ) -> list[CallView]:
-        """The calls that this person may approve, oldest first. `after` is the last ref of the page before."""
-        reply = await self._line.ask(
-            self._request(wire.ListApprovals, actor=approver, after=after, limit=limit)
-        )
+    async def approvals(self, approver: Actor, *, after: str | None = None, limit: int = 100) -> list[CallView]:
+        """The calls that this person may approve, oldest first; `after` is the last ref seen."""
+        reply = await self._line.ask(self._request(wire.ListApprovals, actor=approver, after=after, limit=limit))
         return part(reply, reply.calls)
 
     async def approve(self, ref: str, *, approver: Actor, reason: str = "") -> CallView:
@@ -225,9 +221,7 @@ class AsyncClient:
                 delivery = await arrived.get()
                 room.release()
                 yield delivery.call
-                self._line.tell(
-                    self._request(wire.Received, reply_queue=reply_queue, deliveries=[delivery.id])
-                )
+                self._line.tell(self._request(wire.Received, reply_queue=reply_queue, deliveries=[delivery.id]))
         finally:
             stopped.set()
             listener.close()
@@ -247,9 +241,7 @@ class AsyncClient:
         try:
             return kind(id=self._line.new_id(), **fields)
         except ValidationError as error:
-            faults = "; ".join(
-                f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()
-            )
+            faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             raise InvalidRequest(f"{faults}.") from None
 
     def _submission(

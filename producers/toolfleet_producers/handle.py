@@ -31,7 +31,7 @@ def reached(until: Until) -> Callable[[Reply], bool]:
     waiting = still_open(until)
 
     def enough(reply: Reply) -> bool:
-        results = reply.report and reply.report.results
+        results = reply.report.results if reply.report else None
         return results is not None and not (waiting and any(result.status in waiting for result in results))
 
     return enough

@@ -129,9 +129,7 @@ class Line:
                 for pending in self._pending.copy().values()
                 if pending.again_at <= now and not (moving and pending.asked_at > self._answered_up_to)
             ]
-            self._finish(
-                [(pending, self._unavailable()) for pending in overdue if self._hopeless(pending, now)]
-            )
+            self._finish([(pending, self._unavailable()) for pending in overdue if self._hopeless(pending, now)])
             if self._listening:
                 self._send_again([pending for pending in overdue if not self._hopeless(pending, now)])
             if moving or not self._pending:
@@ -152,9 +150,7 @@ class Line:
             request = pending.request
             if isinstance(request, Submit):
                 if pending.answered:
-                    request = Watch(
-                        **{name: getattr(request, name) for name in Watch.model_fields if name != "kind"}
-                    )
+                    request = Watch(**{name: getattr(request, name) for name in Watch.model_fields if name != "kind"})
                 else:
                     request = request.model_copy(update={"confirm": True})
             payloads.append(request.model_dump_json())
@@ -165,10 +161,10 @@ class Line:
 
     def _unavailable(self) -> FleetUnavailable:
         cause = (
-            f"No worker answered on {self._intake.name} at {self._broker.location}. Is `toolfleet worker` running, "
-            "with its ledger in reach?"
+            f"No worker answered on {self._intake.name} at {self._broker.location}. "
+            "Is `toolfleet worker` running, with its ledger in reach?"
             if self._listening and not self._publisher.trouble
-            else f"Cannot reach the broker at {self._broker.location}. Is it up, and are the credentials right?"
+            else f"Cannot reach the broker at {self._broker.location}. Is it up? Are the credentials right?"
         )
         return FleetUnavailable(f"{cause} The request may still be carried out: send it again unchanged.")
 

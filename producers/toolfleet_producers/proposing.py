@@ -13,9 +13,7 @@ from toolfleet_contracts.schemas import Schema
 from toolfleet_contracts.text import digest, storable
 
 #: For each call that has dependencies, the calls that must succeed first; by position or by id.
-Dependencies = (
-    Mapping[int | str, Iterable[int | str]] | Mapping[int, Iterable[int]] | Mapping[str, Iterable[str]]
-)
+Dependencies = Mapping[int | str, Iterable[int | str]] | Mapping[int, Iterable[int]] | Mapping[str, Iterable[str]]
 
 
 def propose(
@@ -75,7 +73,5 @@ def _position(key: int | str, calls: list[ProposedCall]) -> int:
     else:
         found = [position for position, call in enumerate(calls) if call.id == key]
     if len(found) != 1:
-        raise InvalidRequest(
-            f"`after` names {key!r}, which matches {len(found)} of the turn's calls, not one."
-        )
+        raise InvalidRequest(f"`after` names {key!r}, which matches {len(found)} of the turn's calls, not one.")
     return found[0]

@@ -10,9 +10,7 @@ from toolfleet_contracts.input_limits import InputLimits
 
 
 class ClientSettings(BaseSettings, InputLimits):
-    model_config = SettingsConfigDict(
-        env_prefix="TOOLFLEET_", env_ignore_empty=True, hide_input_in_errors=True
-    )
+    model_config = SettingsConfigDict(env_prefix="TOOLFLEET_", env_ignore_empty=True, hide_input_in_errors=True)
 
     broker_url: str | None = Field(default=None, repr=False)
     #: How long to keep trying while no worker answers, before `FleetUnavailable`.

@@ -72,9 +72,7 @@ class Broker:
         }
 
     def connect(self) -> Connection:
-        connection = Connection(
-            self.url, transport_options=self.transport_options, connect_timeout=SOCKET_TIMEOUT
-        )
+        connection = Connection(self.url, transport_options=self.transport_options, connect_timeout=SOCKET_TIMEOUT)
         # Given to the constructor, a transport would hide what the scheme says about TLS.
         connection.transport_cls = self.transport or connection.transport_cls
         return connection

@@ -1,0 +1,54 @@
+"""A worker's settings: keyword arguments first, then `TOOLFLEET_*` variables."""
+
+from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic_settings import PydanticBaseSettingsSource
+
+from toolfleet_contracts.input_limits import MIB
+from toolfleet_producers.settings import ClientSettings
+
+
+class Settings(ClientSettings):
+    database_url: str | None = Field(default=None, repr=False)
+    #: For rate limits. By default the broker, if that is Redis.
+    redis_url: str | None = Field(default=None, repr=False)
+
+    #: Handlers that one worker runs at once.
+    concurrency: PositiveInt = 100
+    lease_seconds: float = Field(default=15, ge=0.5, le=3600)
+    grace_seconds: float = Field(default=45, ge=0)
+    hook_timeout_seconds: PositiveFloat = 10
+    #: The first pause before a retry. It doubles each time, up to a minute.
+    backoff_seconds: PositiveFloat = 0.5
+    #: How long a duplicate waits for its original before it reports `unknown`.
+    duplicate_wait_seconds: PositiveFloat = 120
+    #: The same call may fail this often in a conversation before the model is told to stop.
+    max_repeated_failures: PositiveInt = 3
+    retention_days: PositiveFloat = 30
+
+    max_bulk_items: PositiveInt = 100_000
+    max_shown_bytes: int = Field(default=64 * 1024, ge=256)
+    max_output_bytes: int = Field(default=8 * MIB, ge=256)
+
+    #: Exception messages often quote arguments, so logs leave them out unless this is set.
+    log_exception_text: bool = False
+
+    @property
+    def rate_store_url(self) -> str | None:
+        on_redis = self.broker_url and self.broker_url.startswith("redis")
+        return self.redis_url or (self.broker_url if on_redis else None)
+
+
+class TestSettings(Settings):
+    """For `fleet.testing()`: deaf to the environment, and quick to retry."""
+
+    backoff_seconds: PositiveFloat = 0.01
+    grace_seconds: float = Field(default=5, ge=0)
+    log_exception_text: bool = True
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: Any, init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)

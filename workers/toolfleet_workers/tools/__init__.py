@@ -1,0 +1,1 @@
+"""What a fleet's author writes against: tools, their options, limits and the handler's context."""

@@ -1,0 +1,49 @@
+"""Tools whose handler takes many calls at once."""
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from toolfleet_contracts import Actor, NextStep
+from toolfleet_workers.tools.signals import Retry, ToolError
+
+A = TypeVar("A")
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Up to `size` calls of one tenant, gathered for at most `wait` seconds."""
+
+    size: int
+    wait: float = 0.05
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.size <= 10_000 or not 0 <= self.wait <= 3600:
+            raise ValueError("A batch's size is 1 to 10,000, and its wait 0 to 3,600 seconds.")
+
+
+@dataclass(slots=True, eq=False)
+class BatchItem(Generic[A]):
+    """One call in a batch. Answer each once; a write left unanswered is `unknown`."""
+
+    args: A
+    actor: Actor
+    #: The same for every attempt at this call, whichever batch it is in.
+    idempotency_key: str = ""
+    #: The output, or the signal, as a one-item tuple.
+    answer: tuple[Any] | None = field(default=None, repr=False)
+
+    def succeed(self, output: Any = None) -> None:
+        self._answer(output)
+
+    def fail(self, code: str, message: str, next_step: NextStep | str = NextStep.DO_NOT_RETRY) -> None:
+        """This item changed nothing, and never will."""
+        self._answer(ToolError(code, message, next_step))
+
+    def retry(self, after: float | None = None) -> None:
+        """This item changed nothing; put it in a later batch."""
+        self._answer(Retry(after))
+
+    def _answer(self, answer: Any) -> None:
+        if self.answer is not None:
+            raise RuntimeError("This item has been answered already.")
+        self.answer = (answer,)

@@ -1,0 +1,90 @@
+"""A tool's options. `docs/tools.md` explains each."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Annotated, Any, Literal, Self, TypedDict
+
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, field_validator, model_validator
+
+from toolfleet_contracts import Effect
+from toolfleet_contracts.text import Label, Slug
+from toolfleet_workers.tools.batch import Batch
+from toolfleet_workers.tools.limit import Limit
+
+Exceptions = type[BaseException] | Sequence[type[BaseException]]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Roles = Annotated[frozenset[Label], Field(min_length=1)]
+
+
+class ToolOptions(TypedDict, total=False):
+    effect: Literal["read", "idempotent", "write"] | Effect
+    roles: Collection[str] | None
+    key: str | Callable[[Any], object] | None
+    key_ttl: float
+    resource: str | Callable[[Any], object] | None
+    limits: Sequence[Limit]
+    timeout: float
+    retries: int
+    retry_on: Exceptions
+    fail_on: Exceptions
+    lands_within: float | None
+    approval: bool | Callable[[Any], Any]
+    approvers: Collection[str] | None
+    approval_ttl: float
+    destructive: bool
+    secret: Collection[str]
+    queue: str
+    batch: Batch | None
+    isolation: Literal["process"] | None
+    memory_mb: int
+    env: Collection[str]
+
+
+class Options(BaseModel):
+    """`ToolOptions`, checked and with their defaults."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    effect: Effect = Effect.WRITE
+    roles: Roles | None = None
+    key: str | Callable[[Any], object] | None = None
+    key_ttl: Seconds = 24 * 3600
+    resource: str | Callable[[Any], object] | None = None
+    limits: tuple[InstanceOf[Limit], ...] = ()
+    timeout: Seconds = 30
+    retries: int = Field(default=5, ge=0)
+    retry_on: tuple[type[BaseException], ...] = ()
+    fail_on: tuple[type[BaseException], ...] = ()
+    lands_within: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    approval: Annotated[bool, Field(strict=True)] | Callable[[Any], Any] = False
+    approvers: Roles | None = None
+    approval_ttl: Seconds = 24 * 3600
+    destructive: bool = False
+    secret: frozenset[str] = frozenset()
+    queue: Slug = "default"
+    batch: InstanceOf[Batch] | None = None
+    isolation: Literal["process"] | None = None
+    memory_mb: int = Field(default=1024, ge=128)
+    env: frozenset[str] = frozenset()
+
+    @field_validator("retry_on", "fail_on", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: object) -> object:
+        return (value,) if isinstance(value, type) else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.effect is Effect.READ and (self.key or self.destructive):
+            raise ValueError("a read has no key and is not destructive")
+        if self.approvers and not self.may_need_approval:
+            raise ValueError("approvers= needs approval= or destructive=True")
+        if self.isolation and self.batch:
+            raise ValueError("a batch handler cannot be isolated")
+        if not self.isolation and {"memory_mb", "env"} & self.model_fields_set:
+            raise ValueError('memory_mb= and env= need isolation="process"')
+        if len({limit.name for limit in self.limits}) < len(self.limits):
+            raise ValueError("it names a limit twice")
+        return self
+
+    @property
+    def may_need_approval(self) -> bool:
+        return self.destructive or self.approval is not False

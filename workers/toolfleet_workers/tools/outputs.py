@@ -1,0 +1,101 @@
+"""Turning whatever a handler returned into JSON. This never fails: the handler's work is done."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from toolfleet_contracts import Image
+from toolfleet_contracts.input_limits import size_of
+from toolfleet_contracts.text import storable
+from toolfleet_workers.tools.masking import masked
+
+_DEEPEST = 100
+
+
+class Whole(NamedTuple):
+    """As much of a long output as the ledger keeps."""
+
+    body: str
+    cut: bool
+
+
+class Output(NamedTuple):
+    #: JSON text that is short enough to show a model.
+    shown: str
+    #: Only if `shown` was cut.
+    whole: Whole | None = None
+    images: Sequence[dict[str, str]] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.whole.body if self.whole else self.shown) + sum(len(i["base64"]) for i in self.images)
+
+
+def encode(value: Any, secrets: Set[str], shown_bytes: int, kept_bytes: int) -> Output:
+    images: list[dict[str, str]] = []
+    if isinstance(value, Image):
+        value = _lift(value, images, kept_bytes)
+    elif isinstance(value, list | tuple):
+        value = [_lift(item, images, kept_bytes) if isinstance(item, Image) else item for item in value]
+    text = _to_json(value)
+    if secrets:
+        text = _to_json(masked(json.loads(text), secrets))
+    if size_of(text) <= shown_bytes:
+        return Output(text, None, images)
+    whole = Whole(text, False) if size_of(text) <= kept_bytes else Whole(beginning(text, kept_bytes), True)
+    return Output(beginning(text, shown_bytes), whole, images)
+
+
+def beginning(json_text: str, size: int) -> str:
+    """A JSON string of at most `size` bytes that holds the start of the value."""
+    text = json.loads(json_text) if json_text.startswith('"') else json_text
+    length = min(len(text), size)
+    while (excess := len(cut := to_json(text[:length]))) > size and length:
+        length = min(length - 1, length * size // excess)
+    return cut.decode()
+
+
+def _lift(image: Image, images: list[dict[str, str]], room: int) -> str:
+    if len(image.base64) + sum(len(other["base64"]) for other in images) > room:
+        return "[an image was left out: too large]"
+    images.append(image.model_dump())
+    return f"[image {len(images)}]"
+
+
+def _unserialisable(value: object) -> str:
+    # Never its repr, which may hold anything.
+    return f"[a {type(value).__name__} that cannot be shown]"
+
+
+def _dump(value: Any) -> str:
+    return to_json(value, inf_nan_mode="strings", bytes_mode="base64", fallback=_unserialisable).decode()
+
+
+def _to_json(value: Any) -> str:
+    try:
+        return _dump(value)
+    except Exception:
+        try:
+            return _dump(_repaired(value, ()))
+        except Exception:
+            return _dump(_unserialisable(value))
+
+
+def _repaired(value: Any, parents: tuple[int, ...]) -> Any:
+    """A copy without lone surrogates, cycles and bottomless nesting."""
+    if id(value) in parents or len(parents) > _DEEPEST:
+        return _unserialisable(value)
+    parents = (*parents, id(value))
+    if isinstance(value, BaseModel):
+        value = value.model_dump(by_alias=True)
+    elif dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {storable(str(name)): _repaired(item, parents) for name, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_repaired(item, parents) for item in value]
+    return storable(value) if isinstance(value, str) else value

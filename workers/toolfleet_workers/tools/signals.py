@@ -1,0 +1,57 @@
+"""How a handler says that this attempt changed nothing. Any other exception leaves that in doubt."""
+
+import math
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import TYPE_CHECKING
+
+from toolfleet_contracts import NextStep
+
+if TYPE_CHECKING:
+    from toolfleet_workers.tools.limit import Limit
+
+LONGEST_WAIT = 24 * 3600
+
+
+class ToolError(Exception):
+    """The call failed for good and changed nothing. The model is shown the code and the message."""
+
+    def __init__(self, code: str, message: str, next_step: NextStep | str = NextStep.DO_NOT_RETRY) -> None:
+        super().__init__(code, message)
+        self.code = str(code)
+        self.message = str(message)
+        self.next_step = NextStep(next_step)
+
+
+class Retry(Exception):
+    """This attempt changed nothing; try again later, which spends one of the tool's retries.
+
+    With `after`, in seconds, it also pauses `limit` on every worker: by default, the narrowest of
+    the tool's limits.
+    """
+
+    def __init__(self, after: float | None = None, limit: "Limit | None" = None) -> None:
+        super().__init__(after)
+        self.after = None if after is None or math.isnan(after) else min(max(after, 0), LONGEST_WAIT)
+        self.limit = limit
+
+
+def lineage(kind: type[BaseException]) -> list[str]:
+    """An exception class and its ancestors, by names that mean the same in another process."""
+    return [f"{ancestor.__module__}.{ancestor.__qualname__}" for ancestor in kind.__mro__]
+
+
+def retry_after(header: str | Mapping[str, str] | None, default: float = 1.0) -> float:
+    """Seconds to wait, from a Retry-After header in either form, or from all of a response's headers."""
+    if header is not None and not isinstance(header, str):
+        header = next((value for name, value in header.items() if name.lower() == "retry-after"), None)
+    text = (header or "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
+        return float(text)
+    try:
+        moment = parsedate_to_datetime(text)
+    except ValueError:
+        return default
+    return max(0, (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds())

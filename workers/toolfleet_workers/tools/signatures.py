@@ -1,0 +1,166 @@
+"""One definition of a tool's arguments, for the model's declaration and for the validator alike."""
+
+import copy
+import inspect
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+from toolfleet_contracts.arguments import to_text
+from toolfleet_contracts.schemas import Schema, field_name, invalid_arguments
+from toolfleet_workers.tools.batch import BatchItem
+from toolfleet_workers.tools.context import Context
+
+
+class Arguments(NamedTuple):
+    """Arguments that hold."""
+
+    #: JSON text, for the ledger.
+    text: str
+    #: By name, with the tool's own types.
+    values: dict[str, Any]
+    #: As hooks get them: attributes for a typed tool, a dict for a JSON Schema tool.
+    args: Any
+
+
+class PlainSignature:
+    """A JSON Schema. The handler is `handler(ctx, arguments)`."""
+
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        document = {"type": "object", **copy.deepcopy(dict(schema))}
+        if document["type"] != "object":
+            raise ValueError('its schema must have the type "object"')
+        self.schema = Schema(document)
+
+    @property
+    def names(self) -> set[str] | None:
+        """The arguments, if the schema lists them."""
+        return set(self.schema.document.get("properties", ())) or None
+
+    @property
+    def secrets(self) -> set[str]:
+        """The fields, at any depth, that the schema marks as passwords. `SecretStr` does."""
+        return {
+            name
+            for node in _nodes(self.schema.document)
+            if isinstance(properties := node.get("properties"), dict)
+            for name, field in properties.items()
+            if _is_secret(field)
+        }
+
+    def load(self, text: str, parsed: dict[str, Any]) -> Arguments:
+        """Raises `Refused`."""
+        if self.schema.check(parsed) or not parsed:
+            text = to_text(parsed)
+        return self._typed(text, parsed)
+
+    def bind(self, handler: Callable[..., Any], ctx: Context, arguments: Arguments) -> Callable[[], Any]:
+        return lambda: handler(ctx, arguments.args)
+
+    def _typed(self, text: str, parsed: dict[str, Any]) -> Arguments:
+        return Arguments(text, parsed, parsed)
+
+
+class ModelSignature(PlainSignature):
+    """A pydantic model. The schema has already refused wrong types, so the model coerces nothing."""
+
+    def __init__(self, model: type[BaseModel]) -> None:
+        self._model = model
+        self._names = {name: field.alias or name for name, field in model.model_fields.items()}
+        schema = model.model_json_schema(schema_generator=_Closed)
+        for key in ("title", "description"):
+            schema.pop(key, None)
+        super().__init__(schema)
+
+    @property
+    def names(self) -> set[str]:
+        return set(self._names.values())
+
+    def _typed(self, text: str, parsed: dict[str, Any]) -> Arguments:
+        try:
+            model = self._model.model_validate_json(text, strict=False)
+        except ValidationError as error:
+            faults = [f"{field_name(fault['loc'])} is invalid: {fault['msg']}" for fault in error.errors()]
+            raise invalid_arguments(faults) from None
+        return Arguments(text, {self._names[name]: value for name, value in model.__dict__.items()}, model)
+
+
+class FunctionSignature(ModelSignature):
+    """A function's own parameters, but for the one that takes the `Context`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        hints = _hints(function)
+        self._context: str | None = None
+        fields: dict[str, Any] = {}
+        for name, parameter in inspect.signature(function).parameters.items():
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise ValueError(f"its parameter {parameter} cannot be passed by name")
+            if name not in hints:
+                raise ValueError(f"its parameter {name!r} has no type annotation")
+            if Context in (hints[name], *typing.get_args(hints[name])):
+                self._context = name
+                continue
+            default = ... if parameter.default is parameter.empty else parameter.default
+            # Numbered fields, because a parameter may be called `schema`, `copy` or `_id`.
+            fields[f"f{len(fields)}"] = (Annotated[hints[name], Field(alias=name)], default)
+        super().__init__(create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields))
+
+    def bind(self, handler: Callable[..., Any], ctx: Context, arguments: Arguments) -> Callable[[], Any]:
+        values = {**arguments.values, self._context: ctx} if self._context else arguments.values
+        return lambda: handler(**values)
+
+    def _typed(self, text: str, parsed: dict[str, Any]) -> Arguments:
+        values = super()._typed(text, parsed).values
+        return Arguments(text, values, SimpleNamespace(**values))
+
+
+def batch_signature(function: Callable[..., Any]) -> ModelSignature:
+    """The model `M` in `def handler(ctx, items: list[BatchItem[M]])`."""
+    parameters = list(inspect.signature(function).parameters)
+    if len(parameters) == 2:
+        match typing.get_args(_hints(function).get(parameters[1])):
+            case (item,) if typing.get_origin(item) is BatchItem:
+                (model,) = typing.get_args(item)
+                if isinstance(model, type) and issubclass(model, BaseModel):
+                    return ModelSignature(model)
+    raise ValueError("a batch handler takes (ctx, items: list[BatchItem[M]]), where M is a pydantic model")
+
+
+def _hints(function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(function, include_extras=True)
+    except NameError as error:
+        raise ValueError(f"its annotations must be resolvable from its module: {error}") from None
+
+
+class _Closed(GenerateJsonSchema):
+    """Objects with named fields refuse other fields, and titles, which only cost tokens, are left out."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def generate(self, schema: core_schema.CoreSchema, mode: Any = "validation") -> JsonSchemaValue:
+        document = super().generate(schema, mode)
+        for node in (document, *document.get("$defs", {}).values()):
+            if "properties" in node:
+                node.setdefault("additionalProperties", False)
+        return document
+
+
+def _nodes(node: object) -> Iterator[dict[str, Any]]:
+    if isinstance(node, dict):
+        yield node
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from _nodes(child)
+
+
+def _is_secret(field: object) -> bool:
+    if not isinstance(field, dict):
+        return False
+    inner = [*field.get("anyOf", ()), field.get("items"), field.get("additionalProperties")]
+    return field.get("format") == "password" or field.get("writeOnly") is True or any(map(_is_secret, inner))

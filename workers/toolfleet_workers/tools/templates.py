@@ -1,0 +1,84 @@
+"""Names made from a call's arguments, such as `order:{order_id}`."""
+
+import json
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from decimal import Decimal
+from enum import Enum
+from string import Formatter
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from toolfleet_contracts.arguments import SECRET_TYPES
+
+
+def _normal(value: Any) -> Any:
+    """Equal values come out equal, however the model spelled them: 10, 10.0 and "10.00"."""
+    if value is None or type(value) in (str, int, bool):
+        return value
+    match value:
+        case Enum():
+            return _normal(value.value)
+        case float():
+            return int(value) if value.is_integer() else value
+        case Decimal():
+            sign, digits, exponent = value.as_tuple()
+            kept = "".join(map(str, digits)).rstrip("0")
+            if not kept or not isinstance(exponent, int) or abs(exponent) > 100:
+                return str(value) if kept or not value.is_finite() else "0"
+            return format(Decimal(f"{'-' * sign}{kept}e{exponent + len(digits) - len(kept)}"), "f")
+        case datetime() if value.tzinfo:
+            return value.astimezone(UTC).isoformat()
+        case Mapping():
+            return {str(name): _normal(item) for name, item in value.items()}
+        case list() | tuple():
+            return [_normal(item) for item in value]
+        case set() | frozenset():
+            return sorted(map(canonical, value))
+        case BaseModel():
+            return _normal(dict(value))
+    if isinstance(value, SECRET_TYPES):
+        return _normal(value.get_secret_value())
+    if hasattr(value, "__dataclass_fields__"):
+        return {name: _normal(getattr(value, name)) for name in value.__dataclass_fields__}
+    return to_jsonable_python(value, bytes_mode="hex")
+
+
+_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+def canonical(value: Any) -> str:
+    return _encode(_normal(value))
+
+
+class Template:
+    """A string with `{argument}` fields, or a function of the arguments."""
+
+    def __init__(self, source: str | Callable[[Any], object]) -> None:
+        self._function = source if callable(source) else None
+        parts = [] if callable(source) else list(Formatter().parse(source))
+        if any(spec or conversion for _, _, spec, conversion in parts):
+            raise ValueError(f"{source!r}: a template holds argument names only; for more, pass a function.")
+        self._parts = [(literal, name) for literal, name, _, _ in parts]
+        self.fields = [name for _, name in self._parts if name is not None]
+
+    def render(self, values: Mapping[str, Any], args: object) -> str:
+        """Equal across tools that name the same thing, whatever they call their arguments."""
+        if self._function:
+            return _text(self._function(args))
+        return "".join(text + ("" if name is None else _text(values.get(name))) for text, name in self._parts)
+
+    def identify(self, values: Mapping[str, Any], args: object) -> str:
+        """Like `render`, and different whenever a field differs: `{a}{b}` tells 1, 23 from 12, 3."""
+        if self._function:
+            if (value := self._function(args)) is None:
+                raise ValueError("The key function returned None.")
+            return canonical(value)
+        return _encode([_text(values.get(name)) for name in self.fields])
+
+
+def _text(value: object) -> str:
+    value = _normal(value)
+    return value if isinstance(value, str) else _encode(value)

@@ -1,0 +1,142 @@
+"""A registered tool."""
+
+import functools
+import inspect
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, ParamSpec, TypeVar
+
+from toolfleet_contracts import Actor, Effect, ToolSpec
+from toolfleet_contracts.text import digest, storable
+from toolfleet_workers.tools.masking import scrubbed
+from toolfleet_workers.tools.options import Options
+from toolfleet_workers.tools.signatures import PlainSignature
+from toolfleet_workers.tools.templates import Template
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Hook = TypeVar("Hook", bound=Callable[..., Any])
+HookName = Literal["authorize", "check", "preview", "read_back", "undo"]
+
+
+@dataclass(frozen=True, slots=True)
+class Bulk:
+    """The tool whose calls a bulk tool expands into, and the rule that merges them."""
+
+    child: "Tool[..., Any]"
+    merge: str
+
+
+def portable(name: str) -> str:
+    """A name that every provider accepts."""
+    alias = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    if not re.match(r"[A-Za-z_]", alias):
+        alias = f"_{alias}"
+    return alias if len(alias) <= 64 else f"{alias[:55]}_{digest(name)[:8]}"
+
+
+class Tool(Generic[P, R]):
+    """Calling it calls the plain function, with none of the fleet's checks."""
+
+    def __init__(
+        self,
+        handler: Callable[P, R],
+        name: str,
+        description: str,
+        signature: PlainSignature,
+        options: Options,
+        bulk: Bulk | None = None,
+    ) -> None:
+        functools.update_wrapper(self, handler, updated=())
+        self.handler = handler
+        self.is_async = inspect.iscoroutinefunction(handler)
+        self.given_name = name
+        self.name = portable(name)
+        self.description = description
+        self.signature = signature
+        self.options = options
+        self.bulk = bulk
+        self.hooks: dict[HookName, Callable[..., Any]] = {}
+        self.secrets = frozenset(options.secret | signature.secrets)
+        self.key = None if options.key is None else Template(options.key)
+        self.resource = None if options.resource is None else Template(options.resource)
+        self._check_definition()
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.handler(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name}>"
+
+    def authorize(self, hook: Hook) -> Hook:
+        """`hook(ctx, args)` returns True if this actor may make this call."""
+        return self._attach("authorize", hook)
+
+    def check(self, hook: Hook) -> Hook:
+        """`hook(ctx, args)` runs just before the handler, and raises `ToolError` to refuse the call."""
+        return self._attach("check", hook)
+
+    def preview(self, hook: Hook) -> Hook:
+        """`hook(ctx, args)` returns what the call would do, in words, for approvers and dry runs."""
+        return self._attach("preview", hook)
+
+    def read_back(self, hook: Hook) -> Hook:
+        """`hook(ctx, args)` looks upstream for this call's effect, and returns it, or None."""
+        return self._attach("read_back", hook)
+
+    def undo(self, hook: Hook) -> Hook:
+        """`hook(ctx, args, output)` reverses a call that succeeded."""
+        return self._attach("undo", hook)
+
+    def visible_to(self, actor: Actor) -> bool:
+        allowed = self.options.roles is None or not self.options.roles.isdisjoint(actor.roles)
+        return allowed and (self.bulk is None or self.bulk.child.visible_to(actor))
+
+    def spec(self) -> ToolSpec:
+        return ToolSpec(
+            name=self.name,
+            description=self.description,
+            parameters=self.signature.schema.document,
+            effect=self.options.effect.value,
+            destructive=self.options.destructive,
+        )
+
+    def safe_text(self, text: str, arguments: str | None, limit: int = 2000) -> str:
+        """Text from this tool's code, fit to store and to show."""
+        if self.secrets and arguments:
+            text = scrubbed(text, json.loads(arguments), self.secrets)
+        return storable(text, limit)
+
+    def _attach(self, name: HookName, hook: Hook) -> Hook:
+        if name in self.hooks:
+            raise ValueError(f"Tool {self.name!r} already has a hook for {name}; a second would replace it.")
+        if name in ("read_back", "undo") and (self.bulk or self.options.effect is Effect.READ):
+            raise ValueError(f"Tool {self.name!r} changes nothing itself, so it cannot have {name}.")
+        shape = ("ctx", "args", "output") if name == "undo" else ("ctx", "args")
+        try:
+            inspect.signature(hook).bind(*shape)
+        except TypeError:
+            raise ValueError(f"The {name} hook of {self.name!r} must take ({', '.join(shape)}).") from None
+        self.hooks[name] = hook
+        return hook
+
+    def _check_definition(self) -> None:
+        if not self.given_name.strip():
+            raise ValueError("it has no name")
+        if not self.description.strip():
+            raise ValueError("it has no description; write a docstring that says when to use it")
+        generator = inspect.isgeneratorfunction(self.handler) or inspect.isasyncgenfunction(self.handler)
+        if generator != bool(self.bulk):
+            raise ValueError("a bulk tool is a generator, and no other tool is")
+        templates = [self.key, self.resource, *(t for limit in self.options.limits for t in limit.templates)]
+        used = {name for template in templates if template for name in template.fields}
+        if (known := self.signature.names) is not None and (unknown := used - known):
+            raise ValueError(f"a template names {min(unknown)!r}, which is not one of its arguments")
+        if self.key and isinstance(self.options.key, str) and not self.key.fields:
+            raise ValueError(f'its key names no argument; did you mean "{{{self.options.key}}}"?')
+        if self.options.isolation:
+            module, name = getattr(self.handler, "__module__", ""), getattr(self.handler, "__qualname__", "<")
+            if module == "__main__" or "<" in name or self.bulk:
+                raise ValueError("an isolated handler is a plain top-level function in an importable module")

@@ -1,0 +1,146 @@
+"""Moving a turn on after any change: deadlines, the merge rule, order, undo, and then its results."""
+
+from toolfleet_contracts import Code, Effect, Outcome, State
+from toolfleet_contracts.merge import Merge, Tally
+from toolfleet_contracts.states import FINAL
+from toolfleet_workers.lifecycle import order, problems
+from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
+
+#: The reasons to stop that come from outside the turn.
+CALLED_OFF = (Code.CANCELLED, Code.DEADLINE_PASSED)
+
+
+def advance(turn: TurnRecord, now: float) -> None:
+    """Applying it twice is the same as applying it once."""
+    merge = Merge.parse(turn.merge)
+    if turn.wake_at is not None and turn.wake_at <= now:
+        _expire(turn, now)
+    held: set[int] = set()
+    again = True
+    while again:
+        if merge.name != "collect" and not turn.stop:
+            turn.stop = merge.reason_to_stop(tally(turn))
+        if turn.stop:
+            _stop(turn, turn.stop, now)
+        all_held = merge.atomic and any(call.state is State.PENDING_APPROVAL for call in turn.calls)
+        held, again = order.release(turn, now, all_held)
+    if merge.atomic and turn.stop:
+        _undo_next(turn, now)
+    _report(turn, held)
+    counts = tally(turn)
+    turn.outcome = merge.outcome(counts)
+    _set_timers(turn, now)
+    if turn.outcome is not Outcome.PENDING and not counts.unknown and turn.closed_at is None:
+        turn.closed_at = now
+
+
+def cancel(turn: TurnRecord, now: float) -> None:
+    if turn.outcome is Outcome.PENDING:
+        turn.stop = Code.CANCELLED
+        for call in turn.calls:
+            if call.step is Step.GATHER and call.state is State.RUNNING and call.due_at:
+                turn.plan(call, Step.GATHER, now)
+
+
+def tally(turn: TurnRecord) -> Tally:
+    counts = Tally()
+    for call in turn.calls:
+        if call.state is State.UNKNOWN and not order.verifying(call):
+            counts.unknown += 1
+        elif call.state not in FINAL or call.step is Step.UNDO:
+            counts.open += 1
+        elif not order.went_well(call):
+            counts.failed += 1
+        elif call.undo == "done":
+            counts.undone += 1
+        elif call.undo or call.mixed:
+            counts.mixed += 1
+        else:
+            counts.succeeded += 1
+    return counts
+
+
+def _expire(turn: TurnRecord, now: float) -> None:
+    for call in turn.calls:
+        if (expiry := _expiry(call)) is not None and expiry <= now:
+            turn.end(call, State.REJECTED, problems.EXPIRED, now)
+    if turn.deadline_at is not None and turn.deadline_at <= now:
+        turn.deadline_at = None
+        if turn.stop != Code.CANCELLED:
+            turn.stop = Code.DEADLINE_PASSED
+
+
+def _expiry(call: CallRecord) -> float | None:
+    return call.approval_expires_at if call.state is State.PENDING_APPROVAL else None
+
+
+def _stop(turn: TurnRecord, reason: str, now: float) -> None:
+    for call in turn.calls:
+        if call.state in FINAL or call.state is State.UNKNOWN:
+            continue
+        if call.step is Step.JOIN:
+            if reason in CALLED_OFF and call.due_at and call.due_at > now:
+                turn.plan(call, Step.JOIN, now, call.waits_for)
+        elif call.state is State.RUNNING:
+            harmless = call.step in (Step.EXPAND, Step.REHEARSE) or (call.step is Step.RUN and not call.writes)
+            if harmless and reason in (Code.CANCELLED, Code.QUORUM_ENDED):
+                turn.end(call, State.CANCELLED, problems.cancelled(reason), now)
+        elif not call.doubts:
+            turn.end(call, State.CANCELLED, problems.cancelled(reason), now)
+        elif reason in CALLED_OFF and not call.batch:
+            # It has started, so it cannot be called cancelled. A batch in doubt is retried whole regardless.
+            doubt(turn, call, reason, now)
+
+
+def doubt(turn: TurnRecord, call: CallRecord, cause: str, now: float, **detail: object) -> None:
+    """The call may have changed something, and its handler is not entered again."""
+    turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause=cause, **detail)
+    if call.terms.get("read_back"):
+        turn.plan(call, Step.READ_BACK, now)
+
+
+def _undo_next(turn: TurnRecord, now: float) -> None:
+    counts = tally(turn)
+    if counts.open or counts.succeeded == len(turn.calls):
+        return
+    done = [
+        call
+        for call in turn.calls
+        if call.state is State.SUCCEEDED and call.effect is not Effect.READ and not (call.undo or call.duplicate_of)
+    ]
+    if done:
+        newest = max(done, key=lambda call: (call.settled_at or 0, call.position))
+        newest.retries = newest.doubts = newest.losses = 0
+        turn.plan(newest, Step.UNDO, now)
+
+
+def _report(turn: TurnRecord, held: set[int]) -> None:
+    ready = True
+    for call in turn.calls:
+        status: State | None = None
+        if call.state in FINAL or call.state is State.PENDING_APPROVAL:
+            status = call.state
+        elif call.state is State.UNKNOWN and not order.verifying(call):
+            status = State.UNKNOWN
+        elif call.position in held:
+            status = State.PENDING_APPROVAL
+        if status is not call.reported:
+            call.reported = status
+            turn.touch(call)
+            if status:
+                turn.news.append(call)
+        if status is None or call.step is Step.UNDO:
+            ready = False
+    turn.ready = ready
+
+
+def _set_timers(turn: TurnRecord, now: float) -> None:
+    if turn.outcome is not Outcome.PENDING:
+        turn.wake_at = turn.deadline_at = turn.time_left = None
+        return
+    if turn.ready and turn.deadline_at is not None:
+        turn.time_left, turn.deadline_at = turn.deadline_at - now, None
+    elif not turn.ready and turn.time_left is not None:
+        turn.deadline_at, turn.time_left = now + turn.time_left, None
+    moments = [turn.deadline_at, *map(_expiry, turn.calls)]
+    turn.wake_at = min((moment for moment in moments if moment is not None), default=None)

@@ -1,0 +1,102 @@
+"""Which of a turn's calls may start.
+
+One pass in call order. Each call leaves behind how firmly it bars later calls that conflict with
+it; two calls conflict if one writes and they may touch the same thing. A call starts when nothing
+that it conflicts with, or depends on, is still in the way.
+"""
+
+from collections.abc import Sequence
+
+from toolfleet_contracts import Code, State
+from toolfleet_contracts.merge import run_order
+from toolfleet_contracts.states import FINAL
+from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
+
+CLEAR, APPROVAL, BUSY, UNKNOWN = range(4)
+
+
+class _Bars:
+    """The firmest bar so far among writes, and among all calls: for each resource, and overall."""
+
+    def __init__(self, unordered: bool) -> None:
+        # A bulk call's items are independent unless they name the same resource.
+        self._unordered = unordered
+        self._writes: dict[str | None, int] = {}
+        self._calls: dict[str | None, int] = {}
+        self._any_write = self._any_call = CLEAR
+
+    def before(self, call: CallRecord) -> int:
+        bars = self._calls if call.writes else self._writes
+        if resource := call.terms.get("resource"):
+            return max(bars.get(resource, CLEAR), bars.get(None, CLEAR))
+        return CLEAR if self._unordered else self._any_call if call.writes else self._any_write
+
+    def add(self, call: CallRecord, bar: int) -> None:
+        resource = call.terms.get("resource")
+        if resource is None and self._unordered:
+            return
+        self._calls[resource] = max(bar, self._calls.get(resource, CLEAR))
+        self._any_call = max(bar, self._any_call)
+        if call.writes:
+            self._writes[resource] = max(bar, self._writes.get(resource, CLEAR))
+            self._any_write = max(bar, self._any_write)
+
+
+def verifying(call: CallRecord) -> bool:
+    """An unknown call is not reported, and cancels nothing, until its first read-back has had its say."""
+    return call.step is Step.READ_BACK and not call.read_backs
+
+
+def went_well(call: CallRecord) -> bool:
+    return call.state is State.SUCCEEDED or call.code == Code.DRY_RUN
+
+
+def release(turn: TurnRecord, now: float, all_held: bool) -> tuple[set[int], bool]:
+    """Plan the calls that may start, and cancel those that never may.
+
+    Returns the positions of the calls that wait only for approvals, and whether any was cancelled.
+    """
+    bars = _Bars(turn.parent is not None)
+    left: dict[int, int] = {}
+    held, cancelled = set(), False
+    for call in _in_order(turn.calls):
+        if call.state in FINAL:
+            continue
+        if call.state is State.UNKNOWN:
+            bar = BUSY if verifying(call) else UNKNOWN
+        elif call.step is not None:
+            bar = APPROVAL if call.state is State.PENDING_APPROVAL else BUSY
+        else:
+            bar = max(bars.before(call), APPROVAL if all_held or call.state is State.PENDING_APPROVAL else CLEAR)
+            problem = problems.cancelled(Code.BEHIND_UNKNOWN) if bar == UNKNOWN else None
+            for position in call.terms.get("after", ()):
+                earlier, its_bar = turn.calls[position], left.get(position, CLEAR)
+                bar = max(bar, its_bar)
+                if its_bar in (CLEAR, UNKNOWN) and (not went_well(earlier) or earlier.mixed):
+                    state = "only partly done" if earlier.mixed else earlier.state
+                    problem = problems.dependency_failed(position, earlier.tool, state)
+            if problem:
+                turn.end(call, State.CANCELLED, problem, now)
+                cancelled = True
+                continue
+            if bar == CLEAR:
+                turn.plan(call, _first_step(turn, call), now)
+                bar = BUSY
+            elif bar == APPROVAL:
+                held.add(call.position)
+        left[call.position] = bar
+        bars.add(call, bar)
+    return held, cancelled
+
+
+def _first_step(turn: TurnRecord, call: CallRecord) -> Step:
+    if call.terms.get("bulk"):
+        return Step.GATHER if call.frozen else Step.EXPAND
+    return Step.REHEARSE if turn.dry_run and (call.writes or "approval_ttl" in call.terms) else Step.RUN
+
+
+def _in_order(calls: list[CallRecord]) -> Sequence[CallRecord]:
+    if len(calls) == 1 or not any("after" in call.terms for call in calls):
+        return calls
+    return [calls[position] for position in run_order([call.terms.get("after", ()) for call in calls])]

@@ -1,0 +1,87 @@
+"""What the model is told when the fleet, and not the tool, decides how a call ends."""
+
+from toolfleet_contracts import Code, NextStep
+from toolfleet_contracts.codes import Problem
+
+_CANCELLED = {
+    Code.CANCELLED: ("The turn was cancelled.", NextStep.DO_NOT_RETRY),
+    Code.DEADLINE_PASSED: ("The turn's deadline passed before this call could start.", NextStep.RETRY_LATER),
+    Code.SIBLING_FAILED: ("Another call in the same turn did not succeed.", NextStep.RETRY_LATER),
+    Code.QUORUM_ENDED: ("The turn was decided by its other calls.", NextStep.DO_NOT_RETRY),
+    Code.BEHIND_UNKNOWN: (
+        "It had to follow another call in the same turn, whose outcome is unknown.",
+        NextStep.ASK_USER,
+    ),
+}
+
+PENDING = Problem(
+    Code.APPROVAL_PENDING,
+    "This call has not run: it waits for a person's approval, and runs if that is given. "
+    "Do not send it again. Tell the user that it is awaiting approval.",
+    NextStep.DO_NOT_RETRY,
+)
+HELD = Problem(
+    Code.APPROVAL_PENDING,
+    "This call has not run: it waits for another call in the same turn, which needs a person's approval. "
+    "Do not send it again.",
+    NextStep.DO_NOT_RETRY,
+)
+EXPIRED = Problem(Code.APPROVAL_EXPIRED, "Nobody approved this call in time. It did not run.", NextStep.ASK_USER)
+UNKNOWN = Problem(
+    Code.OUTCOME_UNKNOWN,
+    "This call may or may not have taken effect. Do not repeat it, with these or other arguments. "
+    "Tell the user that its outcome is not confirmed yet.",
+    NextStep.DO_NOT_RETRY,
+)
+NOT_APPLIED = Problem(Code.NOT_APPLIED, "It is confirmed that this call changed nothing.", NextStep.RETRY_LATER)
+TIMED_OUT = Problem(Code.TIMEOUT, "The tool did not answer in time.", NextStep.RETRY_LATER)
+CRASHED = Problem(Code.TOOL_FAILED, "The tool failed unexpectedly.", NextStep.DO_NOT_RETRY)
+UNREACHABLE = Problem(Code.TOOL_FAILED, "The tool could not reach a service it needs.", NextStep.RETRY_LATER)
+UNANSWERED = Problem(Code.TOOL_FAILED, "The tool gave no answer for this call.", NextStep.RETRY_LATER)
+GAVE_UP = Problem(Code.TOOL_FAILED, "The tool could not do this, and changed nothing.", NextStep.DO_NOT_RETRY)
+LOST = Problem(Code.WORKER_LOST, "The worker stopped while it ran this call.", NextStep.DO_NOT_RETRY)
+BUSY = Problem(Code.RETRIES_EXHAUSTED, "The tool is busy or unavailable. Nothing changed.", NextStep.RETRY_LATER)
+FORBIDDEN = Problem(Code.FORBIDDEN, "This user is not allowed to make this call.", NextStep.DO_NOT_RETRY)
+AGAINST_RULES = Problem(Code.CHECK_FAILED, "A business rule refuses this call.", NextStep.ASK_USER)
+UNCHECKED = Problem(Code.CHECK_UNAVAILABLE, "This call could not be checked, so it did not run.", NextStep.RETRY_LATER)
+KEY_CONFLICT = Problem(
+    Code.IDEMPOTENCY_CONFLICT,
+    "An earlier call already covers this, with different arguments. This one did not run.",
+    NextStep.ASK_USER,
+)
+
+
+def cancelled(code: str) -> Problem:
+    reason, next_step = _CANCELLED[Code(code)]
+    return Problem(code, f"{reason} This call changed nothing.", next_step)
+
+
+def not_available(name: str) -> Problem:
+    """The same for a tool that does not exist and for one that is hidden from the actor."""
+    message = f"There is no tool named {name!r}. Use only the tools that you were given."
+    return Problem(Code.TOOL_NOT_AVAILABLE, message, NextStep.DO_NOT_RETRY)
+
+
+def dependency_failed(position: int, tool: str, state: str) -> Problem:
+    message = f"It depends on call {position + 1} of the turn ({tool}), which is {state}. This call did not run."
+    return Problem(Code.DEPENDENCY_FAILED, message, NextStep.DO_NOT_RETRY)
+
+
+def denied(reason: str) -> Problem:
+    message = "A person denied this call. It did not run." + (f" Their reason: {reason}" if reason else "")
+    return Problem(Code.APPROVAL_DENIED, message, NextStep.DO_NOT_RETRY)
+
+
+def rehearsed(needs_approval: bool) -> Problem:
+    then = "would wait for a person's approval" if needs_approval else "would run"
+    message = f"Dry run: nothing changed. This call passed its checks and {then}."
+    return Problem(Code.DRY_RUN, message, NextStep.DO_NOT_RETRY)
+
+
+def against_merge(rule: str, why: str) -> Problem:
+    message = f"This turn runs under the rule {rule}, {why}. This call did not run."
+    return Problem(Code.NOT_ALLOWED_BY_MERGE, message, NextStep.ASK_USER)
+
+
+def repeated(count: int, message: str | None) -> str:
+    return f"{message} This same call has now failed {count} times. Stop sending it, and tell the user."

@@ -1,0 +1,251 @@
+"""A turn and its calls as the ledger holds them, and the few ways in which they may be changed."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple, TypedDict
+
+from toolfleet_contracts import Actor, Effect, Outcome, State
+from toolfleet_contracts.codes import Problem
+from toolfleet_contracts.identity import make_ref
+from toolfleet_contracts.results import Undo
+from toolfleet_contracts.states import FINAL, TRANSITIONS
+from toolfleet_workers.tools.outputs import Whole
+
+
+class Step(StrEnum):
+    """What a worker has to do next for a call."""
+
+    RUN = "run"
+    REHEARSE = "rehearse"  # a write in a dry run: its checks and its preview
+    JOIN = "join"  # a duplicate: look at the original
+    READ_BACK = "read_back"
+    UNDO = "undo"
+    EXPAND = "expand"  # a bulk call: freeze its list
+    GATHER = "gather"  # a bulk call: admit more items, or sum them up
+
+
+#: After this many lost workers a call is a suspect, and no worker runs two suspects at once.
+SUSPECT_AFTER = 2
+SUSPECT = "suspect"
+
+
+class Lane(NamedTuple):
+    """Calls that wait for the same things. Workers take turns between lanes, so none holds up another."""
+
+    fleet: str
+    queue: str
+    tool: str
+    #: A `Step`, `SUSPECT`, or the key of a batch that must be retried whole.
+    kind: str
+    tenant: str
+
+    @classmethod
+    def parse(cls, lane: str) -> "Lane":
+        return cls(*lane.split("|", 4))
+
+
+class Terms(TypedDict, total=False):
+    """What the tool's definition said at admission. Recovery follows these, whatever is deployed since."""
+
+    retries: int
+    resource: str
+    after: list[int]
+    #: By limit, which count this call falls under, for limits per actor or argument.
+    scopes: dict[str, str]
+    #: Only for a key that the tool declared.
+    key_ttl: float
+    read_back: bool
+    lands_within: float
+    #: Present if the call needs approval.
+    approval_ttl: float
+    approvers: list[str]
+    bulk: bool
+    retry_of: str
+
+
+class Event(NamedTuple):
+    """One line of the audit trail: a state that was reached, or a note. It holds no payload."""
+
+    position: int
+    what: str
+    detail: dict[str, Any] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class CallRecord:
+    position: int
+    call_id: str
+    tool: str
+    effect: Effect = Effect.READ
+    queue: str = ""
+    #: Equal for equal arguments.
+    digest: str = ""
+    #: What a repeat of this call would share with it.
+    key: str | None = None
+    terms: Terms = field(default_factory=Terms)
+    arguments: str | None = None
+    #: The arguments with their secrets hidden, if they have any.
+    masked: str | None = None
+
+    state: State = State.REQUESTED
+    #: The status in its current result; None while it has none.
+    reported: State | None = None
+    step: Step | None = None
+    lane: str | None = None
+    due_at: float | None = None
+    #: A hold, a key or a ref. A change to that makes the call due early.
+    waits_for: str | None = None
+    token: str | None = None
+    worker: str | None = None
+    batch: str | None = None
+
+    attempts: int = 0
+    retries: int = 0
+    #: Attempts that may have changed something.
+    doubts: int = 0
+    losses: int = 0
+    read_backs: int = 0
+    #: Whether an attempt in doubt is known to have passed `check`.
+    checked: bool = False
+    started_at: float | None = None
+    #: When the last attempt is known to have stopped.
+    stopped_at: float | None = None
+    #: The last attempt's token, by which its late ending is recognised.
+    last_token: str | None = None
+    #: Whether an earlier attempt in doubt was never heard to stop.
+    astray: bool = False
+    settled_at: float | None = None
+
+    code: str | None = None
+    message: str | None = None
+    next_step: str | None = None
+    output: str | None = None
+    truncated: bool = False
+    images: list[dict[str, str]] | None = None
+    evidence: str | None = None
+    request_id: str | None = None
+    duplicate_of: str | None = None
+    undo: Undo | None = None
+    preview: str | None = None
+    approver: str | None = None
+    approval_expires_at: float | None = None
+    #: For a bulk call: the token of the expansion that was frozen, and its length.
+    frozen: str | None = None
+    items: int | None = None
+    #: For a bulk call: whether some of its items did not succeed.
+    mixed: bool = False
+
+    #: Not stored: the arguments as admission loaded them, for the first attempt on the same worker.
+    loaded: Any = None
+
+    @property
+    def writes(self) -> bool:
+        return self.effect is not Effect.READ
+
+    @property
+    def shown_arguments(self) -> str | None:
+        return self.masked or self.arguments
+
+    @property
+    def holds_key(self) -> bool:
+        if self.key is None or self.duplicate_of:
+            return False
+        if self.state is State.SUCCEEDED:
+            return "key_ttl" in self.terms and self.undo != "done"
+        return self.state not in FINAL
+
+
+@dataclass(slots=True, eq=False)
+class TurnRecord:
+    identity: str
+    fleet: str
+    tenant: str
+    conversation: str
+    turn: str
+    actor_id: str
+    roles: list[str]
+    fingerprint: str
+    created_at: float
+    merge: str = "collect"
+    dry_run: bool = False
+    format: str | None = None
+    reply_queue: str | None = None
+    #: The kinds of listener that the fleet had at admission.
+    listeners: list[str] | None = None
+    trace: dict[str, str] | None = None
+    request_id: str | None = None
+    #: For a page of a bulk call's items: that call's ref, and the index of the first item.
+    parent: str | None = None
+    first_item: int | None = None
+
+    id: int = 0
+    revision: int = 0
+    outcome: Outcome = Outcome.PENDING
+    #: Whether every call has a result.
+    ready: bool = False
+    #: Why no more calls may start.
+    stop: str | None = None
+    deadline_at: float | None = None
+    #: What is left of the deadline while approvals pause it.
+    time_left: float | None = None
+    #: When a deadline or an approval runs out.
+    wake_at: float | None = None
+    #: Who is told of new results: pairs of a reply queue and a request id.
+    watchers: list[list[str]] | None = None
+    #: When the last call that could change stopped being able to.
+    closed_at: float | None = None
+    purged: bool = False
+
+    # Not columns.
+    calls: list[CallRecord] = field(default_factory=list)
+    known_actor: Actor | None = None
+    #: What this transaction has done so far.
+    changed: dict[int, CallRecord] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+    #: Calls with a new result.
+    news: list[CallRecord] = field(default_factory=list)
+    whole_outputs: dict[int, Whole] = field(default_factory=dict)
+
+    @property
+    def actor(self) -> Actor:
+        if self.known_actor is None:
+            self.known_actor = Actor(tenant=self.tenant, id=self.actor_id, roles=frozenset(self.roles))
+        return self.known_actor
+
+    def ref(self, call: CallRecord) -> str:
+        return make_ref(self.identity, call.position)
+
+    def touch(self, call: CallRecord) -> None:
+        self.changed[call.position] = call
+
+    def note(self, call: CallRecord, what: str, **detail: Any) -> None:
+        self.changed[call.position] = call
+        known = {name: value for name, value in detail.items() if value is not None}
+        self.events.append(Event(call.position, what, known or None))
+
+    def move(self, call: CallRecord, state: State, **detail: Any) -> None:
+        """The only way to change a call's state, so that none changes without its audit event."""
+        if state not in TRANSITIONS[call.state]:
+            raise AssertionError(f"A call cannot go from {call.state} to {state}.")
+        call.state = state
+        self.note(call, state.value, **detail)
+
+    def end(self, call: CallRecord, state: State, problem: Problem | None, now: float, **detail: Any) -> None:
+        """Give the call a result, and drop whatever was planned or claimed for it."""
+        self.move(call, state, code=problem and problem.code, **detail)
+        call.code, call.message, call.next_step = problem or (None, None, None)
+        call.settled_at = now
+        call.batch = call.loaded = None
+        self.unplan(call)
+
+    def plan(self, call: CallRecord, step: Step, at: float, waits_for: str | None = None) -> None:
+        """Make `step` due at `at`."""
+        kind = call.batch or (SUSPECT if call.losses >= SUSPECT_AFTER and step is Step.RUN else step.value)
+        call.lane = f"{self.fleet}|{call.queue}|{call.tool}|{kind}|{self.tenant}"
+        call.step, call.due_at, call.waits_for = step, at, waits_for
+        call.token = call.worker = None
+        self.changed[call.position] = call
+
+    def unplan(self, call: CallRecord) -> None:
+        call.step = call.lane = call.due_at = call.waits_for = call.token = call.worker = None
+        self.changed[call.position] = call

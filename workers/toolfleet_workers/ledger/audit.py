@@ -1,0 +1,114 @@
+"""Reading the ledger for people: searches, the approval inbox, and a call's history."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import Select, func, insert, select, text, tuple_
+
+from toolfleet_contracts import Actor, State
+from toolfleet_contracts.identity import split_ref
+from toolfleet_contracts.text import storable
+from toolfleet_workers.ledger.database import Tx
+from toolfleet_workers.ledger.schema import bad_messages, calls, events, turns
+from toolfleet_workers.ledger.sql import Clock
+from toolfleet_workers.ledger.turns import WITH_TURNS, pair
+from toolfleet_workers.lifecycle.approval import objection
+from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.reports import moment
+
+Found = tuple[TurnRecord, CallRecord]
+
+#: Word for word the condition of an index, which SQLite uses only then.
+FOR_PEOPLE = text("state IN ('pending_approval', 'unknown')")
+_PAGE = 200
+_KEPT_OF_A_BAD_MESSAGE = 16 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    tenant: str | None = None
+    actor: str | None = None
+    conversation: str | None = None
+    turn: str | None = None
+    tool: str | None = None
+    state: State | None = None
+    code: str | None = None
+    since: datetime | None = None
+
+
+class Entry(NamedTuple):
+    at: datetime
+    position: int
+    what: str
+    detail: dict[str, Any]
+
+
+def search(tx: Tx, fleet: str, wanted: Filter, after: str | None = None, oldest_first: bool = False) -> Iterator[Found]:
+    """Calls, newest first, a page of the table at a time. `after` is the ref at which to go on."""
+    found = WITH_TURNS.where(turns.c.fleet.concat("") == fleet, *_conditions(wanted))
+    place = tuple_(calls.c.turn_id, calls.c.position)
+    order: Any = (
+        (calls.c.turn_id, calls.c.position) if oldest_first else (calls.c.turn_id.desc(), calls.c.position.desc())
+    )
+    last = _place_of(tx, after) if after else None
+    while True:
+        rest: Select[Any] = found if last is None else found.where(place > last if oldest_first else place < last)
+        page = list(map(pair, tx.run(rest.order_by(*order).limit(_PAGE))))
+        yield from page
+        if len(page) < _PAGE:
+            return
+        last = (page[-1][0].id, page[-1][1].position)
+
+
+def awaiting_approval(tx: Tx, fleet: str, tenant: str | None, after: str | None = None) -> Iterator[Found]:
+    """Oldest first."""
+    pending = search(tx, fleet, Filter(tenant=tenant, state=State.PENDING_APPROVAL), after, oldest_first=True)
+    return ((turn, call) for turn, call in pending if not call.duplicate_of)
+
+
+def inbox(tx: Tx, fleet: str, approver: Actor, after: str | None = None) -> Iterator[Found]:
+    """The calls that this person may decide on."""
+    for turn, call in awaiting_approval(tx, fleet, approver.tenant, after):
+        if not objection(approver, turn.actor_id, call.terms.get("approvers")):
+            yield turn, call
+
+
+def history(tx: Tx, turn: TurnRecord) -> list[Entry]:
+    rows = tx.run(select(events.c.at, events.c.entries).where(events.c.turn_id == turn.id).order_by(events.c.revision))
+    return [
+        Entry(moment(at), position, what, detail or {}) for at, entries in rows for position, what, detail in entries
+    ]
+
+
+def set_aside(tx: Tx, fleet: str, reason: str, body: str) -> None:
+    kept = storable(body, _KEPT_OF_A_BAD_MESSAGE)
+    tx.run(insert(bad_messages).values(fleet=fleet, at=Clock(), reason=reason, body=kept))
+
+
+def count_set_aside(tx: Tx, fleet: str) -> dict[str, int]:
+    counted = select(bad_messages.c.reason, func.count()).where(bad_messages.c.fleet == fleet)
+    return {reason: count for reason, count in tx.run(counted.group_by(bad_messages.c.reason))}
+
+
+def _conditions(wanted: Filter) -> Iterator[Any]:
+    equal = {
+        turns.c.tenant: wanted.tenant,
+        turns.c.actor_id: wanted.actor,
+        turns.c.conversation: wanted.conversation,
+        turns.c.turn: wanted.turn,
+        calls.c.tool: wanted.tool,
+        calls.c.state: wanted.state,
+        calls.c.code: wanted.code,
+    }
+    yield from (column == storable(value) for column, value in equal.items() if value is not None)
+    if wanted.state in (State.PENDING_APPROVAL, State.UNKNOWN):
+        yield FOR_PEOPLE
+    if wanted.since:
+        yield turns.c.created_at >= wanted.since.timestamp()
+
+
+def _place_of(tx: Tx, ref: str) -> tuple[int, int]:
+    identity, position = split_ref(ref)
+    return tx.run(select(turns.c.id).where(turns.c.identity == identity)).scalar() or 0, position

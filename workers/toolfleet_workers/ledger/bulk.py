@@ -1,0 +1,94 @@
+"""A bulk call's frozen list, and the turns in which its items run, a page to a turn."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import orjson
+from sqlalchemy import func, insert, select
+
+from toolfleet_contracts import Outcome, Progress, State
+from toolfleet_contracts.states import NO_EFFECT
+from toolfleet_contracts.views import Cause
+from toolfleet_workers.ledger.database import Tx
+from toolfleet_workers.ledger.schema import calls, pages, turns
+from toolfleet_workers.ledger.turns import WITH_TURNS, pair
+from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+
+PAGE_ITEMS = 250
+_CAUSES = 20
+_OF_PAGE = calls.c.turn_id == turns.c.id
+
+
+class PageTurn(NamedTuple):
+    identity: str
+    outcome: Outcome
+    stop: str | None
+
+
+def add_page(tx: Tx, ref: str, token: str, first_item: int, items: Sequence[str]) -> None:
+    body = orjson.dumps(items).decode()
+    tx.run(insert(pages), ref=ref, token=token, first_item=first_item, size=len(items), body=body)
+
+
+def page_starts(tx: Tx, ref: str, token: str) -> list[int]:
+    starts = select(pages.c.first_item).where(pages.c.ref == ref, pages.c.token == token)
+    return sorted(tx.run(starts).scalars())
+
+
+def page(tx: Tx, ref: str, token: str, first_item: int) -> list[str]:
+    body = select(pages.c.body).where(pages.c.ref == ref, pages.c.token == token, pages.c.first_item == first_item)
+    return list(orjson.loads(tx.run(body).scalar_one()))
+
+
+def page_turns(tx: Tx, ref: str) -> dict[int, PageTurn]:
+    """The pages that have been admitted, by their first item."""
+    found = select(turns.c.first_item, turns.c.identity, turns.c.outcome, turns.c.stop).where(turns.c.parent == ref)
+    return {first: PageTurn(identity, Outcome(outcome), stop) for first, identity, outcome, stop in tx.run(found)}
+
+
+def failed_items(tx: Tx, ref: str, token: str, first_item: int) -> list[str]:
+    """The arguments of a page's items that certainly changed nothing."""
+    failed = select(calls.c.position).where(
+        _OF_PAGE, turns.c.parent == ref, turns.c.first_item == first_item, calls.c.state.in_(list(NO_EFFECT))
+    )
+    positions = sorted(tx.run(failed).scalars())
+    items = page(tx, ref, token, first_item) if positions else []
+    return [items[position] for position in positions]
+
+
+def progress(tx: Tx, ref: str, total: int | None) -> Progress:
+    counted = (
+        select(calls.c.reported, calls.c.code, func.count(), func.min(calls.c.message))
+        .where(_OF_PAGE, turns.c.parent == ref, calls.c.reported.is_not(None))
+        .group_by(calls.c.reported, calls.c.code)
+        .order_by(func.count().desc(), calls.c.code)
+    )
+    counts = dict.fromkeys(State, 0)
+    failures: dict[str, Cause] = {}
+    for status, code, count, example in tx.run(counted):
+        counts[State(status)] += count
+        if code:
+            listed = code in failures or len(failures) < _CAUSES
+            cause = Cause(count=0, example=example and example[:300]) if listed else Cause(count=0)
+            failures.setdefault(code if listed else "OTHER", cause).count += count
+    return Progress(
+        total=total,
+        succeeded=counts[State.SUCCEEDED],
+        failed=counts[State.FAILED] + counts[State.REJECTED],
+        cancelled=counts[State.CANCELLED],
+        unknown=counts[State.UNKNOWN],
+        remaining=(total or 0) - sum(counts.values()) + counts[State.PENDING_APPROVAL],
+        failures=failures,
+    )
+
+
+def items(tx: Tx, ref: str, state: State | None, start: int, limit: int) -> list[tuple[TurnRecord, CallRecord]]:
+    found = WITH_TURNS.where(
+        turns.c.parent == ref,
+        turns.c.first_item > start - PAGE_ITEMS,
+        turns.c.first_item + calls.c.position >= start,
+    )
+    if state:
+        # As in `Progress`, an item that was refused counts as failed.
+        found = found.where(calls.c.state.in_([state, State.REJECTED] if state is State.FAILED else [state]))
+    return list(map(pair, tx.run(found.order_by(turns.c.first_item, calls.c.position).limit(limit))))

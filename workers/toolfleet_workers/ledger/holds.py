@@ -1,0 +1,54 @@
+"""Resources, concurrency slots and paused limits."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from sqlalchemy import case, delete, select, tuple_
+
+from toolfleet_workers.ledger.database import Tx
+from toolfleet_workers.ledger.schema import holds, pauses
+from toolfleet_workers.ledger.sql import Clock, each, given, insert_rows
+
+
+class Hold(NamedTuple):
+    name: str
+    slot: int
+    token: str
+
+
+_ADD = insert_rows(holds, ["name", "slot", "token", "worker"]).on_conflict_do_nothing()
+_TAKE = _ADD.returning(holds.c.name, holds.c.slot)
+_TAKEN = select(holds.c.name, holds.c.slot, holds.c.token).where(holds.c.name.in_(each(holds.c.name)))
+_OWNED = (holds.c.name, holds.c.slot, holds.c.token)
+_RELEASE = delete(holds).where(tuple_(*_OWNED).in_(select(*given(*_OWNED).values())))
+_PAUSED = select(pauses.c.name, pauses.c.until - Clock()).where(
+    pauses.c.name.in_(each(pauses.c.name)), pauses.c.until > Clock()
+)
+_pause = insert_rows(pauses, ["name", "until"])
+_PAUSE = _pause.on_conflict_do_update(
+    index_elements=[pauses.c.name],
+    set_={"until": case((pauses.c.until > _pause.excluded.until, pauses.c.until), else_=_pause.excluded.until)},
+)
+
+
+def taken(tx: Tx, names: Collection[str]) -> list[Hold]:
+    return [Hold(*row) for row in tx.bulk(_TAKEN, [(name,) for name in names])]
+
+
+def take(tx: Tx, wanted: Sequence[Hold], worker: str) -> set[tuple[str, int]]:
+    """The slots that were free, and are now held."""
+    return {(name, slot) for name, slot in tx.bulk(_TAKE, [(*hold, worker) for hold in sorted(wanted)])}
+
+
+def release(tx: Tx, held: Sequence[Hold]) -> None:
+    """A slot that has passed to another token since is left alone."""
+    tx.bulk(_RELEASE, list(map(tuple, held)))
+
+
+def paused_for(tx: Tx, names: Collection[str]) -> dict[str, float]:
+    """Seconds left, for those limits that are paused."""
+    return dict(tx.bulk(_PAUSED, [(name,) for name in names]))
+
+
+def pause(tx: Tx, until: Mapping[str, float]) -> None:
+    tx.bulk(_PAUSE, sorted(until.items()))

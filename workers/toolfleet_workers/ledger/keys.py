@@ -1,0 +1,73 @@
+"""Which turn has each key, and how often a call has failed."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from sqlalchemy import bindparam, case, delete, select, tuple_, update
+
+from toolfleet_workers.ledger.database import Tx
+from toolfleet_workers.ledger.schema import calls, keys, strikes, turns
+from toolfleet_workers.ledger.sql import each, given, insert_rows
+from toolfleet_workers.ledger.turns import WITH_TURNS, pair
+from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+
+STRIKE_SECONDS = 3600
+
+_TAKE = insert_rows(keys, ["key", "identity"]).on_conflict_do_nothing().returning(keys.c.key)
+_EXPIRED = keys.c.expires_at <= bindparam("now")
+_DROP_EXPIRED = delete(keys).where(keys.c.key.in_(each(keys.c.key)), _EXPIRED)
+_OWNERS = (
+    WITH_TURNS.join(keys, keys.c.identity == turns.c.identity)
+    .where(keys.c.key.in_(each(keys.c.key)), calls.c.key == keys.c.key, calls.c.duplicate_of.is_(None))
+    .where(keys.c.expires_at.is_(None) | ~_EXPIRED)
+)
+_FREE = delete(keys).where(
+    tuple_(keys.c.key, keys.c.identity).in_(select(*given(keys.c.key, keys.c.identity).values()))
+)
+_new = given(keys.c.key, keys.c.identity, keys.c.expires_at)
+_KEEP = (
+    update(keys)
+    .where(keys.c.key == _new["key"], keys.c.identity == _new["identity"])
+    .values(expires_at=_new["expires_at"])
+)
+_strike = insert_rows(strikes, ["name", "count", "expires_at"])
+_STRIKE = _strike.on_conflict_do_update(
+    index_elements=[strikes.c.name],
+    set_={
+        "count": case((strikes.c.expires_at > bindparam("now"), strikes.c.count + 1), else_=1),
+        "expires_at": _strike.excluded.expires_at,
+    },
+).returning(strikes.c.name, strikes.c.count)
+
+
+def take(tx: Tx, wanted: Mapping[str, str]) -> dict[str, tuple[TurnRecord, CallRecord]]:
+    """Give each key to the turn with that identity. Returns the owners of those that were not free."""
+    owners: dict[str, tuple[TurnRecord, CallRecord]] = {}
+    missing = sorted(wanted)
+    for _ in range(10):
+        taken = {key for (key,) in tx.bulk(_TAKE, [(key, wanted[key]) for key in missing])}
+        missing = [key for key in missing if key not in taken]
+        owners |= find(tx, missing)
+        # A key that was neither free nor owned has expired, or was freed in between.
+        if not (missing := [key for key in missing if key not in owners]):
+            return owners
+        tx.bulk(_DROP_EXPIRED, [(key,) for key in missing], now=tx.now)
+    raise RuntimeError("A key is neither free nor owned.")
+
+
+def find(tx: Tx, names: Collection[str]) -> dict[str, tuple[TurnRecord, CallRecord]]:
+    found = map(pair, tx.bulk(_OWNERS, [(key,) for key in names], now=tx.now))
+    return {call.key: (turn, call) for turn, call in found if call.key and call.holds_key}
+
+
+def free(tx: Tx, owned: Sequence[tuple[str, str]]) -> None:
+    """Each row is a key and its turn's identity."""
+    tx.bulk(_FREE, owned)
+
+
+def keep_until(tx: Tx, owned: Sequence[tuple[str, str, float]]) -> None:
+    tx.bulk(_KEEP, owned)
+
+
+def strike(tx: Tx, names: Collection[str]) -> dict[str, int]:
+    """Count one more failure under each name."""
+    return dict(tx.bulk(_STRIKE, [(name, 1, tx.now + STRIKE_SECONDS) for name in sorted(names)], now=tx.now))

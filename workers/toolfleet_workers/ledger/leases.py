@@ -1,0 +1,80 @@
+"""Workers' leases, and the claims and holds that have outlived theirs."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from sqlalchemy import delete, exists, insert, select, update
+
+from toolfleet_workers.ledger.database import Tx
+from toolfleet_workers.ledger.holds import Hold
+from toolfleet_workers.ledger.schema import calls, holds, turns, workers
+from toolfleet_workers.ledger.sql import Clock
+
+
+class Peer(NamedTuple):
+    id: str
+    queues: list[str]
+    tools: list[str]
+
+
+class OpenClaim(NamedTuple):
+    identity: str
+    position: int
+    token: str
+    worker: str
+
+
+def register(tx: Tx, fleet: str, worker: Peer, name: str, concurrency: int, seconds: float, draining: bool) -> None:
+    tx.run(
+        insert(workers).values(
+            **worker._asdict(),
+            fleet=fleet,
+            name=name,
+            concurrency=concurrency,
+            started_at=Clock(),
+            expires_at=Clock() + seconds,
+            draining=draining,
+            held_lanes=[],
+        )
+    )
+
+
+def renew(tx: Tx, worker: str, seconds: float, draining: bool, held_lanes: Collection[str]) -> bool:
+    """False once the lease has been reaped. One that has only run out is renewed: nobody has acted on that."""
+    changes = {"expires_at": Clock() + seconds, "draining": draining, "held_lanes": sorted(held_lanes)}
+    return bool(tx.run(update(workers).where(workers.c.id == worker).values(changes)).rowcount)
+
+
+def resign(tx: Tx, worker: str) -> None:
+    tx.run(delete(workers).where(workers.c.id == worker))
+
+
+def reap(tx: Tx, fleet: str) -> int:
+    return tx.run(delete(workers).where(workers.c.fleet == fleet, workers.c.expires_at < Clock())).rowcount
+
+
+def peers(tx: Tx, fleet: str) -> list[Peer]:
+    """The live workers that still take calls."""
+    live = select(workers.c.id, workers.c.queues, workers.c.tools).where(
+        workers.c.fleet == fleet, workers.c.expires_at > Clock(), ~workers.c.draining
+    )
+    return [Peer(*row) for row in tx.run(live)]
+
+
+def claims_to_check(tx: Tx, fleet: str, me: str) -> list[OpenClaim]:
+    """My own claims, and those whose lease is gone."""
+    leased = exists().where(workers.c.id == calls.c.worker)
+    identity = select(turns.c.identity).where(turns.c.id == calls.c.turn_id).scalar_subquery()
+    found = select(identity, calls.c.position, calls.c.token, calls.c.worker).where(
+        calls.c.worker > f"{fleet}|", calls.c.worker < f"{fleet}}}", (calls.c.worker == me) | ~leased
+    )
+    return [OpenClaim(*row) for row in tx.run(found)]
+
+
+def holds_to_check(tx: Tx, fleet: str, me: str) -> list[tuple[Hold, str]]:
+    """My own holds, and those whose lease is gone; each with its worker."""
+    leased = exists().where(workers.c.id == holds.c.worker)
+    found = select(holds).where(
+        holds.c.worker > f"{fleet}|", holds.c.worker < f"{fleet}}}", (holds.c.worker == me) | ~leased
+    )
+    return [(Hold(name, slot, token), worker) for name, slot, token, worker in tx.run(found)]

@@ -1,0 +1,59 @@
+"""The ledger's schema versions, kept by Alembic."""
+
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import column, func, inspect, select, table
+
+from toolfleet_contracts import ConfigurationError
+from toolfleet_workers.ledger.database import Database, Tx
+
+VERSION_TABLE = "toolfleet_schema"
+#: Every revision in `versions/`, oldest first. A test keeps this true; it saves workers importing Alembic.
+REVISIONS = ("0001",)
+
+_MIGRATION_LOCK = 0x746F6F6C
+
+
+def current(tx: Tx) -> str | None:
+    if not inspect(tx.connection).has_table(VERSION_TABLE):
+        return None
+    return tx.run(select(table(VERSION_TABLE, column("version_num")))).scalar()
+
+
+def require_current(database: Database) -> None:
+    with database.direct() as tx:
+        found = _known(database, current(tx))
+    if found != REVISIONS[-1]:
+        state = f"is at schema {found}" if found else "has no toolfleet tables"
+        raise ConfigurationError(f"The ledger at {database.location} {state}. Run `toolfleet migrate`.")
+
+
+def migrate(database: Database) -> tuple[str | None, str]:
+    """The versions before and after. It is one transaction, and several at once take turns."""
+    with database.transaction() as tx:
+        if not database.is_sqlite:
+            tx.run(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        before = _known(database, current(tx))
+        if before != REVISIONS[-1]:
+            from alembic import command
+
+            command.upgrade(alembic_config(tx), "head")
+    return before, REVISIONS[-1]
+
+
+def alembic_config(tx: Tx) -> Any:
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": tx.connection})
+    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    return config
+
+
+def _known(database: Database, version: str | None) -> str | None:
+    if version is not None and version not in REVISIONS:
+        raise ConfigurationError(
+            f"The ledger at {database.location} is at schema {version}, which this version of toolfleet "
+            f"does not know; its newest is {REVISIONS[-1]}. Upgrade toolfleet."
+        )
+    return version

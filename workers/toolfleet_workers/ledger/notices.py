@@ -1,0 +1,55 @@
+"""What listeners and reply queues are owed. A notice stays until it has been dealt with."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, delete, select, update
+
+from toolfleet_workers.ledger.database import Tx
+from toolfleet_workers.ledger.schema import notices
+from toolfleet_workers.ledger.sql import given, insert_rows
+
+APPROVAL, SETTLED, RESULT = "approval", "settled", "result"
+LONGEST_PAUSE = 900
+
+
+class Notice(NamedTuple):
+    id: int
+    kind: str
+    ref: str
+    queue: str | None
+    tries: int
+
+
+_ADD = insert_rows(notices, ["fleet", "kind", "ref", "queue", "created_at", "due_at", "tries"])
+_DUE = (
+    select(*(notices.c[name] for name in Notice._fields))
+    .where(notices.c.fleet == bindparam("fleet"), notices.c.kind == bindparam("kind"))
+    .where(notices.c.due_at <= bindparam("now"))
+    .order_by(notices.c.due_at)
+    .limit(bindparam("count"))
+    .with_for_update(skip_locked=True)
+)
+_new = given(notices.c.id, notices.c.due_at)
+_POSTPONE = update(notices).where(notices.c.id == _new["id"]).values(due_at=_new["due_at"], tries=notices.c.tries + 1)
+
+
+def add(tx: Tx, fleet: str, owed: Sequence[tuple[str, str, str | None]]) -> None:
+    """Each is a kind, a call's ref and, for a result, its reply queue."""
+    tx.bulk(_ADD, [(fleet, kind, ref, queue, tx.now, tx.now, 0) for kind, ref, queue in owed])
+
+
+def take(tx: Tx, fleet: str, kind: str, count: int, pause: float) -> list[Notice]:
+    """Notices that are due. Each falls due again, after a pause that doubles, unless it is cleared."""
+    due = sorted(Notice(*row) for row in tx.run(_DUE, fleet=fleet, kind=kind, now=tx.now, count=count))
+    tx.bulk(
+        _POSTPONE,
+        [(n.id, tx.now + min(pause * 2 ** min(n.tries, 20), max(pause, LONGEST_PAUSE))) for n in due],
+    )
+    return due
+
+
+def clear(tx: Tx, fleet: str, ids: Sequence[int], queue: str | None = None) -> None:
+    if ids:
+        of_queue = [notices.c.queue == queue] if queue else []
+        tx.run(delete(notices).where(notices.c.id.in_(ids), notices.c.fleet == fleet, *of_queue))

@@ -1,0 +1,247 @@
+"""The tables. Times are seconds since the epoch on the database's clock; payloads are JSON text."""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Double,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
+
+metadata = MetaData()
+
+Json = JSON(none_as_null=True)
+Serial = BigInteger().with_variant(Integer, "sqlite")
+#: Compared byte by byte: faster than a locale's order, and the same on both databases.
+Name = Text().with_variant(Text(collation="C"), "postgresql")
+
+
+def _partial(name: str, where: str, *columns: str) -> Index:
+    """An index of live work only, so that it does not grow with history."""
+    return Index(f"toolfleet_{name}", *columns, postgresql_where=text(where), sqlite_where=text(where))
+
+
+# `lifecycle.records` explains the columns of these two tables.
+turns = Table(
+    "toolfleet_turns",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    # A turn is recorded once, however often it is sent.
+    Column("identity", Name, nullable=False, unique=True),
+    Column("fleet", Name, nullable=False),
+    Column("tenant", Text, nullable=False),
+    Column("conversation", Text, nullable=False),
+    Column("turn", Text, nullable=False),
+    Column("actor_id", Text, nullable=False),
+    Column("roles", Json, nullable=False),
+    Column("fingerprint", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("merge", Text, nullable=False),
+    Column("dry_run", Boolean, nullable=False),
+    Column("format", Text),
+    Column("reply_queue", Text),
+    Column("listeners", Json),
+    Column("trace", Json),
+    Column("request_id", Text),
+    Column("parent", Name),
+    Column("first_item", Integer),
+    Column("revision", Integer, nullable=False),
+    Column("outcome", Text, nullable=False),
+    Column("ready", Boolean, nullable=False),
+    Column("stop", Text),
+    Column("deadline_at", Double),
+    Column("time_left", Double),
+    Column("wake_at", Double),
+    Column("watchers", Json),
+    Column("closed_at", Double),
+    Column("purged", Boolean, nullable=False),
+    _partial("turns_waking", "wake_at IS NOT NULL", "fleet", "wake_at"),
+    _partial("turns_of_parent", "parent IS NOT NULL", "parent", "first_item"),
+    _partial("turns_to_purge", "NOT purged", "fleet", "created_at"),
+)
+
+calls = Table(
+    "toolfleet_calls",
+    metadata,
+    Column("turn_id", BigInteger, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("call_id", Text, nullable=False),
+    Column("tool", Text, nullable=False),
+    Column("effect", Text, nullable=False),
+    Column("queue", Text, nullable=False),
+    Column("digest", Text, nullable=False),
+    Column("key", Name),
+    Column("terms", Json, nullable=False),
+    Column("arguments", Text),
+    Column("masked", Text),
+    Column("state", Text, nullable=False),
+    Column("reported", Text),
+    Column("step", Text),
+    Column("lane", Name),
+    Column("due_at", Double),
+    Column("waits_for", Name),
+    Column("token", Text),
+    Column("worker", Name),
+    Column("batch", Name),
+    Column("attempts", Integer, nullable=False),
+    Column("retries", Integer, nullable=False),
+    Column("doubts", Integer, nullable=False),
+    Column("losses", Integer, nullable=False),
+    Column("read_backs", Integer, nullable=False),
+    Column("checked", Boolean, nullable=False),
+    Column("started_at", Double),
+    Column("stopped_at", Double),
+    Column("last_token", Text),
+    Column("astray", Boolean, nullable=False),
+    Column("settled_at", Double),
+    Column("code", Text),
+    Column("message", Text),
+    Column("next_step", Text),
+    Column("output", Text),
+    Column("truncated", Boolean, nullable=False),
+    Column("images", Json),
+    Column("evidence", Text),
+    Column("request_id", Text),
+    Column("duplicate_of", Text),
+    Column("undo", Text),
+    Column("preview", Text),
+    Column("approver", Text),
+    Column("approval_expires_at", Double),
+    Column("frozen", Text),
+    Column("items", Integer),
+    Column("mixed", Boolean, nullable=False),
+    # A call with a step to take is either due or claimed, and never both or neither: none is forgotten.
+    CheckConstraint(
+        "(step IS NULL AND due_at IS NULL AND worker IS NULL)"
+        " OR (step IS NOT NULL AND (due_at IS NULL) <> (worker IS NULL))",
+        name="toolfleet_calls_due_or_claimed",
+    ),
+    _partial("calls_due", "due_at IS NOT NULL", "lane", "due_at", "turn_id", "position"),
+    _partial("calls_claimed", "worker IS NOT NULL", "worker"),
+    _partial("calls_waiting", "waits_for IS NOT NULL", "waits_for", "turn_id", "position"),
+    _partial("calls_of_batch", "batch IS NOT NULL", "batch"),
+    _partial("calls_for_people", "state IN ('pending_approval', 'unknown')", "turn_id", "position"),
+)
+
+#: The audit trail, only ever added to: what one transaction did to one turn's calls.
+events = Table(
+    "toolfleet_events",
+    metadata,
+    Column("turn_id", BigInteger, primary_key=True),
+    Column("revision", Integer, primary_key=True),
+    Column("at", Double, nullable=False),
+    # A list of [position, what, detail].
+    Column("entries", Json, nullable=False),
+)
+
+#: Outputs too long to show a model, apart so that loading a turn does not load them.
+outputs = Table(
+    "toolfleet_outputs",
+    metadata,
+    Column("turn_id", BigInteger, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("body", Text, nullable=False),
+    Column("cut", Boolean, nullable=False),
+)
+
+#: At most one turn has a key at a time.
+keys = Table(
+    "toolfleet_keys",
+    metadata,
+    Column("key", Name, primary_key=True),
+    Column("identity", Name, nullable=False),
+    # Set once the call has succeeded.
+    Column("expires_at", Double),
+    _partial("keys_expiring", "expires_at IS NOT NULL", "expires_at"),
+)
+
+#: A resource has one slot, and a concurrency limit as many as it allows. Each has at most one holder.
+holds = Table(
+    "toolfleet_holds",
+    metadata,
+    Column("name", Name, primary_key=True),
+    Column("slot", Integer, primary_key=True),
+    Column("token", Text, nullable=False),
+    Column("worker", Name, nullable=False),
+)
+
+#: A worker's lease, which covers all of its claims and holds. They are void once the row is gone.
+workers = Table(
+    "toolfleet_workers",
+    metadata,
+    Column("id", Name, primary_key=True),
+    Column("fleet", Name, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("queues", Json, nullable=False),
+    Column("tools", Json, nullable=False),
+    Column("concurrency", Integer, nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("expires_at", Double, nullable=False),
+    Column("draining", Boolean, nullable=False),
+    # The lanes that this worker lately found held by a limit: more workers would not help them.
+    Column("held_lanes", Json, nullable=False),
+)
+
+#: Limits that an upstream has asked everyone to leave alone.
+pauses = Table(
+    "toolfleet_pauses",
+    metadata,
+    Column("name", Name, primary_key=True),
+    Column("until", Double, nullable=False),
+)
+
+#: How often the same call has failed in a conversation.
+strikes = Table(
+    "toolfleet_strikes",
+    metadata,
+    Column("name", Name, primary_key=True),
+    Column("count", Integer, nullable=False),
+    Column("expires_at", Double, nullable=False, index=True),
+)
+
+#: What listeners and reply queues are still owed. Written with the change that it tells of.
+notices = Table(
+    "toolfleet_notices",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    Column("fleet", Name, nullable=False),
+    Column("kind", Name, nullable=False),
+    Column("ref", Text, nullable=False),
+    Column("queue", Text),
+    Column("created_at", Double, nullable=False),
+    Column("due_at", Double, nullable=False),
+    Column("tries", Integer, nullable=False),
+    Index("toolfleet_notices_due", "fleet", "kind", "due_at"),
+    # A receipt names an id, so ids are never used twice.
+    sqlite_autoincrement=True,
+)
+
+#: The frozen lists of bulk calls. Each expansion writes under its own token, and one of them wins.
+pages = Table(
+    "toolfleet_pages",
+    metadata,
+    Column("ref", Name, primary_key=True),
+    Column("token", Name, primary_key=True),
+    Column("first_item", Integer, primary_key=True),
+    Column("size", Integer, nullable=False),
+    # A JSON list of the items' arguments, each as JSON text.
+    Column("body", Text, nullable=False),
+)
+
+#: Messages that no worker could use.
+bad_messages = Table(
+    "toolfleet_bad_messages",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    Column("fleet", Name, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("body", Text, nullable=False),
+)

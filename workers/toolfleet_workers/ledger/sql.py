@@ -1,0 +1,82 @@
+"""The two things that the databases spell differently: the clock, and many rows in one parameter.
+
+Sending rows as one JSON array makes a statement's text the same for any number of them, so it is
+planned once, and a transaction costs the same round trips for a thousand calls as for one.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from sqlalchemy import Column, ColumnElement, Double, Select, Table, Text, bindparam, select, true
+from sqlalchemy.dialects.postgresql import Insert, insert
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.sql.visitors import InternalTraversal
+
+
+class Clock(FunctionElement[float]):
+    type = Double()
+    inherit_cache = True
+
+
+POSTGRESQL_CLOCK = "date_part('epoch', statement_timestamp())"
+
+
+@compiles(Clock)
+def _clock(element: Clock, compiler: SQLCompiler, **options: Any) -> str:
+    on_sqlite = compiler.dialect.name == "sqlite"
+    return "((julianday('now') - 2440587.5) * 86400.0)" if on_sqlite else POSTGRESQL_CLOCK
+
+
+class _Elements(FunctionElement[Any]):
+    name = "elements"
+    inherit_cache = True
+
+
+@compiles(_Elements)
+def _elements(element: _Elements, compiler: SQLCompiler, **options: Any) -> str:
+    array = compiler.process(element.clauses, **options)
+    on_sqlite = compiler.dialect.name == "sqlite"
+    return f"json_each({array})" if on_sqlite else f"jsonb_array_elements(CAST({array} AS jsonb))"
+
+
+class _Field(ColumnElement[Any]):
+    _traverse_internals: ClassVar[Any] = [  # type: ignore[misc]
+        ("row", InternalTraversal.dp_clauseelement),
+        ("index", InternalTraversal.dp_plain_obj),
+        ("type", InternalTraversal.dp_type),
+    ]
+
+    def __init__(self, row: ColumnElement[Any], index: int, like: Column[Any]) -> None:
+        self.row, self.index, self.type = row, index, like.type
+
+    @property
+    def _from_objects(self) -> Any:
+        return self.row._from_objects
+
+
+@compiles(_Field)
+def _field(element: _Field, compiler: SQLCompiler, **options: Any) -> str:
+    row = compiler.process(element.row, **options)
+    if compiler.dialect.name == "sqlite":
+        return f"json_extract({row}, '$[{element.index}]')"
+    kind = element.type.compile(compiler.dialect).partition(" COLLATE")[0]
+    return f"CAST({row} ->> {element.index} AS {kind})"
+
+
+def given(*columns: Column[Any]) -> dict[str, ColumnElement[Any]]:
+    """By name, the fields of the rows that `Tx.bulk` passes, which are tuples in this order."""
+    rows = _Elements(bindparam("rows", type_=Text)).table_valued("value", name="given")
+    return {column.name: _Field(rows.c.value, index, column) for index, column in enumerate(columns)}
+
+
+def each(column: Column[Any]) -> Select[Any]:
+    """For `IN`, with rows of one field."""
+    return select(given(column)[column.name])
+
+
+def insert_rows(table: Table, names: Sequence[str]) -> Insert:
+    """SQLite shares PostgreSQL's `ON CONFLICT`, and needs the `WHERE` to parse it."""
+    fields = given(*(table.c[name] for name in names))
+    return insert(table).from_select(list(names), select(*fields.values()).where(true()))

@@ -1,0 +1,28 @@
+"""Open turns that this worker wrote last. A copy is good for as long as its revision is the ledger's."""
+
+from collections import OrderedDict
+
+from toolfleet_contracts.input_limits import MIB
+from toolfleet_workers.lifecycle.records import TurnRecord
+
+_ROOM = 8 * MIB
+_A_CALL = 2000
+
+
+class TurnCache:
+    def __init__(self) -> None:
+        self._turns: OrderedDict[str, tuple[TurnRecord, int]] = OrderedDict()
+        self._size = 0
+
+    def take(self, identity: str, revision: int) -> TurnRecord | None:
+        """Taken out, so that a transaction that fails leaves no changed copy behind."""
+        turn, size = self._turns.pop(identity, (None, 0))
+        self._size -= size
+        return turn if turn and turn.revision == revision else None
+
+    def put(self, turn: TurnRecord) -> None:
+        size = sum(_A_CALL + 3 * len(call.arguments or "") + len(call.output or "") for call in turn.calls)
+        self._turns[turn.identity] = (turn, size)
+        self._size += size
+        while self._size > _ROOM and len(self._turns) > 1:
+            self._size -= self._turns.popitem(last=False)[1][1]

@@ -1,0 +1,193 @@
+"""Choosing what to start, within a round.
+
+Candidates are the calls that the round itself made due, and the first of each lane's backlog.
+Lanes take turns for the free slots. Each choice then has to pass the gates, and is claimed if it does.
+"""
+
+import math
+import secrets
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from itertools import zip_longest
+
+from toolfleet_contracts import State
+from toolfleet_contracts.states import WAITING
+from toolfleet_workers.dispatch.claims import Claim, Member
+from toolfleet_workers.dispatch.gates import Choice, Gates, Pair
+from toolfleet_workers.dispatch.lanes import Lanes, Load, Route, count_name
+from toolfleet_workers.dispatch.rates import HORIZON
+from toolfleet_workers.dispatch.round import Round
+from toolfleet_workers.ledger import backlog
+from toolfleet_workers.lifecycle import problems, settling
+from toolfleet_workers.lifecycle.advance import advance, doubt
+from toolfleet_workers.lifecycle.records import Step
+
+_LANES_A_ROUND = 32
+_CALLS_A_LANE = 1000
+_WHOLE_BATCH = 10_000
+_LOOK_AGAIN = 0.02
+
+
+class Claiming:
+    def __init__(self, round: Round, lanes: Lanes, gates: Gates, worker: str) -> None:
+        self._round = round
+        self._lanes = lanes
+        self._gates = gates
+        self._worker = worker
+        self._now = round.now
+        #: Lanes that had fewer due calls than were asked for.
+        self._drained: set[str] = set()
+        #: Lanes whose calls are due, and wait for company.
+        self._gathering: dict[str, float] = {}
+
+    def claim(self, abandoned: Collection[str] = ()) -> list[Claim]:
+        round, lanes = self._round, self._lanes
+        for hold in round.released:
+            lanes.blocked.pop(hold.name, None)
+        lanes.blocked |= round.pauses
+        load = lanes.load(round.exited)
+        self._give_up(abandoned)
+        fresh = self._fresh()
+        if joins := [lane for lane in self._open(fresh, load) if lanes.route(lane).step is Step.JOIN]:
+            round.follow([pair for lane in joins for pair in self._candidates(lane, fresh, _CALLS_A_LANE // 4)])
+            fresh = self._fresh()
+        open_lanes = [lane for lane in self._open(fresh, load) if lanes.route(lane).step is not Step.JOIN]
+        open_lanes = open_lanes[: min(_LANES_A_ROUND, max(load.room, 0))]
+        share = math.ceil(load.room / len(open_lanes)) if open_lanes else 0
+        queues = [list(self._choices(lane, fresh, share)) for lane in open_lanes]
+        chosen = []
+        for choice in (choice for turn in zip_longest(*queues) for choice in turn if choice):
+            route = lanes.route(choice.claim.lane)
+            if load.admits(choice.claim.lane, route):
+                load.add(choice.claim.lane, route)
+                chosen.append(choice)
+        return [self._start(choice) for choice in self._gates.let_through(round, chosen)]
+
+    def update_hints(self) -> set[str]:
+        """After the round is saved. Returns the lanes in which it leaves calls due."""
+        round, lanes, now = self._round, self._lanes, self._now
+        for lane, at in backlog.next_due(round.tx, self._drained).items():
+            if at is None:
+                lanes.due.pop(lane, None)
+            else:
+                lanes.due[lane] = max(at, now + _LOOK_AGAIN)
+        left = set(round.woken)
+        for turn in round.turns.values():
+            for call in turn.changed.values():
+                if call.lane and call.due_at is not None:
+                    lanes.hint(call.lane, call.due_at)
+                    if call.due_at <= now:
+                        left.add(call.lane)
+        for lane in round.woken:
+            lanes.hint(lane, now)
+        lanes.due |= self._gathering
+        return left - self._gathering.keys()
+
+    def _fresh(self) -> dict[str, list[Pair]]:
+        fresh = defaultdict(list)
+        for turn in self._round.turns.values():
+            for call in turn.changed.values():
+                if call.lane and call.due_at is not None and call.due_at <= self._now:
+                    fresh[call.lane].append((turn, call))
+        return fresh
+
+    def _open(self, fresh: dict[str, list[Pair]], load: Load) -> list[str]:
+        due = [lane for lane, at in self._lanes.due.items() if at <= self._now and lane not in fresh]
+        return self._lanes.in_turn([*due, *fresh], load, self._now)
+
+    def _candidates(self, lane: str, fresh: dict[str, list[Pair]], count: int) -> list[Pair]:
+        """The lane's backlog goes before what has only just become due."""
+        route = self._lanes.route(lane)
+        found: dict[int, Pair] = {}
+        if self._lanes.due.get(lane, math.inf) <= self._now or route.batch_size > 1 or route.batch:
+            picked = backlog.pick(self._round.tx, lane, count)
+            if len(picked) < count:
+                self._drained.add(lane)
+            self._round.adopt({identity: revision for identity, revision, _ in picked})
+            for identity, _, position in picked:
+                turn = self._round.turns[identity]
+                call = turn.calls[position]
+                # A call that was woken is due in the ledger, and not yet in a cached record.
+                if call.lane == lane and call.due_at is not None and (call.due_at <= self._now or call.waits_for):
+                    found[id(call)] = (turn, call)
+        for turn, call in fresh.get(lane, ()):
+            found.setdefault(id(call), (turn, call))
+        return list(found.values())
+
+    def _choices(self, lane: str, fresh: dict[str, list[Pair]], share: int) -> Iterator[Choice]:
+        route = self._lanes.route(lane)
+        if route.batch and not (route.tool and route.tool.options.batch):
+            self._give_up([lane])  # its tool no longer takes batches
+            return
+        if route.batch:
+            members = self._candidates(lane, fresh, _WHOLE_BATCH)
+            if members and len(members) >= backlog.batch_size(self._round.tx, route.batch):
+                yield self._choice(lane, route, members, route.batch)
+            return
+        size, most = route.batch_size, _most_at_once(route)
+        count = min(share, most, max(_CALLS_A_LANE // size, 1)) * size
+        candidates = self._candidates(lane, fresh, count)
+        if not (route.tool and route.tool.options.batch and route.step is Step.RUN):
+            yield from (self._choice(lane, route, [pair]) for pair in candidates[: self._lanes.capacity])
+            return
+        groups = defaultdict(list)
+        for turn, call in candidates:
+            groups[tuple(call.terms.get("scopes", {}).values())].append((turn, call))
+        for group in groups.values():
+            for start in range(0, len(group), size):
+                members = group[start : start + size]
+                full_at = min(call.due_at or 0 for _, call in members) + route.tool.options.batch.wait
+                if len(members) == size or full_at <= self._now or any(call.waits_for for _, call in members):
+                    yield self._choice(lane, route, members, f"b{secrets.token_hex(16)}")
+                elif lane in self._drained or len(groups) > 1:
+                    self._gathering[lane] = min(full_at, self._gathering.get(lane, math.inf))
+
+    def _choice(self, lane: str, route: Route, members: list[Pair], batch: str | None = None) -> Choice:
+        assert route.tool is not None
+        limits = route.wide
+        if route.narrow:
+            # A limit added since the call was admitted counts it with the rest of its tenant's.
+            scopes, fleet = members[0][1].terms.get("scopes", {}), self._round.fleet.name
+            limits += tuple(
+                (
+                    limit,
+                    count_name(fleet, limit, scopes.get(limit.name) or limit.scope_of_tenant(route.tenant)),
+                )
+                for limit in route.narrow
+            )
+        claim = Claim(secrets.token_hex(12), self._worker, lane, route.tenant, route.tool, route.step, limits)
+        claim.batch = batch
+        return Choice(claim, members, whole=route.batch is not None)
+
+    def _start(self, choice: Choice) -> Claim:
+        claim = choice.claim
+        for turn, call in choice.members:
+            ticket = settling.start(turn, call, claim.token, claim.worker, self._now)
+            call.batch = claim.batch
+            claim.members.append(Member(turn, call, ticket))
+        self._lanes.served(claim.lane, self._now)
+        return claim
+
+    def _give_up(self, abandoned: Collection[str]) -> None:
+        """End the calls to tools that no worker has had for a long time."""
+        for lane in abandoned:
+            self._lanes.hint(lane, self._now)
+            for turn, call in self._candidates(lane, {}, _CALLS_A_LANE):
+                if call.step is Step.JOIN:
+                    self._round.follow([(turn, call)])
+                elif call.state in WAITING and not call.doubts:
+                    turn.end(call, State.REJECTED, problems.not_available(call.tool), self._now)
+                else:
+                    if call.step is Step.UNDO:
+                        call.undo = "failed"
+                    elif call.state is not State.UNKNOWN:
+                        doubt(turn, call, problems.not_available(call.tool).code, self._now)
+                    turn.unplan(call)
+                advance(turn, self._now)
+
+
+def _most_at_once(route: Route) -> int:
+    """More than this would be locked only to be turned away by the lane's limits."""
+    most = [limit.concurrency for limit, _ in route.wide if limit.concurrency]
+    most += [limit.burst + int(HORIZON / limit.interval) + 1 for limit, _ in route.wide if limit.interval]
+    return min(most, default=_CALLS_A_LANE)

@@ -1,0 +1,69 @@
+"""A claim: this worker's permission to take one step, for one call or one batch."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from toolfleet_contracts import Actor
+from toolfleet_workers.dispatch.rates import Grant, Rate
+from toolfleet_workers.ledger.holds import Hold
+from toolfleet_workers.lifecycle.endings import Ending
+from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
+from toolfleet_workers.lifecycle.settling import Ticket
+from toolfleet_workers.tools.limit import Limit
+from toolfleet_workers.tools.signatures import Arguments
+from toolfleet_workers.tools.tool import Tool
+
+
+class Member:
+    """A call as it was when claimed. A copy, since its record belongs to the recorder's thread."""
+
+    __slots__ = (
+        "actor", "approved", "arguments", "call_id", "checked", "conversation", "dry_run", "frozen", "identity",
+        "in_doubt", "items", "loaded", "output", "position", "ref", "retry_of", "stop", "ticket", "trace",
+        "truncated", "turn",
+    )  # fmt: skip
+
+    def __init__(self, turn: TurnRecord, call: CallRecord, ticket: Ticket) -> None:
+        self.ticket = ticket
+        self.identity, self.position, self.ref = turn.identity, call.position, turn.ref(call)
+        self.actor: Actor = turn.actor
+        self.conversation, self.turn, self.call_id = turn.conversation, turn.turn, call.call_id
+        self.trace, self.dry_run, self.stop = turn.trace, turn.dry_run, turn.stop
+        self.arguments = call.arguments or "{}"
+        # A handler may change what it is given, so a later attempt loads its own.
+        self.loaded: Arguments | None = call.loaded
+        call.loaded = None
+        self.approved, self.checked, self.in_doubt = call.approver is not None, call.checked, call.doubts > 0
+        self.output, self.truncated = call.output, call.truncated
+        self.frozen, self.items, self.retry_of = call.frozen, call.items, call.terms.get("retry_of")
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    token: str
+    #: The lease that it stands under.
+    worker: str
+    lane: str
+    tenant: str
+    tool: Tool[..., Any]
+    step: Step
+    #: The limits that apply, each with the name of its count.
+    limits: Sequence[tuple[Limit, str]] = ()
+    members: list[Member] = field(default_factory=list)
+    holds: list[Hold] = field(default_factory=list)
+    grant: Grant | None = None
+    batch: str | None = None
+    #: For observers, once the step has ended.
+    endings: Sequence[tuple[Member, Ending]] = ()
+    made_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def rates(self) -> tuple[Rate, ...]:
+        return tuple(Rate(name, limit.interval, limit.burst) for limit, name in self.limits if limit.interval)
+
+    @property
+    def interruptible(self) -> bool:
+        """Whether stopping it half-way is harmless."""
+        return self.step is Step.EXPAND or (self.step is Step.RUN and self.tool.options.effect == "read")

@@ -1,0 +1,193 @@
+"""What a call must get before it is claimed: no pause, then its resource and slots, then its rates.
+
+A limit that holds a whole lane alike blocks the lane, and its calls stay where they are. Anything
+narrower puts off only the calls that it concerns, so that the rest of their lane can pass them.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from toolfleet_workers.dispatch.claims import Claim
+from toolfleet_workers.dispatch.lanes import Lanes
+from toolfleet_workers.dispatch.rates import Rate, Rates
+from toolfleet_workers.dispatch.round import Round
+from toolfleet_workers.ledger import holds
+from toolfleet_workers.ledger.holds import Hold
+from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
+from toolfleet_workers.telemetry.observer import Observer
+from toolfleet_workers.tools.limit import Limit
+
+Pair = tuple[TurnRecord, CallRecord]
+
+#: A release wakes whoever waits for it. These cover a wake-up that is missed, or is another worker's.
+_SLOT_BACKSTOP = 0.25
+_HOLD_BACKSTOP = 1.0
+_HOLD_SPACING = 0.05
+
+
+@dataclass(slots=True, eq=False)
+class Choice:
+    claim: Claim
+    members: list[Pair]
+    #: A batch in doubt goes with all of its members or not at all.
+    whole: bool = False
+
+
+class Gates:
+    def __init__(self, lanes: Lanes, rates: Rates | None, observer: Observer) -> None:
+        self._lanes = lanes
+        self._rates = rates
+        self._observer = observer
+        #: For each thing waited for, when the last call that this worker put off is due.
+        self._tails: dict[str, float] = {}
+
+    def let_through(self, round: Round, chosen: list[Choice]) -> list[Choice]:
+        if not chosen:
+            return chosen
+        limited = {name for choice in chosen for _, name in choice.claim.limits}
+        if limited:
+            chosen = self._unpaused(round, chosen, limited)
+        taking = _Taking(round, chosen)
+        passed = [choice for choice in chosen if self._holds(round, choice, taking)]
+        if limited:
+            passed = self._within_rates(round, passed)
+        taking.keep_only(passed)
+        return passed
+
+    def tidy(self, now: float) -> None:
+        self._tails = {name: at for name, at in self._tails.items() if at > now}
+
+    def _unpaused(self, round: Round, chosen: list[Choice], names: set[str]) -> list[Choice]:
+        paused = {name: round.now + left for name, left in holds.paused_for(round.tx, names).items()}
+        paused |= {name: max(until, paused.get(name, 0)) for name, until in round.pauses.items()}
+        free = []
+        for choice in chosen:
+            if stops := [(limit, name) for limit, name in choice.claim.limits if name in paused]:
+                limit, name = stops[0]
+                self._hold_up(round, choice, limit, name, paused[name], limit.interval)
+            else:
+                free.append(choice)
+        return free
+
+    def _holds(self, round: Round, choice: Choice, taking: "_Taking") -> bool:
+        for limit, name in choice.claim.limits:
+            if limit.concurrency and not taking.has(choice, name):
+                wait = _HOLD_BACKSTOP if limit.narrow else _SLOT_BACKSTOP
+                self._hold_up(round, choice, limit, name, round.now + wait, _HOLD_SPACING, woken=True)
+                return False
+        free, seen = [], set()
+        for pair in choice.members:
+            resource = _resource(choice, pair[1])
+            if resource is None or (taking.has(choice, resource) and (choice.whole or resource not in seen)):
+                free.append(pair)
+                seen.add(resource)
+            else:
+                waiting = choice.members if choice.whole else [pair]
+                self._put_off(round, waiting, resource, round.now + _HOLD_BACKSTOP, _HOLD_SPACING, woken=True)
+                if choice.whole:
+                    return False
+        choice.members = free
+        return bool(free)
+
+    def _within_rates(self, round: Round, chosen: list[Choice]) -> list[Choice]:
+        by_rates: dict[tuple[Rate, ...], list[Choice]] = defaultdict(list)
+        for choice in chosen:
+            by_rates[choice.claim.rates].append(choice)
+        passed = by_rates.pop((), [])
+        for rates, group in by_rates.items():
+            assert self._rates is not None
+            grants, slowest, retry_in = self._rates.reserve(rates, len(group))
+            for choice, grant in zip(group, grants, strict=False):
+                choice.claim.grant = grant
+                passed.append(choice)
+            until = round.now + time.monotonic() - round.began + retry_in
+            for index, choice in enumerate(group[len(grants) :]):
+                limit = next(limit for limit, name in choice.claim.limits if name == slowest)
+                at = until + index * limit.interval if limit.narrow else until
+                self._hold_up(round, choice, limit, slowest, at, limit.interval)
+        return passed
+
+    def _hold_up(
+        self,
+        round: Round,
+        choice: Choice,
+        limit: Limit,
+        name: str,
+        until: float,
+        spacing: float,
+        woken: bool = False,
+    ) -> None:
+        self._observer.throttled(limit.name)
+        if limit.narrow:
+            self._put_off(round, choice.members, name, until, spacing, woken)
+        else:
+            self._lanes.blocked[name] = until
+
+    def _put_off(
+        self, round: Round, members: Sequence[Pair], name: str, until: float, spacing: float, woken: bool
+    ) -> None:
+        """Newcomers queue behind those already put off, so a long queue is not looked at over and over.
+
+        One that has waited for a rate keeps its place. One that waits to be woken keeps it anyway.
+        """
+        if woken or members[0][1].waits_for != name:
+            until = self._tails[name] = max(until, self._tails.get(name, 0) + spacing)
+        for turn, call in members:
+            assert call.step is not None
+            turn.plan(call, call.step, until, waits_for=name)
+
+
+def _resource(choice: Choice, call: CallRecord) -> str | None:
+    return call.terms.get("resource") if call.writes and choice.claim.step in (Step.RUN, Step.UNDO) else None
+
+
+class _Taking:
+    """Takes every slot that the choices want in one statement, and gives back those that go unused."""
+
+    def __init__(self, round: Round, chosen: Sequence[Choice]) -> None:
+        self._round = round
+        self._got: dict[tuple[str, str], Hold] = {}
+        wants = [(choice.claim.token, name, size) for choice in chosen for name, size in _wanted(choice).items()]
+        if not wants:
+            return
+        # Slots that this round releases are still its own, so they pass on without a race.
+        # Only a hold that is still there counts: one that outlived its lease may be another's by now.
+        names = {name for _, name, _ in wants}
+        releasing = {hold for hold in round.released if hold.name in names}
+        counted = {name for _, name, size in wants if size > 1} | {hold.name for hold in releasing}
+        taken = holds.taken(round.tx, counted)
+        self._passing = {(hold.name, hold.slot) for hold in taken if hold in releasing}
+        busy = {(hold.name, hold.slot) for hold in taken} - self._passing
+        next_slot: dict[str, int] = defaultdict(int)
+        wanted = []
+        for token, name, size in wants:
+            while (name, next_slot[name]) in busy:
+                next_slot[name] += 1
+            if next_slot[name] < size:
+                wanted.append(Hold(name, next_slot[name], token))
+                next_slot[name] += 1
+        new = [hold for hold in wanted if hold[:2] not in self._passing]
+        granted = holds.take(round.tx, new, chosen[0].claim.worker) | self._passing
+        self._got = {(hold.token, hold.name): hold for hold in wanted if hold[:2] in granted}
+
+    def has(self, choice: Choice, name: str) -> bool:
+        return (choice.claim.token, name) in self._got
+
+    def keep_only(self, passed: Sequence[Choice]) -> None:
+        if not self._got:
+            return
+        for choice in passed:
+            choice.claim.holds = [self._got.pop((choice.claim.token, name)) for name in _wanted(choice)]
+            self._round.handed_over += [hold for hold in choice.claim.holds if hold[:2] in self._passing]
+        self._round.released += [hold for hold in self._got.values() if hold[:2] not in self._passing]
+
+
+def _wanted(choice: Choice) -> dict[str, int]:
+    """The names that a choice must hold, and how many slots each has."""
+    wanted = {name: limit.concurrency for limit, name in choice.claim.limits if limit.concurrency}
+    for _, call in choice.members:
+        if resource := _resource(choice, call):
+            wanted[resource] = 1
+    return wanted

@@ -1,0 +1,189 @@
+"""Rate limits: one interface over Redis, for a fleet, and aiolimiter, for one process.
+
+A worker reserves entries a moment ahead, claims that many calls, and enters each at its own time.
+Reserving ahead keeps the rate up whatever a transaction takes; a grant that is used late expires,
+so late entries cannot bunch up.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import redis
+from aiolimiter import AsyncLimiter
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+#: How far ahead entries are reserved, in seconds.
+HORIZON = 0.1
+#: How late a grant may still be used.
+GRACE = 0.06
+_WHILE_AWAY = 0.5
+
+# The generic cell rate algorithm, on the server's clock. Each key holds the time at which its
+# limit is next idle. An entry is granted under every key or under none.
+_RESERVE = """
+local clock = redis.call('TIME')
+local now = clock[1] + clock[2] / 1e6
+local idle_at, answer = {}, {'0', '0'}
+for i, key in ipairs(KEYS) do idle_at[i] = math.max(tonumber(redis.call('GET', key) or 0), now) end
+for _ = 1, tonumber(ARGV[1]) do
+  local at, slowest = now, 0
+  for i = 1, #KEYS do
+    local allowed = idle_at[i] - tonumber(ARGV[2 * i + 2])
+    if allowed > at then at, slowest = allowed, i end
+  end
+  if at - now > tonumber(ARGV[2]) then
+    answer[1], answer[2] = tostring(at - now), tostring(slowest - 1)
+    break
+  end
+  for i = 1, #KEYS do idle_at[i] = math.max(idle_at[i], at) + tonumber(ARGV[2 * i + 1]) end
+  answer[#answer + 1] = tostring(at - now)
+end
+if #answer > 2 then
+  for i, key in ipairs(KEYS) do
+    redis.call('SET', key, string.format('%.6f', idle_at[i]), 'PX', math.ceil((idle_at[i] - now) * 1000) + 1000)
+  end
+end
+return answer
+"""
+
+
+class Rate(NamedTuple):
+    name: str
+    interval: float
+    burst: int
+
+
+class Grant(Protocol):
+    async def wait(self) -> None:
+        """Until the entry's time."""
+
+    @property
+    def expired(self) -> bool: ...
+
+
+class Reservation(NamedTuple):
+    grants: Sequence[Grant]
+    #: If there are fewer grants than were asked for: the rate in the way, and when to ask again.
+    slowest: str = ""
+    retry_in: float = 0.0
+
+
+class Rates(Protocol):
+    def reserve(self, rates: Sequence[Rate], count: int, horizon: float = HORIZON) -> Reservation:
+        """Blocks briefly, and never raises."""
+
+    def close(self) -> None: ...
+
+
+class _Slot(NamedTuple):
+    not_before: float
+    not_after: float
+
+    async def wait(self) -> None:
+        if (early := self.not_before - time.monotonic()) > 0:
+            await asyncio.sleep(early)
+
+    @property
+    def expired(self) -> bool:
+        return time.monotonic() > self.not_after
+
+
+class RedisRates:
+    def __init__(self, url: str) -> None:
+        # Never retried: the script may have run.
+        self._redis = redis.Redis.from_url(
+            url, socket_timeout=_WHILE_AWAY, socket_connect_timeout=_WHILE_AWAY, retry=Retry(NoBackoff(), 0)
+        )
+        self._reserve = self._redis.register_script(_RESERVE)
+        self._away_until = 0.0
+
+    def reserve(self, rates: Sequence[Rate], count: int, horizon: float = HORIZON) -> Reservation:
+        asked = time.monotonic()
+        if asked < self._away_until:
+            return Reservation((), rates[0].name, self._away_until - asked)
+        numbers = [number for rate in rates for number in (rate.interval, (rate.burst - 1) * rate.interval)]
+        try:
+            answer = self._reserve([f"toolfleet.rate.{rate.name}" for rate in rates], [count, horizon, *numbers])
+        except redis.RedisError:
+            self._away_until = time.monotonic() + _WHILE_AWAY
+            return Reservation((), rates[0].name, _WHILE_AWAY)
+        wait, slowest, *offsets = map(float, answer)
+        answered, grace = time.monotonic(), max(GRACE, min(rate.interval for rate in rates) / 20)
+        grants = [_Slot(answered + offset, asked + offset + grace) for offset in offsets]
+        return Reservation(grants, rates[int(slowest)].name, max(wait - horizon / 2, 0))
+
+    def close(self) -> None:
+        self._redis.close()
+
+
+class _Bucket:
+    """Two leaky buckets at one rate: the gate lets entries in a little early, and the pacer spaces them."""
+
+    def __init__(self, rate: Rate) -> None:
+        self.rate = rate
+        self.gate = self._limiter(HORIZON)
+        self.pacer = self._limiter(0.005)  # timers fire late, and without slack that would lower the rate
+        self.idle_at = 0.0
+
+    def _limiter(self, slack: float) -> AsyncLimiter:
+        size = self.rate.burst + slack / self.rate.interval
+        return AsyncLimiter(size, size * self.rate.interval)
+
+
+class _Paced:
+    def __init__(self, buckets: Sequence[_Bucket], loop: asyncio.AbstractEventLoop) -> None:
+        self._buckets = buckets
+        self._loop = loop
+        self._not_after = 0.0
+
+    async def wait(self) -> None:
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._pass(), self._loop))
+
+    async def _pass(self) -> None:
+        for bucket in self._buckets:
+            await bucket.pacer.acquire()
+        self._not_after = time.monotonic() + GRACE
+
+    @property
+    def expired(self) -> bool:
+        return time.monotonic() > self._not_after
+
+
+class LocalRates:
+    """aiolimiter belongs to one event loop. This has its own, which no handler can block."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[Rate, _Bucket] = {}
+        self._tidy_at = 1000
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="toolfleet-rates", daemon=True)
+        self._thread.start()
+
+    def reserve(self, rates: Sequence[Rate], count: int, horizon: float = HORIZON) -> Reservation:
+        return asyncio.run_coroutine_threadsafe(self._reserve(rates, count), self._loop).result()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _reserve(self, rates: Sequence[Rate], count: int) -> Reservation:
+        now = time.monotonic()
+        if len(self._buckets) > self._tidy_at:
+            self._buckets = {rate: bucket for rate, bucket in self._buckets.items() if bucket.idle_at > now - 1}
+            self._tidy_at = 2 * len(self._buckets) + 1000
+        buckets = [self._buckets.get(rate) or self._buckets.setdefault(rate, _Bucket(rate)) for rate in rates]
+        grants: list[Grant] = []
+        while len(grants) < count:
+            if full := next((bucket for bucket in buckets if not bucket.gate.has_capacity()), None):
+                wait = full.idle_at - (full.rate.burst - 1) * full.rate.interval - now
+                return Reservation(grants, full.rate.name, max(wait - HORIZON / 2, 0.005))
+            for bucket in buckets:
+                await bucket.gate.acquire()
+                bucket.idle_at = max(bucket.idle_at, now) + bucket.rate.interval
+            grants.append(_Paced(buckets, self._loop))
+        return Reservation(grants)

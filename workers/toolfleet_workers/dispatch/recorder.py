@@ -1,0 +1,291 @@
+"""The thread that writes to the ledger.
+
+Whatever is waiting when it comes round shares one transaction, which also claims what there is
+room for. Nothing waits for a transaction to fill: they grow by themselves when the worker is busy.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Protocol
+
+from toolfleet_workers.dispatch.cache import TurnCache
+from toolfleet_workers.dispatch.claiming import Claiming
+from toolfleet_workers.dispatch.claims import Claim
+from toolfleet_workers.dispatch.gates import Gates
+from toolfleet_workers.dispatch.lanes import Lanes
+from toolfleet_workers.dispatch.lease import Lease
+from toolfleet_workers.dispatch.operations import Recover, Settle
+from toolfleet_workers.dispatch.round import Operation, Round
+from toolfleet_workers.fleet import Fleet
+from toolfleet_workers.ledger import backlog, leases, notices
+from toolfleet_workers.ledger.database import Database, LedgerUnavailable
+from toolfleet_workers.settings import Settings
+from toolfleet_workers.telemetry.observer import Observer, Place
+
+log = logging.getLogger("toolfleet")
+
+ROUND_WEIGHT = 1000
+#: The backstop for work that no message told of.
+LOOK_EVERY = 0.5
+#: How long calls wait for a tool that no live worker has.
+ABANDON_AFTER = 600.0
+_INTERRUPT_EVERY = 0.5
+
+
+class Outlets(Protocol):
+    """Where the consequences of a commit go. Each is called on the recorder's thread, and must not block."""
+
+    def start(self, claims: Sequence[Claim]) -> None: ...
+    def interrupt(self, tokens: Collection[str]) -> None: ...
+    def announce(self, round: Round) -> None: ...
+    def wake_others(self, queues: Collection[str]) -> None: ...
+    def deliver_notices(self) -> None: ...
+
+
+class Recorder:
+    def __init__(
+        self,
+        fleet: Fleet,
+        settings: Settings,
+        database: Database,
+        lease: Lease,
+        lanes: Lanes,
+        gates: Gates,
+        observer: Observer,
+        outlets: Outlets,
+    ) -> None:
+        self._fleet = fleet
+        self._settings = settings
+        self._database = database
+        self._lease = lease
+        self._lanes = lanes
+        self._gates = gates
+        self._observer = observer
+        self._outlets = outlets
+        self._cache = TurnCache()
+        self._notice_kinds = (notices.RESULT, *fleet.listeners)
+        # Endings go first: they free slots, and people wait for them.
+        self._endings: deque[Operation] = deque()
+        self._others: deque[Operation] = deque()
+        self._nudged = threading.Event()
+        #: The database's clock minus the monotonic clock.
+        self._skew = 0.0
+        self._look_at = self._sweep_at = 0.0
+        self._sweep_holds = True
+        self._cursor: str | None = None
+        self._timer_at = math.inf
+        self._abandoned: list[str] = []
+        self._strange_since: dict[str, float] = {}
+        self._stopping = self._in_round = False
+        #: Why the ledger could not be used the last time.
+        self.trouble: str | None = None
+        self.beat_at = time.monotonic()
+        self._thread = threading.Thread(target=self._run, name="toolfleet-recorder", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def submit(self, *operations: Operation) -> None:
+        for operation in operations:
+            (self._endings if isinstance(operation, Settle) else self._others).append(operation)
+        if not self._nudged.is_set():
+            self._nudged.set()
+
+    def look_now(self) -> None:
+        self._look_at = 0.0
+        self._nudged.set()
+
+    def sweep_now(self) -> None:
+        self._sweep_at, self._sweep_holds = 0.0, True
+        self._nudged.set()
+
+    @property
+    def idle(self) -> bool:
+        return not (self._in_round or self._lanes.claims or self._endings or self._others)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._nudged.set()
+        self._thread.join(5)
+
+    def _run(self) -> None:
+        while not self._stopping:
+            self._nudged.clear()
+            self.beat_at = time.monotonic()
+            try:
+                self._turn_once()
+                if self.trouble:
+                    log.info("The ledger is back.")
+                    self.trouble = None
+            except Exception as error:
+                if not isinstance(error, LedgerUnavailable):
+                    self._observer.raised(error, Place("recorder"))
+                elif not self.trouble:
+                    log.warning("%s", error)
+                self.trouble = type(error).__name__
+                # If a commit went through after all, the ledger has claims that nobody here knows of.
+                self._sweep_at, self._sweep_holds = 0.0, True
+                time.sleep(0.2)
+            if not (self._endings or self._others):
+                wake_at = min(self._look_at, self._sweep_at, self._work_at() - self._skew)
+                self._nudged.wait(max(wake_at - time.monotonic(), 0))
+
+    def _work_at(self) -> float:
+        """On the database's clock."""
+        return min(self._timer_at, self._lanes.next_due() if self._may_claim() else math.inf)
+
+    def _may_claim(self) -> bool:
+        return not self._lease.draining and self._lease.holds(self._lease.id)
+
+    def _turn_once(self) -> None:
+        if time.monotonic() >= self._look_at:
+            self._look()
+        if time.monotonic() >= self._sweep_at:
+            self._sweep()
+        self._in_round = True
+        try:
+            operations = self._next_operations()
+            if operations or self._abandoned or self._work_at() <= time.monotonic() + self._skew:
+                self._commit(operations)
+        finally:
+            self._in_round = False
+
+    def _next_operations(self) -> list[Operation]:
+        operations = []
+        for waiting in (self._endings, self._others):
+            weight = 0
+            while waiting and weight < ROUND_WEIGHT:
+                operations.append(waiting.popleft())
+                weight += operations[-1].weight
+        return operations
+
+    def _commit(self, operations: list[Operation]) -> None:
+        """A shared transaction that fails is retried one operation at a time, so that one bad turn harms no other."""
+        try:
+            self._round(operations, claiming=True)
+        except LedgerUnavailable:
+            self._put_back(operations)
+            raise
+        except Exception:
+            for index, operation in enumerate(operations):
+                try:
+                    self._round([operation], claiming=False)
+                except LedgerUnavailable:
+                    self._put_back(operations[index:])
+                    raise
+                except Exception as error:
+                    self._observer.raised(error, Place("ledger"))
+                    if isinstance(operation, Settle):
+                        threading.Timer(1, self.submit, [operation.plainer()]).start()
+                    else:
+                        operation.failed(error)
+            if not operations:
+                raise
+            self.look_now()
+
+    def _put_back(self, operations: Sequence[Operation]) -> None:
+        for operation in reversed(operations):
+            (self._endings if isinstance(operation, Settle) else self._others).appendleft(operation)
+
+    def _round(self, operations: Sequence[Operation], claiming: bool) -> None:
+        worker, claims = self._lease.id, []
+        with self._database.transaction() as tx:
+            self._skew = tx.now - time.monotonic()
+            round = Round(tx, self._fleet, self._settings, self._cache)
+            timers = claiming and self._timer_at <= tx.now
+            round.apply(operations, timers)
+            choosing = Claiming(round, self._lanes, self._gates, worker)
+            if claiming and self._may_claim():
+                claims = choosing.claim(self._abandoned)
+            saved = round.save(worker)
+            left = choosing.update_hints()
+        # From here on nothing may raise: the operations must not be applied again as if they had failed.
+        self._abandoned = []
+        for token in round.exited:
+            self._lanes.claims.pop(token, None)
+        self._lanes.claims.update((claim.token, claim) for claim in claims)
+        if claims:
+            self._outlets.start(claims)
+        if timers:
+            self._timer_at, self._look_at = math.inf, min(self._look_at, time.monotonic() + 0.02)
+        self._timer_at = min([self._timer_at, *(turn.wake_at for turn in saved if turn.wake_at)])
+        for operation in operations:
+            self._guarded(operation.committed, round, operation)
+        self._guarded(self._outlets.announce, round)
+        self._guarded(lambda round: self._follow_up(round, left), round)
+        self._observer.recorded(saved, round.now)
+        round.close()
+
+    def _guarded(self, consequence: Callable[[Round], None], round: Round, operation: Operation | None = None) -> None:
+        try:
+            consequence(round)
+        except Exception as error:
+            self._observer.raised(error, Place("recorder"))
+            if operation:
+                operation.failed(error)
+
+    def _follow_up(self, round: Round, left: Iterable[str]) -> None:
+        if round.has_notices:
+            self._outlets.deliver_notices()
+        if any(turn.stop and turn.news for turn in round.turns.values()) and self._lanes.claims:
+            self._sweep_at = 0.0  # a read that runs here may just have been cancelled
+        elif self._sweep_at == math.inf and any(claim.interruptible for claim in self._lanes.claims.values()):
+            self._sweep_at = time.monotonic() + _INTERRUPT_EVERY
+        if left and self._lease.peers:
+            lanes, load = self._lanes, self._lanes.load()
+            routes = {lane: lanes.route(lane) for lane in left}
+            self._outlets.wake_others(
+                {
+                    route.queue
+                    for lane, route in routes.items()
+                    if not (self._may_claim() and lanes.serves(route) and load.admits(lane, route))
+                }
+            )
+
+    def _look(self) -> None:
+        self._look_at = time.monotonic() + LOOK_EVERY
+        with self._database.direct() as tx:
+            outlook = backlog.look(tx, self._fleet.name, self._cursor, self._notice_kinds)
+        now, lanes = outlook.now, self._lanes
+        self._skew = now - time.monotonic()
+        more = len(outlook.lanes) == backlog.LANES_A_LOOK
+        if more or self._cursor:
+            lanes.due |= outlook.lanes
+        else:
+            lanes.due = outlook.lanes
+        self._cursor = max(outlook.lanes, key=str.encode) if more else None
+        if more:
+            self._look_at = time.monotonic() + LOOK_EVERY / 10
+        self._timer_at = math.inf if outlook.next_timer is None else outlook.next_timer
+        if outlook.next_notice is not None and outlook.next_notice <= now:
+            self._outlets.deliver_notices()
+        lanes.tidy(now)
+        self._gates.tidy(now)
+        self._lease.held_lanes = lanes.held(now)
+        known = {tool for peer in self._lease.peers for tool in peer.tools}.union(self._fleet.tools)
+        strange = (lane for lane, at in lanes.due.items() if at <= now and lanes.route(lane).tool_name not in known)
+        self._strange_since = {lane: self._strange_since.get(lane, now) for lane in strange}
+        self._abandoned = [
+            lane for lane, since in self._strange_since.items() if now - since > ABANDON_AFTER and lanes.of_mine(lane)
+        ]
+
+    def _sweep(self) -> None:
+        """Compare the ledger's claims with those that this worker is acting on."""
+        me, mine = self._lease.id, self._lanes.claims
+        with_holds, self._sweep_holds = self._sweep_holds, False
+        self._sweep_at = math.inf
+        with self._database.direct() as tx:
+            claims = leases.claims_to_check(tx, self._fleet.name, me)
+            holds = leases.holds_to_check(tx, self._fleet.name, me) if with_holds else []
+        open_tokens = {claim.token for claim in claims}
+        if interruptible := [token for token, claim in mine.items() if claim.interruptible]:
+            self._sweep_at = min(self._sweep_at, time.monotonic() + _INTERRUPT_EVERY)
+            self._outlets.interrupt([token for token in interruptible if token not in open_tokens])
+        claims = [claim for claim in claims if claim.worker != me or claim.token not in mine]
+        stale = [hold for hold, worker in holds if worker != me or hold.token not in mine]
+        if claims or stale:
+            self._round([Recover(claims, stale, me)], claiming=False)

@@ -1,0 +1,164 @@
+"""A worker without its broker connection: the parts, wired together, started and drained."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from toolfleet_contracts import ConfigurationError
+from toolfleet_producers.broker import Broker
+from toolfleet_workers.admission import Admission
+from toolfleet_workers.dispatch.claims import Claim
+from toolfleet_workers.dispatch.gates import Gates
+from toolfleet_workers.dispatch.lanes import Lanes
+from toolfleet_workers.dispatch.lease import Lease
+from toolfleet_workers.dispatch.rates import LocalRates, Rates, RedisRates
+from toolfleet_workers.dispatch.recorder import Recorder
+from toolfleet_workers.dispatch.round import Round
+from toolfleet_workers.execution.hooks import Hooks
+from toolfleet_workers.execution.isolation import Children
+from toolfleet_workers.execution.loop import ToolLoop
+from toolfleet_workers.execution.pacing import Pacing
+from toolfleet_workers.execution.runner import Runner
+from toolfleet_workers.execution.runtime import Runtime
+from toolfleet_workers.fleet import Fleet
+from toolfleet_workers.intake.desk import Desk
+from toolfleet_workers.intake.outgoing import Outgoing
+from toolfleet_workers.ledger import migrations, notices
+from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.settings import Settings
+from toolfleet_workers.telemetry.observer import Logs, Observers
+from toolfleet_workers.upkeep import Courier, keep_purging
+
+
+def worker_database(url: Any, settings: Settings) -> Database:
+    lease = settings.lease_seconds
+    return Database(url, patience=max(lease, 5), stall=max(lease / 3, 2))
+
+
+class Engine:
+    """Feed `desk.receive` with the messages of the intake queue and of the queues that it serves."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        settings: Settings,
+        database: Database,
+        broker: Broker,
+        *,
+        queues: Collection[str] | None = None,
+        name: str | None = None,
+        show_exceptions: bool = False,
+    ) -> None:
+        if unknown := set(queues or ()) - fleet.queues - {"default"}:
+            raise ConfigurationError(f"No tool names the queue {min(unknown)!r}; they name {sorted(fleet.queues)}.")
+        self.fleet = fleet
+        self.settings = settings
+        self.database = database
+        self.broker = broker
+        self.queues = frozenset(queues or fleet.queues)
+        self.name = name or f"{socket.gethostname()}-{os.getpid()}"
+        #: Add to `observers.all` before `start`.
+        self.observers = Observers(Logs(settings.log_exception_text))
+        self._show_exceptions = show_exceptions
+        self._running = contextlib.ExitStack()
+
+    def start(self, lifespan: Callable[[], Any] | None) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.database.close)
+            migrations.require_current(self.database)
+            self._start(stack, lifespan)
+            self._running = stack.pop_all()
+
+    def _start(self, stack: contextlib.ExitStack, lifespan: Callable[[], Any] | None) -> None:
+        fleet, settings, database, observer = self.fleet, self.settings, self.database, self.observers
+        if rates := self._rates():
+            stack.callback(rates.close)
+        self.outgoing = Outgoing(self.broker)
+        stack.callback(self.outgoing.publisher.close)
+        hooks, children = Hooks(settings, observer, self._show_exceptions), Children(settings)
+        stack.callback(hooks.close)
+        self.loop = loop = ToolLoop(observer)
+        stack.callback(loop.stop, children.close)
+        hooks.deps = loop.enter(lifespan)
+
+        self.lease = Lease(fleet, settings, database, observer, self.name, self.queues)
+        self.lanes = Lanes(fleet, self.queues, settings.concurrency)
+        gates = Gates(self.lanes, rates, observer)
+        self.recorder = Recorder(fleet, settings, database, self.lease, self.lanes, gates, observer, _Outlets(self))
+        admission, pacing = Admission(fleet, settings, hooks), Pacing(rates, database, hooks)
+        runtime = Runtime(
+            fleet,
+            settings,
+            database,
+            self.lease,
+            loop,
+            hooks,
+            admission,
+            pacing,
+            children,
+            self.recorder.submit,
+        )
+        self.runner = Runner(runtime, observer)
+        self.desk = Desk(runtime, self.outgoing, observer, self.recorder.look_now)
+        stack.callback(self.desk.close)
+        self.couriers = [Courier(kind, runtime, self.outgoing, observer) for kind in (notices.RESULT, *fleet.listeners)]
+
+        self.lease.start(on_beat=self.recorder.sweep_now)
+        stack.callback(self.lease.resign)
+        self.recorder.start()
+        stack.callback(self.recorder.stop)
+        for chore in (keep_purging(runtime, observer), *(courier.run() for courier in self.couriers)):
+            loop.loop.call_soon_threadsafe(loop.spawn, chore)
+
+    def stop_claiming(self) -> None:
+        self.lease.drain()
+
+    def stop(self, grace: float | None = None) -> bool:
+        """Finish and record what runs, for up to `grace` seconds. False if something was left running."""
+        self.stop_claiming()
+        deadline = time.monotonic() + (self.settings.grace_seconds if grace is None else grace)
+        with self._running:
+            while not (idle := self._idle()) and time.monotonic() < deadline:
+                time.sleep(0.005)
+        return idle
+
+    def _idle(self) -> bool:
+        return self.recorder.idle and not any(courier.busy or courier.nudged.is_set() for courier in self.couriers)
+
+    def _rates(self) -> Rates | None:
+        if not any(limit.rate for tool in self.fleet.tools.values() for limit in tool.options.limits):
+            return None
+        if url := self.settings.rate_store_url:
+            try:
+                return RedisRates(url)
+            except ValueError:
+                raise ConfigurationError("TOOLFLEET_REDIS_URL must be a redis:// or rediss:// URL.") from None
+        if self.broker.scheme == "memory":
+            return LocalRates()
+        raise ConfigurationError("Rate limits across workers are counted in Redis: set TOOLFLEET_REDIS_URL.")
+
+
+class _Outlets:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def start(self, claims: Sequence[Claim]) -> None:
+        self._engine.runner.start(claims)
+
+    def interrupt(self, tokens: Collection[str]) -> None:
+        self._engine.runner.interrupt(tokens)
+
+    def announce(self, round: Round) -> None:
+        self._engine.outgoing.announce(round)
+
+    def wake_others(self, queues: Collection[str]) -> None:
+        engine = self._engine
+        if engine.broker.scheme != "memory":
+            engine.outgoing.wake({queue for peer in engine.lease.peers for queue in peer.queues if queue in queues})
+
+    def deliver_notices(self) -> None:
+        for courier in self._engine.couriers:
+            self._engine.loop.loop.call_soon_threadsafe(courier.nudged.set)

@@ -1,0 +1,104 @@
+"""Entering a handler, once, under a claim.
+
+The timeout reports the attempt as in doubt and cancels what can be cancelled. The claim lasts until
+the handler really exits, and whatever it then has to say is reported as a late ending.
+"""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from toolfleet_contracts.text import storable
+from toolfleet_workers.dispatch.claims import Claim, Member
+from toolfleet_workers.dispatch.operations import Settle
+from toolfleet_workers.execution.runtime import Runtime
+from toolfleet_workers.execution.vetting import ending_of, pauses_for
+from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.lifecycle.endings import Ending, How
+from toolfleet_workers.tools.context import Context
+
+Endings = Sequence[tuple[Member, Ending]]
+
+
+class _NotEntered(Exception):
+    """The lease or the grant ran out while the call waited for a thread."""
+
+
+class Attempt:
+    def __init__(self, runtime: Runtime, claim: Claim) -> None:
+        self.runtime = runtime
+        self.claim = claim
+        #: The calls that still need an ending.
+        self.members: Sequence[Member] = claim.members
+        self.entered = False
+        self.pauses: dict[str, float] = {}
+        self._task: asyncio.Task[Any] | None = None
+        self._cancellable = self._cancelled = False
+
+    def all(self, ending: Ending) -> Endings:
+        return [(member, ending) for member in self.members]
+
+    def interrupt(self) -> None:
+        """A thread cannot be interrupted; it runs on and keeps its slot."""
+        if self._cancellable and self._task and not self._cancelled:
+            self._cancelled = True
+            self._task.cancel()
+
+    async def enter(
+        self,
+        ctx: Context,
+        call: Callable[[], Any],
+        on_loop: bool,
+        so_far: Callable[[Ending], Endings] | None = None,
+    ) -> Any:
+        """What the handler returned, or the `Ending` that it came to instead.
+
+        so_far: the calls' endings if the timeout strikes, given the one for calls without an answer.
+        """
+        runtime, claim = self.runtime, self.claim
+        if claim.grant and not await runtime.pacing.enter(claim):
+            return Ending(How.NOT_ENTERED)
+        seconds, loop = claim.tool.options.timeout, runtime.loop.loop
+        ctx.deadline = time.monotonic() + seconds
+        self._task = asyncio.current_task()
+        timer = loop.call_later(seconds, self._time_out, ctx, so_far or self.all)
+        try:
+            pending: Awaitable[Any] | Any
+            pending = self._guarded(call) if on_loop else await runtime.hooks.in_thread(self._guarded, call)
+            if not inspect.isawaitable(pending):
+                return pending
+            self._cancellable = True
+            return await pending
+        except _NotEntered:
+            return Ending(How.NOT_ENTERED)
+        except BaseException as error:
+            if self._cancelled and isinstance(error, asyncio.CancelledError):
+                return Ending(How.RAISED, problems.TIMED_OUT, request_id=request_id(ctx))
+            self.pauses |= pauses_for(claim, error)
+            ending = ending_of(error, runtime, claim, self.members[0])
+            ending.request_id = request_id(ctx)
+            return ending
+        finally:
+            timer.cancel()
+            self._cancellable = False
+            if self._cancelled and self._task:
+                self._task.uncancel()
+
+    def _guarded(self, call: Callable[[], Any]) -> Any:
+        """As late as can be: nothing stands between this check and the handler's first line."""
+        claim = self.claim
+        if not self.runtime.lease.holds(claim.worker) or (claim.grant and claim.grant.expired):
+            raise _NotEntered
+        self.entered = True
+        return call()
+
+    def _time_out(self, ctx: Context, so_far: Callable[[Ending], Endings]) -> None:
+        endings = so_far(Ending(How.TIMED_OUT, problems.TIMED_OUT, request_id=request_id(ctx)))
+        self.runtime.record(Settle(self.claim, endings, exited=False))
+        self.interrupt()
+
+
+def request_id(ctx: Context) -> str | None:
+    return None if ctx.request_id is None else storable(str(ctx.request_id), 256)

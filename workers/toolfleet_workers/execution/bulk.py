@@ -1,0 +1,194 @@
+"""Bulk calls.
+
+`expand` runs the tool's generator and freezes its list in the ledger. After any approval, `gather`
+runs again and again: it admits the list as ordinary turns, a few pages ahead of the work, and when
+all have ended it sums them up. It remembers nothing between runs, so it resumes after any crash.
+"""
+
+import asyncio
+import inspect
+import json
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from toolfleet_contracts import Code, NextStep, Outcome, Progress, arguments
+from toolfleet_contracts.calls import ProposedCall
+from toolfleet_contracts.codes import Problem
+from toolfleet_contracts.input_limits import MIB
+from toolfleet_contracts.messages import Submit
+from toolfleet_contracts.text import digest, storable
+from toolfleet_workers.dispatch.claims import Member
+from toolfleet_workers.dispatch.operations import Change
+from toolfleet_workers.dispatch.round import Round
+from toolfleet_workers.execution.attempt import Attempt, Endings
+from toolfleet_workers.execution.runtime import Runtime
+from toolfleet_workers.execution.vetting import vet
+from toolfleet_workers.ledger import bulk, turns
+from toolfleet_workers.ledger.database import LedgerUnavailable
+from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.lifecycle.endings import Ending, How
+from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.masking import masked
+from toolfleet_workers.tools.signals import Retry, ToolError
+from toolfleet_workers.tools.tool import Bulk
+
+OPEN_PAGES = 16
+_PAGE_BYTES = MIB
+_SAMPLES = 3
+_END: Any = object()
+
+
+async def expand(attempt: Attempt) -> Endings:
+    runtime, claim, member = attempt.runtime, attempt.claim, attempt.claim.members[0]
+    ctx, child = runtime.context(claim, member), _bulk(attempt).child
+    if refusal := await vet(runtime, claim, member, ctx):
+        return attempt.all(refusal)
+    samples: list[str] = []
+    count = await attempt.enter(ctx, lambda: _freeze(attempt, member, ctx, samples), on_loop=True)
+    if isinstance(count, Ending):
+        return attempt.all(count)
+    loaded = runtime.arguments(claim, member)
+    try:
+        own = await runtime.hooks.preview(claim.tool, ctx, loaded)
+    except Exception as error:
+        return attempt.all(Ending(How.REFUSED, runtime.hooks.verdict(error, "preview", claim.tool, ctx, loaded)))
+    shown = (storable(arguments.to_text(masked(json.loads(text), child.secrets)), 300) for text in samples)
+    listed = f"{count:,} calls to {child.name}" + (f", starting with: {', '.join(shown)}" if samples else "")
+    preview = "\n".join(filter(None, [own, claim.tool.safe_text(listed, member.arguments)]))
+    if member.dry_run:
+        return attempt.all(Ending(How.REHEARSED, output=runtime.hooks.output(claim.tool, preview)))
+    return attempt.all(Ending(How.FROZEN, preview=preview, items=count))
+
+
+async def _freeze(attempt: Attempt, member: Member, ctx: Context, samples: list[str]) -> int:
+    runtime, most = attempt.runtime, attempt.runtime.settings.max_bulk_items
+    seen: set[bytes] = set()
+    page: list[str] = []
+    size = 0
+
+    async def store() -> None:
+        if page and not member.dry_run:
+            await runtime.query(bulk.add_page, member.ref, attempt.claim.token, len(seen) - len(page), page)
+
+    try:
+        source = _failed_items(runtime, member.retry_of) if member.retry_of else _generated(attempt, member, ctx)
+        async for text in source:
+            # Paged APIs repeat items when their data shifts between pages.
+            mark = bytes.fromhex(digest(json.dumps(json.loads(text), sort_keys=True)))
+            if mark in seen:
+                continue
+            if len(seen) == most:
+                message = f"This covers more than {most:,} items (max_bulk_items). Narrow it down."
+                raise ToolError(Code.TOO_MANY_ITEMS, message, NextStep.FIX_ARGUMENTS)
+            seen.add(mark)
+            page.append(text)
+            size += len(text)
+            if len(samples) < _SAMPLES:
+                samples.append(text)
+            if len(page) == bulk.PAGE_ITEMS or size > _PAGE_BYTES:
+                await store()
+                page, size = [], 0
+        await store()
+    except LedgerUnavailable:
+        raise Retry from None
+    return len(seen)
+
+
+async def _generated(attempt: Attempt, member: Member, ctx: Context) -> AsyncIterator[str]:
+    runtime, tool = attempt.runtime, attempt.claim.tool
+    pages = tool.signature.bind(tool.handler, ctx, runtime.arguments(attempt.claim, member))()
+    while True:
+        page = await (anext(pages, _END) if inspect.isasyncgen(pages) else runtime.hooks.in_thread(next, pages, _END))
+        if page is _END:
+            return
+        if isinstance(page, Mapping | BaseModel | str) or not isinstance(page, Iterable):
+            raise TypeError("A bulk tool yields pages: lists of its child's arguments.")
+        for item in page:
+            if not isinstance(item, Mapping | BaseModel):
+                raise TypeError("Each item of a page is a dict of the child's arguments, or a pydantic model.")
+            yield arguments.to_text(item.model_dump(by_alias=True) if isinstance(item, BaseModel) else dict(item))
+        await asyncio.sleep(0)
+
+
+async def _failed_items(runtime: Runtime, ref: str) -> AsyncIterator[str]:
+    _, earlier = await runtime.query(turns.load_call, runtime.fleet.name, ref)
+    for first in await runtime.query(bulk.page_starts, ref, earlier.frozen):
+        for text in await runtime.query(bulk.failed_items, ref, earlier.frozen, first):
+            yield text
+
+
+async def gather(attempt: Attempt) -> Endings:
+    runtime, claim, member = attempt.runtime, attempt.claim, attempt.claim.members[0]
+    admitted = await runtime.query(bulk.page_turns, member.ref)
+    stop = Code.CANCELLED if member.stop == Code.CANCELLED else None
+    if not admitted and not stop and (refusal := await vet(runtime, claim, member, runtime.context(claim, member))):
+        return attempt.all(refusal)
+    stop = stop or next((Code(page.stop) for page in admitted.values() if page.stop), None)
+    open_pages = [page for page in admitted.values() if page.outcome is Outcome.PENDING]
+    if stop and (running := [page.identity for page in open_pages if not page.stop]):
+        await _record(runtime, Change(running, lambda round: _stop(round, running, stop), lambda _: None))
+    waiting = [
+        first for first in await runtime.query(bulk.page_starts, member.ref, member.frozen) if first not in admitted
+    ]
+    # Pages that will never run are admitted too, as cancelled: then no stale worker can still start them.
+    for first in (now := waiting[: OPEN_PAGES if stop else max(OPEN_PAGES - len(open_pages), 0)]):
+        await _admit_page(attempt, member, first, stop)
+    if open_pages or waiting:
+        return attempt.all(Ending(How.GATHERING, after=0 if now or (stop and running) else None))
+    return attempt.all(_summary(attempt, await runtime.query(bulk.progress, member.ref, member.items), stop))
+
+
+async def _admit_page(attempt: Attempt, member: Member, first: int, stop: Code | None) -> None:
+    runtime, rule = attempt.runtime, _bulk(attempt)
+    items = await runtime.query(bulk.page, member.ref, member.frozen, first)
+    request = Submit(
+        id="bulk",
+        actor=member.actor,
+        conversation=member.conversation,
+        turn=member.turn,
+        calls=[
+            ProposedCall(id=f"item-{n}", name=rule.child.name, arguments=text) for n, text in enumerate(items, first)
+        ],
+        merge=rule.merge,
+        trace=member.trace or {},
+    )
+    draft = runtime.admission.screen(request, covered=member.approved, page=True)
+    draft.identity = digest("page", member.ref, str(first))
+    draft.parent, draft.first_item, draft.stop = member.ref, first, stop
+    if not stop:
+        await runtime.admission.consult(draft)
+    await _record(runtime, Change((), lambda _: None, lambda _: None, draft))
+
+
+def _stop(round: Round, identities: list[str], reason: Code) -> None:
+    for identity in identities:
+        round.turns[identity].stop = round.turns[identity].stop or reason
+
+
+async def _record(runtime: Runtime, change: Change[None]) -> None:
+    runtime.record(change)
+    await asyncio.wrap_future(change.outcome)
+
+
+def _summary(attempt: Attempt, progress: Progress, stop: Code | None) -> Ending:
+    problem = None
+    if progress.total and not progress.succeeded:
+        if progress.unknown:
+            problem = problems.UNKNOWN
+        elif stop is Code.CANCELLED:
+            problem = problems.cancelled(Code.CANCELLED)
+        else:
+            problem = Problem(Code.ALL_ITEMS_FAILED, "No item succeeded. Nothing changed.", NextStep.ASK_USER)
+    summary = progress.model_dump(exclude={"remaining"}, exclude_none=True)
+    mixed = 0 < progress.succeeded < (progress.total or 0)
+    if mixed:
+        summary["note"] = "Only some items succeeded. Do not send this call again: that would repeat them."
+    return Ending(How.SUCCEEDED, problem, attempt.runtime.hooks.output(attempt.claim.tool, summary), mixed=mixed)
+
+
+def _bulk(attempt: Attempt) -> Bulk:
+    if (rule := attempt.claim.tool.bulk) is None:
+        raise TypeError(f"{attempt.claim.tool.name} was a bulk tool when this call was admitted.")
+    return rule

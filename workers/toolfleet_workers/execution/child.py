@@ -1,0 +1,96 @@
+"""The process in which an isolated tool runs: a line of JSON in for each call, and a line out."""
+
+import asyncio
+import importlib
+import inspect
+import json
+import os
+import queue
+import resource
+import signal
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import Future
+from functools import reduce
+from typing import Any
+
+from toolfleet_contracts import Actor
+from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.limit import Limit
+from toolfleet_workers.tools.outputs import encode
+from toolfleet_workers.tools.signals import Retry, ToolError, lineage
+from toolfleet_workers.tools.signatures import FunctionSignature, PlainSignature
+from toolfleet_workers.tools.tool import Tool
+
+
+class _Pipe:
+    def __init__(self) -> None:
+        self._reader, self._writer = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+        # What the tool reads or prints must not touch the conversation with the worker.
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def receive(self) -> Any:
+        return json.loads(self._lines.get())
+
+    def exchange(self, message: dict[str, Any]) -> Any:
+        with self._lock:
+            self._writer.write(json.dumps(message).encode() + b"\n")
+            self._writer.flush()
+            return self.receive()
+
+    def pace(self, limit: Limit | None) -> Future[None]:
+        self.exchange({"acquire": limit and limit.name})
+        granted: Future[None] = Future()
+        granted.set_result(None)
+        return granted
+
+    def _read(self) -> None:
+        for line in self._reader:
+            self._lines.put(line)
+        os.killpg(0, signal.SIGKILL)  # the worker is gone, and its claims with it
+
+
+def main() -> None:
+    pipe = _Pipe()
+    setup = pipe.receive()
+    try:
+        cap = setup["memory_mb"] * 1024 * 1024
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+        found: Any = reduce(getattr, setup["name"].split("."), importlib.import_module(setup["module"]))
+        handler = found.handler if isinstance(found, Tool) else found
+        typed = setup["signature"] == FunctionSignature.__name__
+        signature = FunctionSignature(handler) if typed else PlainSignature({})
+    except BaseException as error:
+        pipe.exchange(_raised(error))
+        sys.exit(1)
+    secrets, *sizes = setup["encoding"]
+    answer: dict[str, Any] = {}
+    with asyncio.Runner() as runner:
+        while True:
+            job = pipe.exchange(answer)
+            ctx = Context(**job["context"] | {"actor": Actor(**job["context"]["actor"])}, pace=pipe.pace)
+            ctx.deadline = time.monotonic() + job["seconds"]
+            try:
+                returned = signature.bind(
+                    handler, ctx, signature.load(job["arguments"], json.loads(job["arguments"]))
+                )()
+                if inspect.iscoroutine(returned):
+                    returned = runner.run(returned)
+                answer = {"output": encode(returned, frozenset(secrets), *sizes)}
+            except ToolError as error:
+                answer = {"refused": [error.code, error.message, error.next_step]}
+            except Retry as error:
+                answer = {"retry": [error.after, error.limit and error.limit.name]}
+            except BaseException as error:
+                answer = _raised(error)
+            answer["request_id"] = None if ctx.request_id is None else str(ctx.request_id)
+
+
+def _raised(error: BaseException) -> dict[str, Any]:
+    return {"raised": [lineage(type(error)), "".join(traceback.format_exception(error))[-8000:]]}

@@ -1,0 +1,114 @@
+"""Calling a tool's hooks, sync or async, each under a timeout."""
+
+import asyncio
+import contextvars
+import inspect
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from toolfleet_contracts.codes import Problem
+from toolfleet_contracts.text import storable
+from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.settings import Settings
+from toolfleet_workers.telemetry.observer import Observer, Place, describe
+from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.outputs import Output, encode
+from toolfleet_workers.tools.signals import Retry, ToolError
+from toolfleet_workers.tools.signatures import Arguments
+from toolfleet_workers.tools.tool import HookName, Tool
+
+T = TypeVar("T")
+
+
+class Escaped(Exception):
+    """Stands for an exception that a future cannot carry or that would stop the loop, such as `SystemExit`."""
+
+
+class Hooks:
+    def __init__(self, settings: Settings, observer: Observer, show_exceptions: bool = False) -> None:
+        self._settings = settings
+        self._observer = observer
+        self._show_exceptions = show_exceptions
+        self.deps: Any = None
+        # Slots bound the handlers. The rest is for hooks, and for threads that outlive their timeouts.
+        self._threads = ThreadPoolExecutor(settings.concurrency * 4 + 64, "toolfleet-tool")
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def in_thread(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        def run() -> T:
+            try:
+                return function(*args)
+            except BaseException as error:
+                if isinstance(error, Exception) and not isinstance(error, StopIteration):
+                    raise
+                raise Escaped(type(error).__name__) from error
+
+        return asyncio.get_running_loop().run_in_executor(self._threads, contextvars.copy_context().run, run)
+
+    async def call(self, hook: Callable[..., Any], *args: Any) -> Any:
+        seconds = self._settings.hook_timeout_seconds
+        if isinstance(args[0], Context):
+            args[0].deadline = time.monotonic() + seconds
+        try:
+            async with asyncio.timeout(seconds):
+                answer = hook(*args) if inspect.iscoroutinefunction(hook) else await self.in_thread(hook, *args)
+                return await answer if inspect.isawaitable(answer) else answer
+        except (SystemExit, KeyboardInterrupt) as error:
+            raise Escaped(type(error).__name__) from error
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise Escaped("CancelledError") from error
+
+    async def refusal(
+        self, tool: Tool[..., Any], names: Sequence[HookName], ctx: Context, loaded: Arguments
+    ) -> Problem | None:
+        """Why the call may not run, according to those of `authorize` and `check` that are named."""
+        for name in names:
+            if not (hook := tool.hooks.get(name)):
+                continue
+            try:
+                answer = await self.call(hook, ctx, loaded.args)
+            except Exception as error:
+                return self.verdict(error, name, tool, ctx, loaded)
+            # Anything else, such as a message that was meant as a refusal, must not count as a yes.
+            if name == "authorize" and answer is not True:
+                return problems.FORBIDDEN
+            if answer is not None and answer is not True:
+                return problems.AGAINST_RULES
+        return None
+
+    async def preview(self, tool: Tool[..., Any], ctx: Context, loaded: Arguments) -> str | None:
+        if not (hook := tool.hooks.get("preview")) or (shown := await self.call(hook, ctx, loaded.args)) is None:
+            return None
+        return tool.safe_text(shown if isinstance(shown, str) else self.output(tool, shown).shown, loaded.text, 8000)
+
+    def verdict(self, error: Exception, part: str, tool: Tool[..., Any], ctx: Context, loaded: Arguments) -> Problem:
+        """What it means that a hook raised before the handler was entered."""
+        if isinstance(error, ToolError):
+            return told(error, tool, loaded)
+        if isinstance(error, Retry):
+            return problems.UNCHECKED
+        return self.unchecked(error, part, tool, ctx.idempotency_key, ctx.actor.tenant)
+
+    def unchecked(self, error: Exception, part: str, tool: Tool[..., Any], ref: str, tenant: str) -> Problem:
+        traceback = self.unexpected(error, Place(part, tool.name, ref or None, tenant))
+        problem = problems.UNCHECKED
+        return problem._replace(message=f"{problem.message}\n{traceback}") if traceback else problem
+
+    def unexpected(self, error: BaseException, place: Place) -> str | None:
+        """Report an exception. Returns its traceback if results are to show it."""
+        self._observer.raised(error, place)
+        return storable(describe(error, with_text=True)[-4000:]) if self._show_exceptions else None
+
+    def output(self, tool: Tool[..., Any], value: Any) -> Output:
+        return encode(value, tool.secrets, self._settings.max_shown_bytes, self._settings.max_output_bytes)
+
+
+def told(error: ToolError, tool: Tool[..., Any], loaded: Arguments | None) -> Problem:
+    message = tool.safe_text(error.message, loaded and loaded.text)
+    return Problem(storable(error.code, 64) or problems.CRASHED.code, message, error.next_step)

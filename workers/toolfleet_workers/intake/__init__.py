@@ -1,0 +1,1 @@
+"""From the broker into the worker: messages, the requests in them, and the replies."""

@@ -1,0 +1,1 @@
+"""What a worker tells the outside world. None of it holds arguments or results."""

@@ -1,0 +1,106 @@
+import contextlib
+import os
+import secrets
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import servers
+from tests.support.processes import Deployment
+from toolfleet_workers import Fleet
+from toolfleet_workers.ledger import migrations
+from toolfleet_workers.ledger.database import Database
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_settings_from_outside(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("TOOLFLEET_", "SENTRY_")):
+            monkeypatch.delenv(name)
+
+
+@contextlib.contextmanager
+def running(server):
+    """A missing server skips the test, except in CI."""
+    try:
+        server.__enter__()
+    except servers.MissingServer as missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+    try:
+        yield server
+    finally:
+        server.__exit__()
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with running(servers.Redis()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def rabbitmq_server():
+    with running(servers.RabbitMQ()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgresql_server():
+    with running(servers.PostgreSQL()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgresql_url(postgresql_server):
+    """A migrated ledger that tests share, each under a fleet name of its own."""
+    url = postgresql_server.new_database()
+    with contextlib.closing(Database(url)) as database:
+        migrations.migrate(database)
+    return url
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    """Each ledger in turn. The tests that use it are the ledger's conformance suite."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/ledger.db"
+    return request.getfixturevalue("postgresql_url")
+
+
+@pytest.fixture(params=["redis", "rabbitmq"])
+def broker_url(request):
+    return request.getfixturevalue(f"{request.param}_server").url
+
+
+@pytest.fixture
+def fleet():
+    return Fleet(f"f{secrets.token_hex(4)}")
+
+
+@pytest.fixture
+def start(fleet, database_url):
+    """Call it, with any settings, once the tools are registered. It returns a client of an embedded worker."""
+    with contextlib.ExitStack() as stack:
+
+        def start(**settings):
+            start.embedded = fleet.testing(database_url=database_url, **settings)
+            return stack.enter_context(start.embedded)
+
+        yield start
+
+
+@pytest.fixture
+def deploy(tmp_path, redis_server, postgresql_url):
+    """Call it with an app for a `Deployment`, by default on Redis and PostgreSQL."""
+    with contextlib.ExitStack() as stack:
+
+        def deploy(app, broker_url=redis_server.url, database_url=postgresql_url, **variables):
+            variables = {"TOOLFLEET_REDIS_URL": redis_server.url} | variables
+            return stack.enter_context(Deployment(tmp_path, app, broker_url, database_url, **variables))
+
+        yield deploy

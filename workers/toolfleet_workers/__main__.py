@@ -1,0 +1,3 @@
+from toolfleet_workers.cli import main
+
+main()

@@ -1,0 +1,119 @@
+"""Finding calls, replaying one, and purging old payloads."""
+
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from toolfleet_contracts import State
+from toolfleet_workers.cli import common
+from toolfleet_workers.cli.common import App, AsJson, Ledger, fields, load_fleet, open_ledger, out, plain, print_json
+from toolfleet_workers.ledger import audit, bulk, retention, turns
+from toolfleet_workers.lifecycle.reports import view_of
+
+
+def calls(
+    app: App,
+    state: State | None = None,
+    tool: str | None = None,
+    code: str | None = None,
+    tenant: str | None = None,
+    actor: str | None = None,
+    conversation: str | None = None,
+    turn: str | None = None,
+    since: Annotated[datetime | None, typer.Option(help="In UTC.")] = None,
+    limit: Annotated[int, typer.Option(min=0, help="0 for all.")] = 50,
+    ledger: Ledger = None,
+    as_json: AsJson = False,
+) -> None:
+    """List calls, newest first."""
+    fleet = load_fleet(app)
+    wanted = audit.Filter(tenant, actor, conversation, turn, tool, state, code, since and since.replace(tzinfo=UTC))
+    count = 0
+    with open_ledger(fleet, ledger) as database, database.direct() as tx:
+        for found in islice(audit.search(tx, fleet.name, wanted), limit or None):
+            call, count = view_of(*found), count + 1
+            if as_json:
+                print_json(call.to_dict())
+                continue
+            # One line each and never folded, so that a ref can be copied.
+            cells = (
+                plain(f"{call.ref:35} {call.created_at:%Y-%m-%d %H:%M:%S}"),
+                common.status(call.state).append(" " * (16 - len(call.state))),
+                plain(f"{call.tool[:64]:20} {call.actor.tenant}/{call.actor.id}"),
+                plain(call.result and call.result.code),
+            )
+            out.print(Text("  ").join(cells), soft_wrap=True)
+    if not as_json and count in (0, limit):
+        common.err.print(f"These are the newest {count}; --limit shows more." if count else "No call matches.")
+
+
+def show(
+    app: App,
+    ref: Annotated[str, typer.Argument(help="The call's ref.")],
+    ledger: Ledger = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay one call: who asked for what, each decision and attempt, and what came of it."""
+    fleet = load_fleet(app)
+    with open_ledger(fleet, ledger) as database, database.direct() as tx:
+        turn, record = turns.load_call(tx, fleet.name, ref)
+        history = [entry for entry in audit.history(tx, turn) if entry.position == record.position]
+        progress = bulk.progress(tx, ref, record.items) if record.frozen else None
+    call = view_of(turn, record)
+    result = call.result
+    if as_json:
+        events = [{"at": entry.at.isoformat(), "what": entry.what, **entry.detail} for entry in history]
+        print_json(call.to_dict() | {"history": events, "progress": progress and progress.model_dump()})
+        return
+    waited = record.started_at and f"{record.started_at - turn.created_at:.3f} s"
+    out.print(
+        fields(
+            ref=call.ref,
+            tool=f"{call.tool} ({call.effect})",
+            state=common.status(call.state),
+            actor=f"{call.actor.id} of {call.actor.tenant}, roles: {', '.join(sorted(call.actor.roles)) or 'none'}",
+            conversation=call.conversation,
+            turn=f"{call.turn}, call {call.position + 1}, id {call.call_id}{', dry run' if turn.dry_run else ''}",
+            item_of=turn.parent,
+            arguments="(purged)" if turn.purged else call.arguments_json,
+            preview=call.preview,
+            approver=call.approver,
+            duplicate_of=call.duplicate_of,
+            attempts=record.attempts,
+            waited=waited,
+            ran=f"{result.duration:.3f} s" if result and result.duration is not None else None,
+            request_id=record.request_id,
+            trace_id=turn.trace and turn.trace.get("trace_id"),
+            code=result and result.code,
+            message=result and result.message,
+            output=plain(record.output, limit=2000) if record.output else None,
+            evidence=plain(record.evidence, limit=2000) if record.evidence else None,
+            undo=record.undo,
+            items=progress and progress.model_dump_json(),
+        ),
+        "",
+    )
+    timeline = common.table("time (UTC)", "event", "detail")
+    for at, _, what, detail in history:
+        told = ", ".join(f"{name}={value}" for name, value in detail.items())
+        timeline.add_row(f"{at:%Y-%m-%d %H:%M:%S.%f}"[:-3], common.status(what), plain(told))
+    out.print(timeline)
+
+
+def purge(
+    app: App,
+    days: Annotated[float | None, typer.Option(min=0, help="By default TOOLFLEET_RETENTION_DAYS.")] = None,
+    ledger: Ledger = None,
+) -> None:
+    """Erase the payloads of turns that ended long ago. Workers do this by themselves."""
+    fleet, total, more = load_fleet(app), 0, True
+    seconds = 86400 * (fleet.settings().retention_days if days is None else days)
+    with open_ledger(fleet, ledger) as database:
+        while more:
+            with database.transaction() as tx:
+                count, more = retention.purge(tx, fleet.name, seconds)
+            total += count
+    out.print(f"Purged the payloads of {total:,} turns.")

@@ -1,0 +1,131 @@
+"""What the commands share: finding the fleet and its ledger, and printing text that is not to be trusted."""
+
+import contextlib
+import importlib
+import json
+import logging
+import os
+import sys
+import unicodedata
+from collections.abc import Iterator
+from enum import IntEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from toolfleet_contracts import ConfigurationError
+from toolfleet_workers.embedded import default_ledger, sqlite_url
+from toolfleet_workers.fleet import Fleet
+from toolfleet_workers.ledger import migrations
+from toolfleet_workers.ledger.database import Database
+
+App = Annotated[
+    str, typer.Option("--app", "-A", envvar="TOOLFLEET_APP", help="The fleet, as module:attribute, such as shop:fleet.")
+]
+Ledger = Annotated[
+    Path | None,
+    typer.Option(help="A SQLite ledger. By default TOOLFLEET_DATABASE_URL, or else .toolfleet/<fleet>.db."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON Lines.")]
+
+out = Console(markup=False, emoji=False, highlight=False)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+STATUS_STYLES = {"succeeded": "green", "failed": "red", "rejected": "red", "unknown": "bold magenta"}
+
+
+class Exit(IntEnum):
+    OK = 0
+    REFUSED = 1
+    USAGE = 2
+    BAD_LINES = 3
+    CALLS_FAILED = 4
+    CALLS_OPEN = 5
+    UNAVAILABLE = 6
+    INTERRUPTED = 130
+
+
+def load_fleet(target: str) -> Fleet:
+    module_name, _, attribute = target.partition(":")
+    if module_name.endswith(".py"):
+        path = Path(module_name).resolve()
+        folder, module_name = str(path.parent), path.stem
+    else:
+        folder = os.getcwd()
+    if not all(part.isidentifier() for part in module_name.replace("-", "_").split(".")):
+        raise ConfigurationError(f"--app is module:attribute, such as shop:fleet; got {target!r}.")
+    sys.path.insert(0, folder)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise ConfigurationError(f"There is no module {module_name!r} in {folder} or on the Python path.") from None
+    fleet = getattr(module, attribute or "fleet", None)
+    if not isinstance(fleet, Fleet):
+        raise ConfigurationError(f"The module {module_name!r} has no Fleet named {attribute or 'fleet'!r}.")
+    return fleet
+
+
+@contextlib.contextmanager
+def open_ledger(fleet: Fleet, ledger: Path | None = None) -> Iterator[Database]:
+    """The ledger that the fleet's workers, or its embedded runs, write to."""
+    url = fleet.settings().database_url
+    path = ledger or default_ledger(fleet.name)
+    if ledger and not ledger.is_file():
+        raise ConfigurationError(f"There is no ledger at {ledger}.")
+    with contextlib.closing(Database(sqlite_url(path) if ledger or (not url and path.exists()) else url)) as database:
+        migrations.require_current(database)
+        yield database
+
+
+def start_logging(level: str = "WARNING") -> None:
+    """Only toolfleet's own logger goes below warnings: other libraries' debug lines hold payloads."""
+    logging.basicConfig(level="WARNING", format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("toolfleet").setLevel(level.upper())
+
+
+def plain(value: object, style: str = "", limit: int | None = None) -> Text:
+    """Text from a model or a tool, with nothing in it that a terminal would obey or that hides other text."""
+    text = "" if value is None else str(value)
+    if limit and len(text) > limit:
+        text = text[: limit - 1] + "…"
+    return Text("".join(ascii(c)[1:-1] if unicodedata.category(c) in _UNSEEN else c for c in text), style)
+
+
+_UNSEEN = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
+
+
+def status(value: object) -> Text:
+    return plain(value, STATUS_STYLES.get(str(value), "yellow"))
+
+
+def table(*columns: str) -> Table:
+    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for column in columns:
+        made.add_column(column, overflow="fold")
+    return made
+
+
+def fields(**rows: object) -> Table:
+    made = Table.grid(padding=(0, 2))
+    made.add_column(style="bold", no_wrap=True)
+    made.add_column(overflow="fold")
+    for name, value in rows.items():
+        if value is not None and value != "":
+            made.add_row(name.replace("_", " "), value if isinstance(value, Text) else plain(value))
+    return made
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, default=str))
+
+
+def complain(message: str) -> None:
+    err.print(plain(message, "red"), soft_wrap=True)

@@ -1,0 +1,5 @@
+"""Serving a fleet over MCP."""
+
+import typer
+
+app = typer.Typer()

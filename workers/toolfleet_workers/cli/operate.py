@@ -1,0 +1,5 @@
+"""Watching a fleet."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,179 @@
+"""`toolfleet run`: a file of turns in, their results out."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, TextIO
+
+import typer
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from toolfleet_contracts import ConfigurationError, FleetError, FleetUnavailable, State, Turn
+from toolfleet_producers import AsyncClient
+from toolfleet_producers.broker import Broker
+from toolfleet_workers.cli.common import App, Exit, Ledger, complain, err, load_fleet, start_logging
+from toolfleet_workers.cli.turn_files import TurnLine, read_turns
+from toolfleet_workers.fleet import Fleet
+
+#: Lines in flight are bounded by their size as well as their number.
+_CHARACTERS_AT_ONCE = 16 * 1024 * 1024
+
+
+def run(
+    app: App,
+    turns: Annotated[
+        Path, typer.Argument(exists=True, dir_okay=False, allow_dash=True, help="JSON Lines; - for standard input.")
+    ],
+    ledger: Ledger = None,
+    parallel: Annotated[int, typer.Option(min=1, help="Turns at once. A conversation's turns keep their order.")] = 100,
+) -> None:
+    """Run a file with a turn on each line, and print a line of results for each.
+
+    Without a broker, the tools run in this process. Running a file again repeats no effect.
+
+    Exit status: 0 all succeeded; 2 bad usage; 3 bad lines; 4 some calls did not succeed;
+    5 some await approval or are unknown; 6 no fleet or ledger; 130 interrupted.
+    """
+    start_logging()
+    fleet = load_fleet(app)
+    settings = fleet.settings()
+    if ledger and settings.broker_url:
+        raise ConfigurationError("--ledger is for runs without a broker; unset TOOLFLEET_BROKER_URL to use it.")
+    piped = str(turns) == "-"
+    # It is never closed: the thread that reads it may be waiting for input when the run ends.
+    file = open(0 if piped else turns, encoding="utf-8-sig", errors="surrogateescape", closefd=not piped)  # noqa: SIM115
+    job = _Job(sys.stdout, parallel, None if piped else turns.stat().st_size or None)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # what tools print is not a result
+            asyncio.run(job.run(fleet, ledger, read_turns(file, 4 * settings.max_turn_bytes)))
+    except KeyboardInterrupt:
+        job.summarise("Interrupted; run the same file again to go on. ")
+        raise typer.Exit(Exit.INTERRUPTED) from None
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(Exit.INTERRUPTED) from None
+    job.summarise()
+    raise typer.Exit(job.exit_status())
+
+
+class _Job:
+    def __init__(self, results: TextIO, parallel: int, size: int | None) -> None:
+        self._results = results
+        self._parallel = parallel
+        self._size = size
+        self._turns = self._replayed = self._bad_lines = 0
+        self._calls: Counter[State] = Counter()
+        self._ledger = ""
+        #: The newest turn in flight of each conversation.
+        self._latest: dict[tuple[str, str], asyncio.Task[Turn | str]] = {}
+        self._in_flight = self._characters = 0
+        self._room = threading.Condition()
+
+    async def run(self, fleet: Fleet, ledger: Path | None, lines: Iterator[TurnLine]) -> None:
+        settings = fleet.settings()
+        embedded = None if settings.broker_url else fleet.embedded(ledger)
+        async with embedded or AsyncClient.on(Broker.shared(fleet.name, settings.broker_url), settings) as client:
+            self._ledger = f" Ledger: {embedded.engine.database.location}" if embedded else ""
+            started: asyncio.Queue[tuple[TurnLine, asyncio.Task[Turn | str]] | Exception | None] = asyncio.Queue()
+            loop = asyncio.get_running_loop()
+
+            def arrive(line: TurnLine | Exception | None) -> None:
+                started.put_nowait((line, self._start(client, line)) if isinstance(line, TurnLine) else line)
+
+            threading.Thread(target=self._read, args=(lines, loop, arrive), daemon=True).start()
+            columns = (BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"), TimeElapsedColumn())
+            try:
+                with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
+                    bar = progress.add_task("", total=self._size)
+                    while item := await started.get():
+                        if isinstance(item, Exception):
+                            raise ConfigurationError(f"Cannot read the turns: {item}")
+                        self._finish(item[0], await item[1])
+                        progress.update(bar, advance=item[0].size, description=f"{self._turns:,} turns")
+            finally:
+                for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                    task.cancel()
+
+    def summarise(self, prefix: str = "") -> None:
+        calls = ", ".join(f"{count:,} {state}" for state, count in self._calls.most_common())
+        err.print(
+            f"{prefix}{self._turns:,} turns ({self._replayed:,} replayed), {self._bad_lines:,} bad lines. "
+            f"{self._calls.total():,} calls{': ' + calls if calls else ''}.{self._ledger}",
+            soft_wrap=True,
+        )
+
+    def exit_status(self) -> Exit:
+        if self._bad_lines:
+            return Exit.BAD_LINES
+        if self._calls[State.UNKNOWN] or self._calls[State.PENDING_APPROVAL]:
+            return Exit.CALLS_OPEN
+        return Exit.OK if self._calls[State.SUCCEEDED] == self._calls.total() else Exit.CALLS_FAILED
+
+    def _read(self, lines: Iterator[TurnLine], loop: asyncio.AbstractEventLoop, arrive: Any) -> None:
+        end = None
+        with contextlib.suppress(RuntimeError):  # the run has ended
+            try:
+                for line in lines:
+                    with self._room:
+                        self._room.wait_for(
+                            lambda: self._in_flight < self._parallel and self._characters < _CHARACTERS_AT_ONCE
+                        )
+                        self._in_flight += 1
+                        self._characters += line.size
+                    loop.call_soon_threadsafe(arrive, line)
+            except OSError as error:
+                end = error
+            loop.call_soon_threadsafe(arrive, end)
+
+    def _start(self, client: AsyncClient, line: TurnLine) -> asyncio.Task[Turn | str]:
+        key = ("", "") if line.fault else (line.options["actor"].tenant, str(line.options["conversation"]))
+
+        async def run(earlier: asyncio.Task[Turn | str] | None) -> Turn | str:
+            try:
+                if earlier:
+                    await earlier
+                return line.fault or await client.run(line.response, **line.options)
+            except FleetUnavailable:
+                raise
+            except FleetError as error:
+                return str(error)
+            finally:
+                if self._latest.get(key) is asyncio.current_task():
+                    del self._latest[key]
+
+        self._latest[key] = task = asyncio.create_task(run(self._latest.get(key)))
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # only the first is reported
+        return task
+
+    def _finish(self, line: TurnLine, turn: Turn | str) -> None:
+        record: dict[str, Any] = {"line": line.number}
+        if isinstance(turn, str):
+            self._bad_lines += 1
+            complain(f"Line {line.number}: {turn}")
+            record["error"] = turn
+        else:
+            self._turns += 1
+            self._replayed += turn.replayed
+            self._calls.update(result.status for result in turn.results)
+            record |= {
+                "conversation": turn.conversation,
+                "turn": turn.turn,
+                "outcome": turn.outcome,
+                "replayed": turn.replayed,
+                "results": [result.to_dict() for result in turn.results],
+                "messages": turn.messages() if turn.format else None,
+                "handed_back": turn.handed_back,
+            }
+        print(json.dumps(record), file=self._results, flush=True)
+        with self._room:
+            self._in_flight -= 1
+            self._characters -= line.size
+            self._room.notify()

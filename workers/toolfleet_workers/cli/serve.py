@@ -1,0 +1,5 @@
+"""The HTTP server."""
+
+import typer
+
+app = typer.Typer()

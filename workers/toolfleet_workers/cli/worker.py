@@ -1,0 +1,79 @@
+"""Setting up and running workers."""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+from typing import Annotated, Literal
+
+import typer
+
+from toolfleet_contracts import Actor, formats
+from toolfleet_producers.broker import Broker
+from toolfleet_workers.cli.common import App, load_fleet, out, plain, start_logging, table
+from toolfleet_workers.engine import Engine, worker_database
+from toolfleet_workers.ledger import migrations
+from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.settings import Settings
+
+
+def migrate(
+    app: Annotated[
+        str | None, typer.Option("--app", "-A", envvar="TOOLFLEET_APP", help="Only if the fleet sets database_url.")
+    ] = None,
+) -> None:
+    """Create the ledger's tables, or bring them up to this version."""
+    settings = load_fleet(app).settings() if app else Settings.load()
+    with contextlib.closing(Database(settings.database_url, patience=86400, stall=600)) as database:
+        before, after = migrations.migrate(database)
+    done = f"is already at schema {after}" if before == after else f"is now at schema {after}"
+    out.print(f"The ledger at {database.location} {done}.", soft_wrap=True)
+
+
+def worker(
+    app: App,
+    queue: Annotated[
+        list[str] | None, typer.Option("--queue", "-Q", help="A queue to serve; repeat it for more. By default, all.")
+    ] = None,
+    concurrency: Annotated[int | None, typer.Option("--concurrency", "-c", min=1, help="Handlers at once.")] = None,
+    name: Annotated[str | None, typer.Option(help="Unique in the fleet. By default the host and the pid.")] = None,
+    log_level: Literal["debug", "info", "warning", "error"] = "info",
+) -> None:
+    """Run a worker. SIGTERM lets it finish what it is running."""
+    from toolfleet_workers.celery_worker import work
+
+    start_logging(log_level)
+    fleet = load_fleet(app)
+    settings = fleet.settings(**({"concurrency": concurrency} if concurrency else {}))
+    broker = Broker.shared(fleet.name, settings.broker_url)
+    queues = [name for names in queue or () for name in names.split(",")]
+    status = work(
+        Engine(fleet, settings, worker_database(settings.database_url, settings), broker, queues=queues, name=name)
+    )
+    # The lease is given up, so a handler that outlived the grace period must not run on; Python would wait for it.
+    logging.shutdown()
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def tools(
+    app: App,
+    role: Annotated[list[str] | None, typer.Option(help="Only what an actor with these roles may use.")] = None,
+    format: Annotated[str | None, typer.Option(help=f"Print declarations for one of: {formats.names()}.")] = None,
+    strict: Annotated[bool, typer.Option(help="Declare them in the provider's strict mode.")] = False,
+) -> None:
+    """List the fleet's tools."""
+    actor = Actor(tenant="-", id="-", roles=frozenset(role or ()))
+    shown = [tool for tool in load_fleet(app).tools.values() if not role or tool.visible_to(actor)]
+    if format:
+        print(json.dumps(formats.named(format).declare([tool.spec() for tool in shown], strict), indent=2))
+        return
+    listing = table("tool", "effect", "roles", "approval", "queue", "description")
+    listing.columns[0].no_wrap = True
+    for tool in shown:
+        options = tool.options
+        approval = "always" if options.destructive or options.approval is True else options.approval and "sometimes"
+        cells = (tool.name, options.effect, ", ".join(sorted(options.roles or ())), approval or "")
+        listing.add_row(*map(plain, cells), options.queue, plain(tool.description.partition("\n")[0]))
+    out.print(listing)

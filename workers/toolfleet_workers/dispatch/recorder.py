@@ -29,6 +29,7 @@ from toolfleet_workers.telemetry.observer import Observer, Place
 log = logging.getLogger("toolfleet")
 
 ROUND_WEIGHT = 1000
+_LARGE = 300
 #: The backstop for work that no message told of.
 LOOK_EVERY = 0.5
 #: How long calls wait for a tool that no live worker has.
@@ -193,7 +194,7 @@ class Recorder:
 
     def _round(self, operations: Sequence[Operation], claiming: bool) -> None:
         worker, claims = self._lease.id, []
-        with self._database.transaction() as tx:
+        with self._database.transaction(large=sum(operation.weight for operation in operations) > _LARGE) as tx:
             self._skew = tx.now - time.monotonic()
             round = Round(tx, self._fleet, self._settings, self._cache)
             timers = claiming and self._timer_at <= tx.now

@@ -59,22 +59,7 @@ class Database:
         self._watchdog = _Watchdog()
         self._writer = self._engine(prepare_threshold=2)
         self._reader = self._writer if self.is_sqlite else self._engine(prepare_threshold=None)
-        # Prepared statements keep their plans, and one made while the tables were empty would scan them.
-        self._begin = (
-            "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT " + POSTGRESQL_CLOCK + ", "
-            + ", ".join(
-                f"set_config('{name}', '{value}', true)"
-                for name, value in {
-                    "enable_seqscan": "off",
-                    "enable_bitmapscan": "off",
-                    "enable_hashjoin": "off",
-                    "enable_mergejoin": "off",
-                    "plan_cache_mode": "force_generic_plan",
-                    "jit": "off",
-                    "idle_in_transaction_session_timeout": int(stall * 1000),
-                }.items()
-            )
-        )  # fmt: skip
+        self._begin = {large: _begin(stall, large) for large in (False, True)}
 
     @property
     def location(self) -> str:
@@ -90,7 +75,8 @@ class Database:
             yield Tx(connection)
 
     @contextlib.contextmanager
-    def transaction(self) -> Iterator[Tx]:
+    def transaction(self, large: bool = False) -> Iterator[Tx]:
+        """large: it has enough rows to be worth planning its statements afresh."""
         with self._connection(self._writer, None) as connection:
             driver: Any = connection.connection.driver_connection
             try:
@@ -98,7 +84,7 @@ class Database:
                     driver.execute("BEGIN IMMEDIATE")
                     now = connection.execute(_NOW).scalar_one()
                 else:
-                    cursor = driver.execute(self._begin, prepare=False)
+                    cursor = driver.execute(self._begin[large], prepare=False)
                     cursor.nextset()
                     now = cursor.fetchone()[0]
                 yield Tx(connection, now)
@@ -194,6 +180,21 @@ class _Watchdog:
                 if not self._deadlines:
                     self._running = False
                     return
+
+
+def _begin(stall: float, large: bool) -> str:
+    """One round trip that begins, reads the clock, and sets what lasts only for this transaction.
+
+    Every statement here finds its rows through an index. A prepared one keeps its plan, and if that
+    was made while a table was empty, it would otherwise go on scanning the table as it grows.
+    """
+    settings = {
+        **dict.fromkeys(["enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"], "off"),
+        "plan_cache_mode": "force_custom_plan" if large else "force_generic_plan",
+        "idle_in_transaction_session_timeout": str(int(stall * 1000)),
+    }
+    local = ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
+    return f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {POSTGRESQL_CLOCK}, {local}"
 
 
 def _passes(error: BaseException) -> bool:

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import case, delete, select, tuple_
+from sqlalchemy import case, delete, select
 
 from toolfleet_workers.ledger.database import Tx
 from toolfleet_workers.ledger.schema import holds, pauses
-from toolfleet_workers.ledger.sql import Clock, each, given, insert_rows
+from toolfleet_workers.ledger.sql import Clock, among, insert_rows
 
 
 class Hold(NamedTuple):
@@ -18,12 +18,9 @@ class Hold(NamedTuple):
 
 _ADD = insert_rows(holds, ["name", "slot", "token", "worker"]).on_conflict_do_nothing()
 _TAKE = _ADD.returning(holds.c.name, holds.c.slot)
-_TAKEN = select(holds.c.name, holds.c.slot, holds.c.token).where(holds.c.name.in_(each(holds.c.name)))
-_OWNED = (holds.c.name, holds.c.slot, holds.c.token)
-_RELEASE = delete(holds).where(tuple_(*_OWNED).in_(select(*given(*_OWNED).values())))
-_PAUSED = select(pauses.c.name, pauses.c.until - Clock()).where(
-    pauses.c.name.in_(each(pauses.c.name)), pauses.c.until > Clock()
-)
+_TAKEN = select(holds.c.name, holds.c.slot, holds.c.token).where(among(holds.c.name))
+_RELEASE = delete(holds).where(among(holds.c.name, holds.c.slot, holds.c.token))
+_PAUSED = select(pauses.c.name, pauses.c.until - Clock()).where(among(pauses.c.name), pauses.c.until > Clock())
 _pause = insert_rows(pauses, ["name", "until"])
 _PAUSE = _pause.on_conflict_do_update(
     index_elements=[pauses.c.name],

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from sqlalchemy import bindparam, case, delete, select, tuple_, update
+from sqlalchemy import bindparam, case, delete, update
 
 from toolfleet_workers.ledger.database import Tx
 from toolfleet_workers.ledger.schema import calls, keys, strikes, turns
-from toolfleet_workers.ledger.sql import each, given, insert_rows
+from toolfleet_workers.ledger.sql import among, given, insert_rows
 from toolfleet_workers.ledger.turns import WITH_TURNS, pair
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 
@@ -14,15 +14,13 @@ STRIKE_SECONDS = 3600
 
 _TAKE = insert_rows(keys, ["key", "identity"]).on_conflict_do_nothing().returning(keys.c.key)
 _EXPIRED = keys.c.expires_at <= bindparam("now")
-_DROP_EXPIRED = delete(keys).where(keys.c.key.in_(each(keys.c.key)), _EXPIRED)
+_DROP_EXPIRED = delete(keys).where(among(keys.c.key), _EXPIRED)
 _OWNERS = (
     WITH_TURNS.join(keys, keys.c.identity == turns.c.identity)
-    .where(keys.c.key.in_(each(keys.c.key)), calls.c.key == keys.c.key, calls.c.duplicate_of.is_(None))
+    .where(among(keys.c.key), calls.c.key == keys.c.key, calls.c.duplicate_of.is_(None))
     .where(keys.c.expires_at.is_(None) | ~_EXPIRED)
 )
-_FREE = delete(keys).where(
-    tuple_(keys.c.key, keys.c.identity).in_(select(*given(keys.c.key, keys.c.identity).values()))
-)
+_FREE = delete(keys).where(among(keys.c.key, keys.c.identity))
 _new = given(keys.c.key, keys.c.identity, keys.c.expires_at)
 _KEEP = (
     update(keys)

@@ -1,4 +1,4 @@
-"""The two things that the databases spell differently: the clock, and many rows in one parameter.
+"""What the databases spell differently: the clock, and many rows in one parameter.
 
 Sending rows as one JSON array makes a statement's text the same for any number of them, so it is
 planned once, and a transaction costs the same round trips for a thousand calls as for one.
@@ -7,7 +7,7 @@ planned once, and a transaction costs the same round trips for a thousand calls 
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from sqlalchemy import Column, ColumnElement, Double, Select, Table, Text, bindparam, select, true
+from sqlalchemy import Boolean, Column, ColumnElement, Double, Table, Text, bindparam, select, true, tuple_
 from sqlalchemy.dialects.postgresql import Insert, insert
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
@@ -71,9 +71,35 @@ def given(*columns: Column[Any]) -> dict[str, ColumnElement[Any]]:
     return {column.name: _Field(rows.c.value, index, column) for index, column in enumerate(columns)}
 
 
-def each(column: Column[Any]) -> Select[Any]:
-    """For `IN`, with rows of one field."""
-    return select(given(column)[column.name])
+class _Among(ColumnElement[bool]):
+    _traverse_internals: ClassVar[Any] = [  # type: ignore[misc]
+        ("column", InternalTraversal.dp_clauseelement),
+        ("values", InternalTraversal.dp_clauseelement),
+    ]
+    _is_implicitly_boolean = True
+    type = Boolean()
+
+    def __init__(self, column: Column[Any], values: ColumnElement[Any]) -> None:
+        self.column, self.values = column, values
+
+    def self_group(self, against: Any = None) -> "_Among":
+        return self
+
+
+@compiles(_Among)
+def _among(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+    column, values = (compiler.process(part, **options) for part in (element.column, element.values))
+    return f"{column} IN {values}" if compiler.dialect.name == "sqlite" else f"{column} = ANY(ARRAY{values})"
+
+
+def among(first: Column[Any], *others: Column[Any]) -> ColumnElement[bool]:
+    """Whether these columns equal one of the given rows; an index must start with the first.
+
+    PostgreSQL would make a join of a plain `IN`, and scan a table that it believes to be nearly empty.
+    """
+    fields = given(first, *others)
+    found = _Among(first, select(fields[first.name]).scalar_subquery())
+    return found & tuple_(first, *others).in_(select(*fields.values())).is_(true()) if others else found
 
 
 def insert_rows(table: Table, names: Sequence[str]) -> Insert:

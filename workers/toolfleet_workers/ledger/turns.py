@@ -11,7 +11,7 @@ from toolfleet_contracts import Effect, NotFound, Outcome, State
 from toolfleet_contracts.identity import split_ref
 from toolfleet_workers.ledger.database import Tx
 from toolfleet_workers.ledger.schema import calls, events, outputs, turns
-from toolfleet_workers.ledger.sql import each, given, insert_rows
+from toolfleet_workers.ledger.sql import among, given, insert_rows
 from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
 from toolfleet_workers.tools.outputs import Whole
 
@@ -43,13 +43,11 @@ _INSERT_OUTPUTS = insert_rows(outputs, ["turn_id", "position", "body", "cut"]).o
 _UPDATE_TURNS = _update(turns, ["id"], _TURN_CHANGES)
 _UPDATE_CALLS = _update(calls, ["turn_id", "position"], ["turn_id", *_CALL_CHANGES])
 _ERASE_SECRETS = _update(calls, ["turn_id", "position"], ["turn_id", "position", "arguments", "masked"])
-_NAMED = turns.c.identity.in_(each(turns.c.identity)) & (turns.c.fleet.concat("") == bindparam("of_fleet"))
-_LOCK = select(turns.c.identity, turns.c.revision).where(_NAMED).order_by(turns.c.id).with_for_update()
+_NAMED = among(turns.c.identity) & (turns.c.fleet.concat("") == bindparam("of_fleet"))
+_LOCK = select(turns.c.identity, turns.c.revision).where(_NAMED).order_by(turns.c.identity).with_for_update()
 _LOAD_TURNS = select(*TURN_COLUMNS).where(_NAMED)
 _LOAD_CALLS = (
-    select(calls.c.turn_id, *CALL_COLUMNS)
-    .where(calls.c.turn_id.in_(each(calls.c.turn_id)))
-    .order_by(calls.c.turn_id, calls.c.position)
+    select(calls.c.turn_id, *CALL_COLUMNS).where(among(calls.c.turn_id)).order_by(calls.c.turn_id, calls.c.position)
 )
 _WAKING = (
     select(turns.c.identity, turns.c.revision)

@@ -16,7 +16,7 @@ class Call:
     name: str
     arguments: Mapping[str, Any] | str | None = None
     id: str | None = None
-    #: What the provider's format must repeat in the result, besides the id.
+    #: The call as its provider wrote it, for what a result must repeat besides the id.
     echo: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
 

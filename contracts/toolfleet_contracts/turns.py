@@ -1,11 +1,13 @@
 """A turn's results, ready for the model's next turn."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import copy
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 from toolfleet_contracts import formats
 from toolfleet_contracts.calls import Call
 from toolfleet_contracts.errors import InvalidRequest
+from toolfleet_contracts.identity import made_call_id
 from toolfleet_contracts.merge import Outcome
 from toolfleet_contracts.results import Result
 
@@ -31,8 +33,31 @@ class Turn:
             return []
         if not (format := format or self.format):
             raise InvalidRequest(f"These calls came from no provider; name a format: {formats.names()}.")
-        calls = self.calls or [Call(result.tool, id=result.call_id) for result in self.results]
+        calls = self.calls or [self._call_behind(position) for position in range(len(self.results))]
         return formats.named(format).messages(list(zip(calls, self.results, strict=True)))
+
+    def history(self, response: Any) -> list[dict[str, Any]]:
+        """The model's own message, and then `messages`: all that this turn adds to the history.
+
+        `response` is what was run, and is not changed. A stream's events are joined into one message,
+        and a call that came without an id gets the one that its result has.
+        """
+        proposal = formats.read(response)
+        if proposal.format is None and not proposal.calls:
+            return []
+        if proposal.format is None or len(proposal.calls) != len(self.results):
+            raise InvalidRequest("history() takes the provider's response that this turn ran.")
+        said, items = copy.deepcopy((proposal.said, [call.echo for call in proposal.calls]))
+        if key := formats.named(proposal.format).id_key:
+            for item, result in zip(items, self.results, strict=True):
+                cast("dict[str, Any]", item)[key] = result.call_id
+        return [*said, *replace(self, calls=proposal.calls).messages(proposal.format)]
+
+    def _call_behind(self, position: int) -> Call:
+        """For a turn that was attached to, whose response is not at hand."""
+        result = self.results[position]
+        made = result.call_id == made_call_id(self.conversation, self.turn, position)
+        return Call(result.tool, id=None if made else result.call_id)
 
 
 def follow_up(result: Result, format: str) -> dict[str, Any]:

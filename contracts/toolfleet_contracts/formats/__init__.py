@@ -1,19 +1,24 @@
-"""Provider formats: one module each, recognised by the shape of a response."""
+"""Provider formats: one module each, recognised by the shape of a response or of a stream's events."""
 
 import json
+from collections.abc import AsyncIterable, Collection, Iterable
 from typing import Any
 
-from pydantic import BaseModel
-
 from toolfleet_contracts.calls import Call
-from toolfleet_contracts.errors import InvalidRequest, UnrecognisedResponse
+from toolfleet_contracts.errors import FleetError, InvalidRequest, UnrecognisedResponse
 from toolfleet_contracts.formats.anthropic import Anthropic
-from toolfleet_contracts.formats.base import Format, Proposal
+from toolfleet_contracts.formats.base import Format, Malformed, Proposal
+from toolfleet_contracts.formats.bedrock import Bedrock
+from toolfleet_contracts.formats.gemini import Gemini
+from toolfleet_contracts.formats.objects import plain
 from toolfleet_contracts.formats.openai_chat import OpenAIChat
+from toolfleet_contracts.formats.openai_responses import OpenAIResponses
 
 __all__ = ["Format", "Proposal", "named", "names", "quoted", "read"]
 
-FORMATS: dict[str, Format] = {format.name: format for format in (OpenAIChat(), Anthropic())}
+_ALL: tuple[Format, ...] = (OpenAIChat(), OpenAIResponses(), Anthropic(), Gemini(), Bedrock())
+FORMATS = {format.name: format for format in _ALL}
+_ALIASES = {"openai": "openai-chat"}
 
 
 def names() -> str:
@@ -21,27 +26,84 @@ def names() -> str:
 
 
 def named(name: str) -> Format:
-    if name not in FORMATS:
+    if not (format := FORMATS.get(_ALIASES.get(name, name))):
         raise InvalidRequest(f"There is no format {name!r}. The formats are: {names()}.")
-    return FORMATS[name]
+    return format
 
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def read(response: Any) -> Proposal:
-    """The calls in an SDK's response object, its dict, or a list of `Call`."""
+def read(response: Any, *, choice: int | None = None, hand_back: Collection[str] = ()) -> Proposal:
+    """The calls in an SDK's response object, its dict, the list of a stream's events, or a list of `Call`.
+
+    A client takes the result in place of the response.
+
+    choice: the index of the choice or candidate to run, if the response has several.
+    hand_back: the names of tools that the application runs itself.
+    """
     if isinstance(response, Proposal):
         return response
     if isinstance(response, list | tuple) and all(isinstance(item, Call) for item in response):
         return Proposal(None, list(response))
-    if isinstance(response, BaseModel):
-        response = response.model_dump(mode="json", by_alias=True, exclude_none=True, warnings=False)
-    for format in FORMATS.values():
-        if format.recognises(response):
-            try:
-                return format.read(response)
-            except (LookupError, TypeError, AttributeError, ValueError) as error:
-                raise UnrecognisedResponse(f"This {format.name} response is malformed: {error!r}.") from None
-    raise UnrecognisedResponse(f"Expected a list of Call, or a whole response in one of: {names()}.")
+    proposal = _read(response, choice)
+    if hand_back:
+        own = {hand_back} if isinstance(hand_back, str) else hand_back
+        proposal.handed_back += [dict(call.echo) for call in proposal.calls if call.name in own]
+        proposal.calls = [call for call in proposal.calls if call.name not in own]
+    if proposal.cut_off:
+        proposal.handed_back = [item | {"status": "incomplete"} for item in proposal.handed_back]
+    return proposal
+
+
+def _read(response: Any, choice: int | None) -> Proposal:
+    streamed = isinstance(response, list | tuple)
+    value: Any = [plain(event) for event in response] if streamed else plain(response)
+    format = _of_stream(value) if streamed else _of_whole(value)
+    if format is None:
+        raise UnrecognisedResponse(
+            f"{_diagnosis(value)} Accepted: a whole response (the SDK's object or its dict) or the list of a "
+            f"stream's events, in one of {names()}; or a list of Call."
+        )
+    try:
+        return format.read_stream(value, choice) if streamed else format.read(value, choice)
+    except FleetError:
+        raise
+    except Malformed as error:
+        fault = str(error)
+    except KeyError as error:
+        fault = f"{error} is missing"
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
+        fault = "a field has the wrong type"  # the exception's own text may quote an argument
+    raise UnrecognisedResponse(f"This {format.name} {'stream' if streamed else 'response'} is malformed: {fault}.")
+
+
+def _of_whole(response: Any) -> Format | None:
+    if not isinstance(response, dict):
+        return None
+    return next((format for format in _ALL if format.recognises(response)), None)
+
+
+def _of_stream(events: list[Any]) -> Format | None:
+    if not all(isinstance(event, dict) for event in events):
+        return None
+    return next((format for event in events for format in _ALL if format.recognises_event(event)), None)
+
+
+def _diagnosis(value: Any) -> str:
+    first = value[0] if isinstance(value, list) else value
+    if isinstance(first, str | bytes):
+        return "This is text; parse its JSON first."
+    if isinstance(first, dict):
+        if first.get("error"):
+            return "This is a provider's error, not a model's response."
+        if first.keys() & {"role", "tool_calls", "message", "function", "call_id", "input"}:
+            return "This is only part of a response, and does not say whether the model finished."
+        if "stream" in first:
+            return 'This holds a stream; pass list(response["stream"]).'
+        if any(format.recognises_event(first) for format in _ALL):
+            return "This is one event of a stream; collect them all in a list."
+    elif isinstance(value, Iterable | AsyncIterable) and not isinstance(value, list):
+        return "This may be a stream that is still open; collect its events in a list."
+    return f"This {type(value).__name__} is not a model's response."

@@ -1,37 +1,130 @@
 """Anthropic Messages."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from toolfleet_contracts.calls import Call, ToolSpec
-from toolfleet_contracts.formats.base import Json, Proposal
+from toolfleet_contracts.formats import strict as strict_mode
+from toolfleet_contracts.formats.base import (
+    NO_FINISH,
+    OPEN_CALL,
+    STREAM_ERROR,
+    Json,
+    Malformed,
+    Proposal,
+    as_value,
+    call_of,
+    for_history,
+    only_one,
+    unclean,
+)
 from toolfleet_contracts.results import Result
+
+_WITH_CALLS = frozenset({"tool_use"})
+_WITHOUT_CALLS = _WITH_CALLS | {"end_turn", "stop_sequence"}
+_EVENTS = ("message_start", "message_delta", "message_stop", "ping")
 
 
 class Anthropic:
     name = "anthropic"
+    id_key: str | None = "id"
 
-    def recognises(self, response: Any) -> bool:
-        return isinstance(response, dict) and response.get("type") == "message" and "content" in response
+    def recognises(self, response: Json) -> bool:
+        return "content" in response and (response.get("type") == "message" or "stop_reason" in response)
 
-    def read(self, response: Any) -> Proposal:
-        calls = [
-            Call(block["name"], block.get("input"), block.get("id"))
-            for block in response["content"]
-            if block["type"] == "tool_use"
-        ]
-        reason = response.get("stop_reason")
-        return Proposal(self.name, calls, None if reason == "tool_use" else str(reason))
+    def recognises_event(self, event: Json) -> bool:
+        return event.get("type") in _EVENTS or str(event.get("type")).startswith("content_block_")
+
+    def read(self, response: Json, choice: int | None) -> Proposal:
+        return self._proposal(response["content"] or [], response.get("stop_reason"), {})
+
+    def read_stream(self, events: Sequence[Json], choice: int | None) -> Proposal:
+        kinds = [event.get("type") for event in events]
+        only_one(kinds.count("message_start"))
+        blocks: list[Json] = []
+        open_at: dict[int, int] = {}  # by the event's index, the place in `blocks`
+        pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
+        reason = cut_off = None
+        for kind, event in zip(kinds, events, strict=True):
+            if kind == "message_start":
+                blocks += map(dict, event["message"].get("content") or ())
+                reason = event["message"].get("stop_reason")
+            elif kind == "content_block_start":
+                if event["index"] in open_at and blocks[open_at[event["index"]]]["type"] == "tool_use":
+                    cut_off = OPEN_CALL
+                open_at[event["index"]] = len(blocks)
+                blocks.append(dict(event["content_block"]))
+            elif kind == "content_block_delta":
+                if (place := open_at.get(event["index"])) is None:
+                    raise Malformed("a delta belongs to no open block")
+                for name, piece in event["delta"].items():
+                    if name == "citation":
+                        blocks[place]["citations"] = [*(blocks[place].get("citations") or ()), piece]
+                    elif name != "type" and piece and (name == "partial_json" or isinstance(piece, str)):
+                        pieces[place, name].append(piece)
+            elif kind == "content_block_stop":
+                open_at.pop(event["index"], None)
+                if event.get("incomplete"):
+                    cut_off = "a block is incomplete"
+            elif kind == "message_delta":
+                reason = event["delta"].get("stop_reason") or reason
+            elif kind == "error":
+                cut_off = STREAM_ERROR
+        texts = {}
+        for (place, name), parts in pieces.items():
+            if name == "partial_json":
+                texts[place] = "".join(parts)
+                blocks[place]["input"] = for_history(texts[place])
+            else:
+                blocks[place][name] = (blocks[place].get(name) or "") + "".join(parts)
+        if "message_start" not in kinds:
+            cut_off = cut_off or "its beginning is missing"
+        if "message_stop" not in kinds:
+            cut_off = cut_off or NO_FINISH
+        if any(blocks[place]["type"] == "tool_use" for place in open_at.values()):
+            cut_off = cut_off or OPEN_CALL
+        proposal = self._proposal(blocks, reason, texts)
+        proposal.cut_off = (proposal.cut_off if reason else None) or cut_off or proposal.cut_off
+        return proposal
+
+    def _proposal(self, blocks: list[Json], reason: object, texts: Mapping[int, str]) -> Proposal:
+        proposal = Proposal(self.name, [], said=[{"role": "assistant", "content": blocks}] if blocks else [])
+        for place, block in enumerate(blocks):
+            if block["type"] == "fallback" and (proposal.calls or proposal.handed_back):
+                proposal.cut_off = "another model took over after a call"
+            elif block["type"] == "tool_use" and block.get("toolset_name"):  # the fleet declares no toolsets
+                proposal.handed_back.append(block)
+            elif block["type"] == "tool_use":
+                arguments = texts.get(place, as_value(block.get("input")))
+                proposal.calls.append(call_of(block.get("name"), arguments, block.get("id"), block))
+        clean = _WITH_CALLS if proposal.calls or proposal.handed_back else _WITHOUT_CALLS
+        proposal.cut_off = unclean([reason], clean) or proposal.cut_off
+        return proposal
 
     def declare(self, tools: Sequence[ToolSpec], strict: bool) -> list[Json]:
-        return [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in tools]
+        schemas = strict_mode.for_anthropic([tool.parameters for tool in tools]) if strict else [None] * len(tools)
+        return [
+            {"name": tool.name, "description": tool.description, "input_schema": schema or tool.parameters}
+            | ({"strict": True} if schema else {})
+            for tool, schema in zip(tools, schemas, strict=True)
+        ]
 
     def messages(self, answered: Sequence[tuple[Call, Result]]) -> list[Json]:
         blocks = [
-            {"type": "tool_result", "tool_use_id": r.call_id, "content": r.text(), "is_error": r.is_error}
+            {"type": "tool_result", "tool_use_id": r.call_id, "content": _content(r), "is_error": r.is_error}
             for _, r in answered
         ]
         return [{"role": "user", "content": blocks}]
 
     def notice(self, text: str) -> Json:
         return {"role": "user", "content": text}
+
+
+def _content(result: Result) -> str | list[Json]:
+    if result.is_error or not result.images:  # an error may hold only text
+        return result.text()
+    images = [
+        {"type": "image", "source": {"type": "base64", "media_type": image.media_type, "data": image.base64}}
+        for image in result.images
+    ]
+    return [{"type": "text", "text": result.text()}, *images]

@@ -1,13 +1,21 @@
-"""What a provider format has to do."""
+"""What a provider format has to do, and what the formats share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import jiter
+
+from toolfleet_contracts.arguments import to_text
 from toolfleet_contracts.calls import Call, ToolSpec
-from toolfleet_contracts.results import Result
+from toolfleet_contracts.errors import InvalidRequest
+from toolfleet_contracts.results import Image, Result
 
 Json = dict[str, Any]
+
+NO_FINISH = "it has no finish reason"
+STREAM_ERROR = "the provider sent an error"
+OPEN_CALL = "a call was never closed"
 
 
 @dataclass(slots=True)
@@ -20,14 +28,22 @@ class Proposal:
     cut_off: str | None = None
     #: Items that need the client's answer and are not tool calls for the fleet.
     handed_back: list[Json] = field(default_factory=list)
+    #: The model's own part of the history. Each call's `echo` is an object within it.
+    said: list[Json] = field(default_factory=list, repr=False)
 
 
 class Format(Protocol):
     name: str
+    #: The key of a call's id, if the provider pairs by nothing else.
+    id_key: str | None
 
-    def recognises(self, response: Any) -> bool: ...
+    def recognises(self, response: Json) -> bool: ...
 
-    def read(self, response: Any) -> Proposal: ...
+    def recognises_event(self, event: Json) -> bool: ...
+
+    def read(self, response: Json, choice: int | None) -> Proposal: ...
+
+    def read_stream(self, events: Sequence[Json], choice: int | None) -> Proposal: ...
 
     def declare(self, tools: Sequence[ToolSpec], strict: bool) -> list[Json]: ...
 
@@ -36,3 +52,63 @@ class Format(Protocol):
 
     def notice(self, text: str) -> Json:
         """A message from the application to the model."""
+
+
+class Malformed(Exception):
+    """A response breaks its format's rules. The message quotes nothing from it."""
+
+
+def call_of(name: Any, arguments: Any, call_id: Any, item: Json) -> Call:
+    """A call without a name is still a call: it is refused, and gets its result."""
+    if isinstance(call_id, int):
+        call_id = str(call_id)
+    if not isinstance(name, str | None) or not isinstance(call_id, str | None):
+        raise Malformed("a call's name and id must be strings")
+    return Call(name or "", arguments, call_id or None, item)
+
+
+def as_value(arguments: Any) -> Any:
+    """For formats whose arguments are a JSON value: a string there is a string, not JSON to be parsed."""
+    return to_text([arguments])[1:-1] if arguments and isinstance(arguments, str) else arguments
+
+
+def for_history(text: str) -> Json:
+    """Streamed arguments as the object that a history must hold. The fleet judges the text, never this."""
+    try:
+        value = jiter.from_json(to_text(text).encode(), allow_inf_nan=False)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def unclean(reasons: Iterable[object], clean: frozenset[str]) -> str | None:
+    """The first finish reason that is not known to be clean."""
+    for reason in reasons:
+        if not reason:
+            return NO_FINISH
+        if str(reason).lower() not in clean:
+            return str(reason)
+    return None
+
+
+def chosen(alternatives: Mapping[int, Proposal], choice: int | None, format: str) -> Proposal:
+    """Alternatives are rival answers to one prompt, so which one acts is never guessed."""
+    if choice is not None:
+        if choice not in alternatives:
+            raise InvalidRequest(f"The response has no choice {choice}; it has {sorted(alternatives)}.")
+        return alternatives[choice]
+    if len(alternatives) > 1 and any(each.calls or each.handed_back for each in alternatives.values()):
+        raise InvalidRequest(
+            f"The response has {len(alternatives)} choices, and only one may run. "
+            "Pass formats.read(response, choice=0), with the one that goes into the history."
+        )
+    return next(iter(alternatives.values()), Proposal(format, [], NO_FINISH))
+
+
+def only_one(starts: int) -> None:
+    if starts > 1:
+        raise Malformed("the events are from more than one response")
+
+
+def data_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{image.base64}"

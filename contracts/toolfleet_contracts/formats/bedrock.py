@@ -1,0 +1,130 @@
+"""Amazon Bedrock Converse, as boto3 gives and takes it."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from toolfleet_contracts.calls import Call, ToolSpec
+from toolfleet_contracts.formats import strict as strict_mode
+from toolfleet_contracts.formats.base import (
+    OPEN_CALL,
+    STREAM_ERROR,
+    Json,
+    Malformed,
+    Proposal,
+    as_value,
+    call_of,
+    for_history,
+    only_one,
+    unclean,
+)
+from toolfleet_contracts.results import Result
+
+_WITH_CALLS = frozenset({"tool_use"})
+_WITHOUT_CALLS = _WITH_CALLS | {"end_turn", "stop_sequence"}
+_EVENTS = frozenset({"messageStart", "contentBlockStart", "contentBlockDelta", "contentBlockStop", "messageStop"})
+
+
+class Bedrock:
+    name = "bedrock"
+    id_key: str | None = "toolUseId"
+
+    def recognises(self, response: Json) -> bool:
+        return isinstance(output := response.get("output"), dict) and ("message" in output or "stopReason" in response)
+
+    def recognises_event(self, event: Json) -> bool:
+        return not _EVENTS.isdisjoint(event)
+
+    def read(self, response: Json, choice: int | None) -> Proposal:
+        message = response["output"].get("message") or {}
+        return self._proposal(message.get("content") or [], response.get("stopReason"), {})
+
+    def read_stream(self, events: Sequence[Json], choice: int | None) -> Proposal:
+        only_one(starts := sum("messageStart" in event for event in events))
+        blocks: list[Json] = []
+        open_at: dict[int, int] = {}  # by the event's index, the place in `blocks`
+        pieces: defaultdict[int, list[str]] = defaultdict(list)
+        reason = None
+        cut_off = None if starts else "its beginning is missing"
+        for kind, body in (entry for event in events for entry in event.items()):
+            if kind == "contentBlockStart":
+                index = body["contentBlockIndex"]
+                if index in open_at and "toolUse" in blocks[open_at[index]]:
+                    cut_off = OPEN_CALL
+                open_at[index] = len(blocks)
+                blocks.append({name: dict(start) for name, start in body["start"].items()})
+            elif kind == "contentBlockDelta":
+                if body["contentBlockIndex"] not in open_at:  # only tools' blocks have a start
+                    open_at[body["contentBlockIndex"]] = len(blocks)
+                    blocks.append({})
+                place = open_at[body["contentBlockIndex"]]
+                if "toolUse" not in body["delta"]:
+                    _add(blocks[place], body["delta"])
+                elif "toolUse" in blocks[place]:
+                    pieces[place].append(body["delta"]["toolUse"].get("input") or "")
+                else:
+                    raise Malformed("arguments belong to no open call")
+            elif kind == "contentBlockStop":
+                open_at.pop(body["contentBlockIndex"], None)
+            elif kind == "messageStop":
+                reason = body.get("stopReason")
+            elif kind.endswith("Exception"):
+                cut_off = STREAM_ERROR
+        texts = {place: text for place, parts in pieces.items() if (text := "".join(parts))}
+        for place, block in enumerate(blocks):
+            if "toolUse" in block and (place in texts or "input" not in block["toolUse"]):
+                block["toolUse"]["input"] = for_history(texts.get(place, ""))
+        if any("toolUse" in blocks[place] for place in open_at.values()):
+            cut_off = cut_off or OPEN_CALL
+        proposal = self._proposal(blocks, reason, texts)
+        proposal.cut_off = (proposal.cut_off if reason else None) or cut_off or proposal.cut_off
+        return proposal
+
+    def _proposal(self, blocks: list[Json], reason: object, texts: Mapping[int, str]) -> Proposal:
+        # Bedrock sends blank text blocks, and refuses them in a request.
+        kept = [block for block in blocks if block and block.get("text", "-").strip()]
+        proposal = Proposal(self.name, [], said=[{"role": "assistant", "content": kept}] if kept else [])
+        for place, block in enumerate(blocks):
+            if (use := block.get("toolUse")) is None or use.get("type") == "server_tool_use":
+                continue
+            if use.get("type") in (None, "tool_use"):
+                arguments = texts.get(place, as_value(use.get("input")))
+                proposal.calls.append(call_of(use.get("name"), arguments, use.get("toolUseId"), use))
+            else:
+                proposal.handed_back.append(use)
+        proposal.cut_off = unclean([reason], _WITH_CALLS if proposal.calls else _WITHOUT_CALLS)
+        return proposal
+
+    def declare(self, tools: Sequence[ToolSpec], strict: bool) -> list[Json]:
+        schemas = strict_mode.for_anthropic([tool.parameters for tool in tools]) if strict else [None] * len(tools)
+        declared = []
+        for tool, schema in zip(tools, schemas, strict=True):
+            spec = {"name": tool.name, "description": tool.description}
+            flag = {"strict": True} if schema else {}
+            declared.append({"toolSpec": {**spec, "inputSchema": {"json": schema or tool.parameters}, **flag}})
+        return declared
+
+    def messages(self, answered: Sequence[tuple[Call, Result]]) -> list[Json]:
+        blocks = []
+        for _, result in answered:
+            images = [
+                {"image": {"format": image.media_type.removeprefix("image/"), "source": {"bytes": image.data}}}
+                for image in result.images
+            ]
+            body: Json = {"toolUseId": result.call_id, "content": [{"text": result.text()}, *images]}
+            blocks.append({"toolResult": body | {"status": "error"} if result.is_error else body})
+        return [{"role": "user", "content": blocks}]
+
+    def notice(self, text: str) -> Json:
+        return {"role": "user", "content": [{"text": text}]}
+
+
+def _add(block: Json, delta: Json) -> None:
+    if "text" in delta:
+        block["text"] = block.get("text", "") + delta["text"]
+    if "toolResult" in delta:
+        block["toolResult"]["content"] = [*block["toolResult"].get("content", ()), *delta["toolResult"]]
+    for name, piece in delta.get("reasoningContent", {}).items():
+        owner = block.setdefault("reasoningContent", {})
+        if name != "redactedContent":
+            owner = owner.setdefault("reasoningText", {"text": ""})
+        owner[name] = owner[name] + piece if name in owner else piece

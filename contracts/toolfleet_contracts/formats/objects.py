@@ -1,0 +1,29 @@
+"""SDK objects as the JSON that they were made from.
+
+`model_dump` will not do: in JSON mode it turns NaN into null, which would make a broken argument
+look like an absent one. Here a dict, which is how every SDK holds arguments, is passed on untouched.
+"""
+
+import base64
+from enum import Enum
+from typing import Any
+
+from pydantic import BaseModel
+
+#: What the SDKs' helpers add: their own lenient readings, which were never on the wire.
+_ADDED = frozenset({"parsed", "parsed_arguments", "parsed_output", "snapshot", "sdk_http_response"})
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        fields = type(value).model_fields
+        return {
+            (name in fields and fields[name].alias) or name: plain(item)
+            for name, item in value
+            if item is not None and name not in _ADDED
+        }
+    if isinstance(value, list):
+        return [item if isinstance(item, list) else plain(item) for item in value]
+    if isinstance(value, Enum):
+        return value.value
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else value

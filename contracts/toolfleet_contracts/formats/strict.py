@@ -1,0 +1,138 @@
+"""Schemas for the providers' strict modes, each of which takes only a part of JSON Schema.
+
+A rule that a mode lacks moves into the description, and the fleet still enforces it: arguments are
+always checked against the original. A schema whose shape a mode cannot express gives None, and its
+tool is declared without strict mode rather than with arguments that the model could never send.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from toolfleet_contracts.formats.base import Json
+
+_INEXPRESSIBLE = frozenset({"allOf", "prefixItems", "patternProperties", "$dynamicRef", "$anchor"})
+_DROPPED = frozenset({"$schema", "$id", "$comment", "title", "discriminator", "writeOnly", "readOnly"})
+_SHAPE = frozenset({"type", "enum", "const", "description", "$ref"})
+_BOUNDS = frozenset(
+    {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minItems", "maxItems"}
+)
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+#: Look-arounds, word boundaries and back references.
+_BEYOND_GRAMMARS = re.compile(r"\(\?[=!<]|\\[bB1-9]")
+_DEFINITION = re.compile(r"#(/(\$defs|definitions)/[^/]+)?")
+
+
+class _Inexpressible(Exception):
+    pass
+
+
+def for_openai(schema: Json) -> Json | None:
+    """Every field is required there, so an optional one takes null, which the fleet reads as absent."""
+    reducer = _Reducer(openai=True)
+    reduced = reducer.root(schema)
+    return reduced if reducer.properties <= 5000 and reducer.options <= 1000 and reducer.depth <= 10 else None
+
+
+def for_anthropic(schemas: Sequence[Json]) -> list[Json | None]:
+    """The limits are on a whole request, so the first tools that fit are strict."""
+    tools = optional = unions = 0
+    reduced: list[Json | None] = []
+    for schema in schemas:
+        reducer = _Reducer(openai=False)
+        made = None if _is_recursive(schema) else reducer.root(schema)
+        if made and tools < 20 and optional + reducer.optional <= 24 and unions + reducer.unions <= 16:
+            tools, optional, unions = tools + 1, optional + reducer.optional, unions + reducer.unions
+            reduced.append(made)
+        else:
+            reduced.append(None)
+    return reduced
+
+
+class _Reducer:
+    def __init__(self, openai: bool) -> None:
+        self._openai = openai
+        self.properties = self.options = self.optional = self.unions = self.depth = 0
+
+    def root(self, schema: Json) -> Json | None:
+        try:
+            return None if schema.keys() & {"anyOf", "oneOf", "$ref"} else self._reduce(schema, 1)
+        except _Inexpressible:
+            return None
+
+    def _reduce(self, node: Any, depth: int) -> Json:
+        if not isinstance(node, dict) or node.keys() & _INEXPRESSIBLE:
+            raise _Inexpressible
+        if not node.keys() & {"type", "enum", "const", "anyOf", "oneOf", "$ref"}:
+            raise _Inexpressible  # any value at all
+        rest = {name: value for name, value in node.items() if name not in _DROPPED}
+        made = {name: rest.pop(name) for name in list(rest) if self._keeps(name, rest[name])}
+        types = made["type"] if isinstance(made.get("type"), list) else [made.get("type")]
+        self.options += len(made.get("enum", ()))
+        for name in ("$defs", "definitions"):
+            if name in rest:
+                made[name] = {key: self._reduce(each, depth) for key, each in rest.pop(name).items()}
+        if branches := rest.pop("anyOf", None) or rest.pop("oneOf", None):
+            made["anyOf"] = [self._reduce(branch, depth) for branch in branches]
+        self.unions += bool(branches) or len(types) > 1
+        if "object" in types:
+            made |= self._object(rest, depth)
+        if "array" in types:
+            made["items"] = self._reduce(rest.pop("items", None), depth + 1)
+        if rest:
+            rules = ", ".join(f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in rest.items())
+            made["description"] = f"{made.get('description', '')} ({rules})".lstrip()
+        if "$ref" in made:
+            if not _DEFINITION.fullmatch(made["$ref"]) or made.keys() - {"$ref", "description"}:
+                raise _Inexpressible
+            if self._openai and len(made) > 1:  # nothing may stand beside a reference
+                made["anyOf"] = [{"$ref": made.pop("$ref")}]
+        return made
+
+    def _object(self, rest: Json, depth: int) -> Json:
+        others, fields = rest.pop("additionalProperties", None), rest.pop("properties", None)
+        required = rest.pop("required", [])
+        free_form = others is None and (fields is None or (not fields and depth > 1))
+        if free_form or others not in (None, False) or not set(required) <= set(fields or ()):
+            raise _Inexpressible
+        properties = {name: self._reduce(each, depth + 1) for name, each in (fields or {}).items()}
+        optional = [name for name in properties if name not in required]
+        self.properties += len(properties)
+        self.optional += len(optional)
+        self.depth = max(self.depth, depth)
+        if self._openai:
+            properties |= {name: _nullable(properties[name]) for name in optional}
+            required = list(properties)
+        return {"properties": properties, "required": required, "additionalProperties": False}
+
+    def _keeps(self, name: str, value: Any) -> bool:
+        if name == "format":
+            return value in _FORMATS
+        if name == "pattern":
+            return self._openai and not _BEYOND_GRAMMARS.search(value)
+        return name in _SHAPE or (self._openai and name in _BOUNDS) or (name == "minItems" and value in (0, 1))
+
+
+def _nullable(node: Json) -> Json:
+    described = {"description": node.pop("description")} if "description" in node else {}
+    branches = node["anyOf"] if node.keys() == {"anyOf"} else [node]
+    return {"anyOf": branches if {"type": "null"} in branches else [*branches, {"type": "null"}], **described}
+
+
+def _is_recursive(schema: Json) -> bool:
+    uses = {
+        f"#/{section}/{name}": _references(each)
+        for section in ("$defs", "definitions")
+        for name, each in schema.get(section, {}).items()
+    }
+    while leaves := [name for name, used in uses.items() if used.isdisjoint(uses)]:
+        for name in leaves:
+            del uses[name]
+    return bool(uses) or "#" in _references(schema)
+
+
+def _references(node: object) -> set[str]:
+    if isinstance(node, dict):
+        return ({node["$ref"]} if isinstance(node.get("$ref"), str) else set()) | _references(list(node.values()))
+    return {name for child in node for name in _references(child)} if isinstance(node, list) else set()

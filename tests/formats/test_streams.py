@@ -1,0 +1,157 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.formats.sdk_types import FORMATS
+from tests.formats.wire import chunk, delta, parts, stream
+from tests.support.turns import codes, where
+from toolfleet_contracts import UnrecognisedResponse, formats
+
+PAY = [("a", "pay", '{"to":"bob","amount":1200}')]
+payments = st.lists(
+    st.fixed_dictionaries({"to": st.text(max_size=4), "amount": st.integers(0, 9999)}), min_size=1, max_size=3
+)
+
+
+def calls(events):
+    proposal = formats.read(events)
+    assert proposal.cut_off is None
+    return [(call.id, call.name, call.arguments) for call in proposal.calls]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_stream_cut_at_any_event_before_its_finish_runs_nothing(client, paid, format):
+    @settings(max_examples=8)
+    @given(payments, st.integers(4, 12))
+    def check(payments, size):
+        paid.clear()
+        events = stream(format, [(f"c{n}", "pay", json.dumps(each)) for n, each in enumerate(payments)], size)
+        for length in range(len(events)):
+            assert set(codes(client.run(events[:length], **where()))) <= {"INCOMPLETE_CALL"}
+        assert paid == []
+        client.run(events, **where())
+        assert paid == [(each["to"], each["amount"]) for each in payments]
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("format", "error"),
+    [
+        ("openai-chat", {"error": {"message": "overloaded"}}),
+        ("openai-responses", {"type": "error", "message": "overloaded"}),
+        ("anthropic", {"type": "error", "error": {"type": "overloaded_error"}}),
+        ("gemini", {"error": {"code": 503}}),
+        ("bedrock", {"modelStreamErrorException": {"message": "overloaded"}}),
+    ],
+)
+def test_an_error_in_a_stream_runs_nothing_even_if_a_finish_follows(client, paid, format, error):
+    *events, last = stream(format, PAY)
+    assert codes(client.run([*events, error, last], **where())) == ["INCOMPLETE_CALL"]
+    assert paid == []
+
+
+@pytest.mark.parametrize("format", ["openai-chat", "openai-responses", "anthropic", "bedrock"])
+def test_half_a_json_is_not_completed_though_the_stream_ends_cleanly(client, paid, format):
+    events = stream(format, [("a", "pay", '{"to":"bob","amount":12')])
+    assert codes(client.run(events, **where())) == ["INVALID_JSON"]
+    assert paid == []
+
+
+@pytest.mark.parametrize(("format", "stop"), [("anthropic", -3), ("bedrock", -2), ("gemini", -2)])
+def test_a_call_that_was_never_closed_is_cut_off(format, stop):
+    events = stream(format, PAY)
+    del events[stop]
+    assert formats.read(events).cut_off == "a call was never closed"
+
+
+@pytest.mark.parametrize("format", ["openai-responses", "anthropic", "bedrock"])
+def test_the_events_of_two_responses_are_refused(format):
+    with pytest.raises(UnrecognisedResponse, match="more than one response"):
+        formats.read(stream(format, PAY) * 2)
+
+
+@pytest.mark.parametrize(
+    ("deltas", "expected"),
+    [
+        pytest.param(
+            [delta(0, "a", "f", '{"x"'), delta(1, "b", "g", "{"), delta(0, arguments=":1}"), delta(1, arguments="}")],
+            [("a", "f", '{"x":1}'), ("b", "g", "{}")],
+            id="interleaved",
+        ),
+        pytest.param(
+            [delta(0, "a", "f", "{"), delta(0, arguments="}"), delta(0, "b", "f", "{"), delta(0, arguments="}")],
+            [("a", "f", "{}"), ("b", "f", "{}")],
+            id="one index for all",
+        ),
+        pytest.param(
+            [
+                delta(None, "a", "f", "{"),
+                delta(None, "b", "g", "{"),
+                delta(arguments="}"),
+                delta(id="a", arguments="}"),
+            ],
+            [("a", "f", "{}"), ("b", "g", "{}")],
+            id="no index",
+        ),
+        pytest.param(
+            [delta(0, "", "f", '{"x":1}'), delta(0, "", "f", '{"x":2}')],
+            [(None, "f", '{"x":1}'), (None, "f", '{"x":2}')],
+            id="one index and no ids",
+        ),
+        pytest.param([delta(0, "a", "f", "{}"), delta(1, "a", "f", "{}")], [("a", "f", "{}")] * 2, id="one id for all"),
+        pytest.param(
+            [delta(0, "a", "f", "{"), delta(0, "b", None, "}")], [("a", "f", "{}")], id="a new id in every delta"
+        ),
+        pytest.param([delta(0, "a", "get_"), delta(0, None, "it", "{}")], [("a", "get_it", "{}")], id="name in pieces"),
+        pytest.param([delta(0, "a", "f", {"x": 1})], [("a", "f", '{"x":1}')], id="arguments as an object"),
+    ],
+)
+def test_chat_deltas_find_their_calls(deltas, expected):
+    assert calls([*map(chunk, deltas), chunk(finish="tool_calls")]) == expected
+
+
+def test_a_chat_call_that_is_streamed_twice_does_not_run_twice(client, paid):
+    twice = [chunk(delta(0, *PAY[0]))] * 2
+    assert codes(client.run([*twice, chunk(finish="tool_calls")], **where())) == ["INVALID_JSON"]
+    assert paid == []
+
+
+def test_a_finish_does_not_cover_what_follows_it_nor_mend_an_earlier_cut():
+    assert formats.read([*stream("openai-chat", PAY), chunk(delta(1, "b", "pay", ""))]).cut_off
+    assert formats.read([*stream("gemini", PAY), parts({"name": "pay"})]).cut_off
+    assert formats.read([chunk(delta(0, *PAY[0]), finish="length"), chunk(finish="stop")]).cut_off == "length"
+
+
+def test_responses_arguments_that_came_only_as_deltas_are_kept():
+    events = stream("openai-responses", PAY)
+    events[-2]["item"]["arguments"] = ""
+    assert calls(events) == PAY
+    events[-1]["response"]["output"] = []
+    assert calls(events) == PAY
+    del events[-2]
+    assert formats.read(events).cut_off
+
+
+def partial(*pieces):
+    return [parts({"name": "f", "willContinue": True}), parts({"partialArgs": list(pieces)}, finish="STOP")]
+
+
+def test_gemini_builds_arguments_from_paths():
+    events = partial(
+        {"jsonPath": "$.a[0].b", "stringValue": "x", "willContinue": True},
+        {"jsonPath": "$.a[0].b", "stringValue": "y"},
+        {"jsonPath": "$.a[1]", "boolValue": False},
+        {"jsonPath": "$['it\\'s a.b']", "numberValue": 0},
+        {"jsonPath": '$["n"]', "nullValue": "NULL_VALUE"},
+    )
+    assert calls(events) == [(None, "f", {"a": [{"b": "xy"}, False], "it's a.b": 0, "n": None})]
+    assert formats.read(partial({"jsonPath": "$.a", "stringValue": "x", "willContinue": True})).cut_off
+
+
+@pytest.mark.parametrize("paths", [["$.a[999999]"], ["$.a", "$.a"], ["$.a", "$.a.b"], ["$..a"], ["$[0]"], ["a"]])
+def test_gemini_paths_that_do_not_fit_are_refused(paths):
+    with pytest.raises(UnrecognisedResponse):
+        formats.read(partial(*({"jsonPath": path, "numberValue": 1} for path in paths)))

@@ -30,7 +30,8 @@ async def run(attempt: Attempt) -> Endings:
 
     def endings(otherwise: Ending) -> Endings:
         # An idempotent batch in doubt is sent again whole, so none of its members may leave it.
-        if tool.options.effect is Effect.IDEMPOTENT and otherwise.how in (How.RAISED, How.TIMED_OUT):
+        again = otherwise.how in (How.RAISED, How.TIMED_OUT) or (otherwise.how is How.RETRY and members[0].in_doubt)
+        if again and tool.options.effect is Effect.IDEMPOTENT:
             return attempt.all(otherwise)
         return [
             (m, _answer(attempt, m, item, request_id(ctx)) or otherwise) for m, item in zip(members, items, strict=True)

@@ -1,0 +1,192 @@
+"""The same turn again, and the same action again."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+
+import pytest
+
+from tests.support.servers import wait_until
+from tests.support.turns import BOSS, COLLEAGUE, STRANGER, USER, call, codes, one, run, statuses, submit
+from toolfleet_contracts import Call, TurnConflict
+from toolfleet_workers import ToolError
+
+
+class Shop:
+    def __init__(self):
+        self.paid = []
+        self.open = threading.Event()
+        self.open.set()
+        self.error = None
+
+    def pay(self, order_id: str, amount: Decimal = Decimal(1)):
+        """Pay."""
+        self.paid.append(order_id)
+        self.open.wait(60)
+        if self.error:
+            raise self.error
+        return len(self.paid)
+
+
+@pytest.fixture
+def shop(fleet):
+    shop = Shop()
+    fleet.tool(name="keyless")(shop.pay)
+    fleet.tool(name="keyed", key="{order_id}")(shop.pay)
+    yield shop
+    shop.open.set()
+
+
+def test_the_same_turn_again_gives_the_same_results_under_the_ids_just_sent(start, shop):
+    client = start()
+    first = run(client, Call("keyless", '{"order_id": "a", "amount": 1}', id="old"), turn=7)
+    again = run(client, Call("keyless", {"amount": 1, "order_id": "a"}, id="new"), turn="7")
+    assert [(t.replayed, t.results[0].call_id, t.results[0].output) for t in (first, again)] == [
+        (False, "old", 1),
+        (True, "new", 1),
+    ]
+    assert shop.paid == ["a"]
+
+
+def test_ids_are_labels_that_may_be_missing_or_reused(start, shop):
+    client = start()
+    calls = [Call("keyless", {"order_id": str(n)}, id=id) for n, id in enumerate(["x", "x", "", None])]
+    first, second = run(client, *calls), run(client, *calls)
+    assert [result.output for result in first.results + second.results] == list(range(1, 9))
+    ids = [result.call_id for result in first.results]
+    assert ids[:2] == ["x", "x"]
+    assert ids[2] != ids[3]
+    assert all(len(made) == 9 and made.isalnum() for made in ids[2:])
+
+
+def test_a_turn_sent_many_times_at_once_runs_once(start, shop):
+    client = start()
+    with ThreadPoolExecutor(24) as threads:
+        turns = list(threads.map(lambda _: run(client, call("keyless", order_id="a"), turn=1), range(24)))
+    assert ({turn.results[0].output for turn in turns}, shop.paid) == ({1}, ["a"])
+
+
+@pytest.mark.parametrize(
+    ("other", "options"),
+    [
+        ([call("keyless", order_id="b")], {}),
+        ([call("keyed", order_id="a")], {}),
+        ([call("keyless", order_id="a")] * 2, {}),
+        ([call("keyless", order_id="a")], {"merge": "fail_fast"}),
+    ],
+)
+def test_another_turn_under_the_same_name_is_a_conflict(start, shop, other, options):
+    client = start()
+    first = run(client, call("keyless", order_id="a"), turn=1)
+    with pytest.raises(TurnConflict) as conflict:
+        run(client, *other, turn=1, **options)
+    assert conflict.value.results == first.results
+    assert [(stored.name, stored.arguments) for stored in conflict.value.calls] == [("keyless", '{"order_id":"a"}')]
+    assert shop.paid == ["a"]
+
+
+def test_a_conflict_tells_another_actor_nothing_and_another_tenant_has_none(start, shop):
+    client = start()
+    run(client, call("keyed", order_id="a"), turn=1)
+    with pytest.raises(TurnConflict) as conflict:
+        run(client, call("keyed", order_id="a"), turn=1, actor=COLLEAGUE)
+    assert conflict.value.calls == conflict.value.results == []
+    assert one(client, call("keyed", order_id="a"), turn=1, actor=STRANGER).output == 2
+
+
+def test_a_repeated_action_gets_the_first_result_however_it_is_spelled(start, shop):
+    client = start()
+    results = [
+        one(client, call("keyed", order_id="a", amount=amount), conversation=str(amount))
+        for amount in (10, 10.0, "10.00")
+    ]
+    assert [(result.output, result.duplicate) for result in results] == [(1, False), (1, True), (1, True)]
+    assert "was not run again" in results[1].text()
+    assert one(client, call("keyed", order_id="a", amount=11)).code == "IDEMPOTENCY_CONFLICT"
+    assert shop.paid == ["a"]
+
+
+def test_another_actors_duplicate_gets_no_output(start, shop):
+    client = start()
+    one(client, call("keyed", order_id="a"))
+    result = one(client, call("keyed", order_id="a"), actor=COLLEAGUE)
+    assert (result.status, result.duplicate, result.output, shop.paid) == ("succeeded", True, None, ["a"])
+
+
+def test_identical_calls_in_one_turn_each_run_unless_they_have_a_key(start, shop):
+    turn = run(
+        start(),
+        *[call("keyless", order_id="a")] * 2,
+        *[call("keyed", order_id="b")] * 2,
+        call("keyed", order_id="b", amount=2),
+    )
+    assert [result.duplicate for result in turn.results] == [False, False, False, True, False]
+    assert (codes(turn)[-1], shop.paid) == ("IDEMPOTENCY_CONFLICT", ["a", "a", "b"])
+
+
+@pytest.mark.parametrize("tool", ["keyed", "keyless"])
+def test_a_repeat_joins_a_call_that_still_runs(start, shop, tool):
+    client = start()
+    shop.open.clear()
+    handles = [submit(client, call(tool, order_id="a")) for _ in range(3)]
+    shop.open.set()
+    assert [(r.output, r.duplicate) for h in handles for r in h.result(30).results] == [
+        (1, False),
+        (1, True),
+        (1, True),
+    ]
+    one(client, call(tool, order_id="a"))
+    assert len(shop.paid) == (1 if tool == "keyed" else 2)
+
+
+@pytest.mark.parametrize("tool", ["keyed", "keyless"])
+def test_a_repeat_of_an_unknown_call_is_unknown_and_does_not_run(start, shop, tool):
+    client, shop.error = start(), ConnectionResetError()
+    results = [one(client, call(tool, order_id="a")) for _ in range(2)]
+    assert [(result.status, result.duplicate) for result in results] == [("unknown", False), ("unknown", True)]
+    assert shop.paid == ["a"]
+
+
+def test_a_key_is_free_once_its_call_has_certainly_changed_nothing(start, shop):
+    client, shop.error = start(), ToolError("DECLINED", "No.")
+    assert one(client, call("keyed", order_id="a")).status == "failed"
+    shop.error = None
+    assert one(client, call("keyed", order_id="a", amount=5)).output == 2
+
+
+def test_a_key_is_free_after_its_time(start, fleet, shop):
+    fleet.tool(name="brief", key="{order_id}", key_ttl=0.2)(shop.pay)
+    client = start()
+    one(client, call("brief", order_id="a"))
+    wait_until(lambda: not one(client, call("brief", order_id="a")).duplicate)
+    assert shop.paid == ["a", "a"]
+
+
+@pytest.mark.parametrize("how", ["cancelled", "impatient"])
+def test_a_duplicate_that_stops_waiting_is_unknown_and_then_follows_its_original(start, shop, how):
+    client = start(duplicate_wait_seconds=0.2 if how == "impatient" else 120)
+    shop.open.clear()
+    first, second = submit(client, call("keyed", order_id="a")), submit(client, call("keyed", order_id="a"))
+    if how == "cancelled":
+        second.cancel()
+    assert statuses(second.result(30)) == ["unknown"]
+    shop.open.set()
+    assert statuses(first.result(30)) == statuses(second.result(30, until="known")) == ["succeeded"]
+    assert shop.paid == ["a"]
+
+
+def test_a_repeat_of_a_call_that_awaits_approval_asks_nobody_twice(start, fleet, shop):
+    fleet.tool(name="guarded", approval=True)(shop.pay)
+    client = start()
+    first, second = submit(client, call("guarded", order_id="a")), submit(client, call("guarded", order_id="a"))
+    assert statuses(second.result(30)) == ["pending_approval"]
+    assert [waiting.ref for waiting in client.approvals(BOSS)] == first.refs
+    client.approve(first.refs[0], approver=BOSS)
+    assert statuses(second.result(30, until="decided")) == ["succeeded"]
+    assert client.call(second.refs[0], actor=USER).duplicate_of == first.refs[0]
+    assert shop.paid == ["a"]
+
+
+def test_the_fields_of_a_key_do_not_run_together(start, fleet):
+    fleet.add_tool(name="pair", description="Pair.", schema={}, handler=lambda ctx, args: None, key="{a}{b}")
+    assert codes(run(start(), call("pair", a="1", b="23"), call("pair", a="12", b="3"))) == [None, None]

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import ssl
 from typing import Any, Self
 
 from kombu import Connection, Queue
@@ -11,7 +12,13 @@ from toolfleet_contracts.text import slug
 from toolfleet_producers.broker.transports import REPLY_QUEUE_SECONDS
 
 SOCKET_TIMEOUT = 5.0
-_TRANSPORTS = "toolfleet_producers.broker.transports"
+_TRANSPORTS = {
+    "redis": "RedisTransport",
+    "rediss": "RedisTransport",
+    "amqp": "AmqpTransport",
+    "amqps": "AmqpsTransport",
+    "memory": "MemoryTransport",
+}
 
 
 class Broker:
@@ -19,7 +26,7 @@ class Broker:
         self.prefix = f"toolfleet.{slug(fleet, 'fleet')}"
         self.url = url or ""
         self.scheme = self.url.partition("://")[0]
-        if self.scheme not in ("redis", "rediss", "amqp", "amqps", "memory"):
+        if self.scheme not in _TRANSPORTS:
             raise ConfigurationError(
                 "This needs Redis or RabbitMQ: set TOOLFLEET_BROKER_URL, or broker_url=, to a redis://, "
                 "rediss://, amqp:// or amqps:// URL. To run with no servers, use fleet.embedded()."
@@ -47,10 +54,8 @@ class Broker:
         return f"{self.scheme}://{re.split('[?#]', self.url.partition('://')[2].rpartition('@')[2])[0]}"
 
     @property
-    def transport(self) -> str | None:
-        if self.is_redis:
-            return f"{_TRANSPORTS}:RedisTransport"
-        return f"{_TRANSPORTS}:MemoryTransport" if self.scheme == "memory" else None
+    def transport(self) -> str:
+        return f"toolfleet_producers.broker.transports:{_TRANSPORTS[self.scheme]}"
 
     @property
     def transport_options(self) -> dict[str, Any]:
@@ -62,6 +67,7 @@ class Broker:
             "socket_timeout": SOCKET_TIMEOUT,
             "socket_connect_timeout": SOCKET_TIMEOUT,
             "socket_keepalive": True,
+            "health_check_interval": 3,  # how soon a blocking read that has gone silent is noticed
             "priority_steps": [0],
             # Kombu's default keys are shared by every Celery app on the server, and the shortest
             # visibility timeout among them would apply to all.
@@ -71,10 +77,17 @@ class Broker:
             "unacked_mutex_key": f"{self.prefix}.unacked_mutex",
         }
 
+    @property
+    def tls(self) -> dict[str, Any] | None:
+        """Left to itself, Kombu accepts any certificate."""
+        if self.scheme == "rediss":
+            return {"ssl_cert_reqs": ssl.CERT_REQUIRED, "ssl_check_hostname": True}
+        return {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": None} if self.scheme == "amqps" else None
+
     def connect(self) -> Connection:
-        connection = Connection(self.url, transport_options=self.transport_options, connect_timeout=SOCKET_TIMEOUT)
+        connection = Connection(self.url, ssl=self.tls, transport_options=self.transport_options, connect_timeout=SOCKET_TIMEOUT)
         # Given to the constructor, a transport would hide what the scheme says about TLS.
-        connection.transport_cls = self.transport or connection.transport_cls
+        connection.transport_cls = self.transport
         return connection
 
     def intake(self) -> Queue:

@@ -1,10 +1,10 @@
-"""Kombu's Redis and memory transports, each with the changes that a fleet needs."""
+"""Kombu's transports, each with the changes that a fleet needs."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
-from kombu.transport import memory, redis
+from kombu.transport import memory, pyamqp, redis
 from kombu.utils.json import dumps
 
 REPLY_QUEUE_SECONDS = 300
@@ -12,6 +12,30 @@ REPLY_QUEUE_SECONDS = 300
 
 class _Unreadable(Exception):
     """Carries what was in a queue and is not a Kombu message."""
+
+
+def _never_inflate(headers: object) -> None:
+    """We compress nothing, and Kombu would inflate a body of any size before we saw it."""
+    if isinstance(headers, dict):
+        headers.pop("compression", None)
+
+
+class AmqpChannel(pyamqp.Channel):  # type: ignore[misc]
+    def message_to_python(self, raw_message: Any) -> Any:
+        _never_inflate(raw_message.properties.get("application_headers"))
+        return super().message_to_python(raw_message)
+
+
+class AmqpConnection(pyamqp.Connection):  # type: ignore[misc]
+    Channel = AmqpChannel
+
+
+class AmqpTransport(pyamqp.Transport):  # type: ignore[misc]
+    Connection = AmqpConnection
+
+
+class AmqpsTransport(pyamqp.SSLTransport):  # type: ignore[misc]
+    Connection = AmqpConnection
 
 
 class RedisChannel(redis.Channel):  # type: ignore[misc]
@@ -23,6 +47,12 @@ class RedisChannel(redis.Channel):  # type: ignore[misc]
         with self.conn_or_acquire() as client:
             pipeline = client.pipeline(transaction=False)
             pipeline.lpush(queue, dumps(message)).expire(queue, REPLY_QUEUE_SECONDS).execute()
+
+    def close(self) -> None:
+        # With messages unacknowledged and the server gone, stock Kombu raises an AttributeError here,
+        # which ends the worker. Those messages come back when their visibility timeout runs out.
+        with contextlib.suppress(Exception):
+            super().close()
 
     def _brpop_read(self, **options: Any) -> Any:
         with self._surviving_junk():
@@ -50,6 +80,7 @@ class RedisTransport(redis.Transport):  # type: ignore[misc]
         match message:
             case {"properties": {"delivery_tag": str(), "delivery_info": {"exchange": _, "routing_key": _}}}:
                 if message["properties"].get("body_encoding") in (None, "base64"):
+                    _never_inflate(message.get("headers"))
                     super()._deliver(message, queue)
                     return
         raise _Unreadable(dumps(message))

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-import orjson
 from pydantic import ValidationError
 
 from toolfleet_contracts import FleetError, InvalidRequest
@@ -168,7 +167,9 @@ class Desk:
         if header.hops < MAX_HOPS:
             self._runtime.loop.submit(later())
         elif reason:
-            self.set_aside(reason, orjson.dumps(payloads), then)
+            countdown = _Countdown(len(payloads), then)
+            for payload in payloads:
+                self.set_aside(reason, payload, countdown.tick)
         else:
             then()
 

@@ -1,0 +1,134 @@
+"""A chaos run: the workload goes in slices, and each slice meets one fault while its calls are in flight."""
+
+import contextlib
+import itertools
+import random
+import signal
+import subprocess
+import sys
+import time
+
+from tests.chaos import producer
+from tests.chaos.proxy import Proxy
+from tests.chaos.upstream import Bank
+from tests.chaos.verdict import judge
+from tests.chaos.workload import plan
+from tests.support.processes import ROOT, Deployment, environment
+from tests.support.servers import wait_until
+
+APP = "tests.chaos.app:fleet"
+LEASE = 2
+WORKERS = 2
+
+
+class Run:
+    """Its servers are its own, since it restarts them. `broker` is `redis` itself or a RabbitMQ."""
+
+    def __init__(self, folder, postgresql, redis, broker, seed, **variables):
+        self.folder, self.seed, self.variables = folder, seed, variables
+        self.postgresql, self.redis, self.broker = postgresql, redis, broker
+        self.chance = random.Random(seed)
+        self.faults = {
+            "worker killed": self.kill_worker,
+            "worker paused past its lease": self.pause_worker,
+            "worker terminated": self.terminate_worker,
+            "Redis flushed and restarted": redis.restart,
+            "PostgreSQL crashed and restarted": postgresql.restart,
+            "commit succeeded but reported an error": self.lose_commit_replies,
+            "every message delivered twice": (folder / "twice").touch,
+            "ledger connections went silent": lambda: self.ledger_proxy.go_silent(),
+            "broker connections went silent": lambda: self.broker_proxy.go_silent(),
+            "producer killed and restarted": self.restart_producer,
+        }
+        if broker is not redis:
+            self.faults["RabbitMQ killed and restarted"] = broker.restart
+
+    def schedule(self, count):
+        """Every kind of fault in turn, shuffled."""
+        rounds = (self.chance.sample(sorted(self.faults), len(self.faults)) for _ in itertools.count())
+        return list(itertools.islice(itertools.chain.from_iterable(rounds), count))
+
+    def run(self, calls, schedule, verdict, log=lambda line: None):
+        self.calls, turns = calls, plan(self.seed, calls)
+        with contextlib.ExitStack() as stack:
+            self._start(stack)
+            for number, fault in enumerate(schedule, 1):
+                seconds = self._survive(fault, allowed=len(turns) * number // len(schedule))
+                verdict.faults[fault] += 1
+                verdict.recovery[fault] = max(verdict.recovery[fault], seconds)
+                log(f"{number:3}/{len(schedule)} {fault}: the turns in flight had results after {seconds:.1f} s")
+            client = self.deployment.client(broker_url=self.broker.url)
+            time.sleep(2 * LEASE)  # for late results, and for any duplicate effect that is still on its way
+            judge(verdict, self.bank, turns, producer.stored(self.folder), client)
+        return verdict
+
+    def _start(self, stack):
+        self.bank = stack.enter_context(Bank())
+        self.ledger_proxy = stack.enter_context(Proxy(self.postgresql.port))
+        self.broker_proxy = stack.enter_context(Proxy(self.broker.port))
+        urls = self.broker_proxy.url(self.broker.url), self.ledger_proxy.url(self.postgresql.new_database())
+        settings = {
+            "TOOLFLEET_LEASE_SECONDS": LEASE,
+            "TOOLFLEET_REDIS_URL": self.redis.url,
+            "TOOLFLEET_CONCURRENCY": 30,
+        }
+        variables = settings | {"TOOLFLEET_BACKOFF_SECONDS": 0.1, "UPSTREAM": self.bank.port} | self.variables
+        self.deployment = stack.enter_context(Deployment(self.folder, APP, *urls, **variables))
+        assert self.deployment.cli("migrate").returncode == 0
+        self.workers = self.deployment.start(WORKERS)
+        if self.broker is not self.redis:
+            time.sleep(3)  # RabbitMQ 3.10 never recovers a quorum queue if it is killed just after declaring it
+        (self.folder / producer.ALLOWANCE).write_text("0")
+        self._start_producer()
+        stack.callback(self._stop_producer)
+
+    def _survive(self, fault, allowed):
+        def finished():
+            assert all(worker.alive for worker in self.workers), "a worker died by itself"
+            assert not self.producer.poll(), "the producer died by itself"
+            return len(producer.stored(self.folder)) >= allowed or time.sleep(0.1)
+
+        requests = self.bank.requests + self.chance.randint(5, 25)
+        (self.folder / producer.ALLOWANCE).write_text(str(allowed))
+        wait_until(lambda: self.bank.requests >= requests, 60, "calls to be in flight")
+        struck = time.monotonic()
+        self.faults[fault]()
+        wait_until(finished, 150, f"work to resume after: {fault}")
+        seconds = time.monotonic() - struck
+        (self.folder / "twice").unlink(missing_ok=True)
+        for worker in self.workers:
+            worker.wait_ready()
+        return seconds
+
+    def _replace_a_worker(self):
+        leaving = self.workers.pop(self.chance.randrange(WORKERS))
+        self.workers.append(self.deployment.worker(wait=False))
+        return leaving
+
+    def kill_worker(self):
+        self._replace_a_worker().kill()
+
+    def terminate_worker(self):
+        assert self._replace_a_worker().terminate(60) == 0
+
+    def pause_worker(self):
+        paused = self.chance.choice(self.workers)
+        paused.signal(signal.SIGSTOP)
+        time.sleep(2 * LEASE)
+        paused.signal(signal.SIGCONT)
+
+    def lose_commit_replies(self):
+        self.ledger_proxy.lose_commit_replies(5)
+        assert self.ledger_proxy.commit_lost.wait(30)
+
+    def restart_producer(self):
+        self._stop_producer()
+        self._start_producer()
+
+    def _start_producer(self):
+        command = [sys.executable, "-m", producer.__name__, str(self.seed), str(self.calls)]
+        self.producer = subprocess.Popen(command, cwd=ROOT, env=environment(**self.deployment.variables))
+
+    def _stop_producer(self):
+        self.producer.kill()
+        self.producer.wait()

@@ -1,0 +1,53 @@
+"""The orchestrator of a chaos run. After a restart it sends again every turn whose results it has not stored."""
+
+import asyncio
+import json
+import os
+import sys
+
+from tests.chaos import sabotage
+from tests.chaos.workload import plan
+from toolfleet_contracts import Actor, NotAllowed
+from toolfleet_producers import AsyncClient
+
+RESULTS = "results.jsonl"
+#: Holds how many turns may be sent so far.
+ALLOWANCE = "allowance"
+AT_ONCE = 30
+
+
+def stored(folder):
+    """The first results that the orchestrator got for each turn."""
+    lines = (folder / RESULTS).read_text().splitlines() if (folder / RESULTS).exists() else []
+    return {
+        record["number"]: record["results"] for line in lines if line.endswith("]}") for record in [json.loads(line)]
+    }
+
+
+async def send(client, planned, file):
+    handle = await client.submit(planned.calls, **planned.options)
+    for result in (await handle.result()).results:
+        if result.status == "pending_approval" and result.tool == "approved":
+            try:
+                await client.approve(result.ref, approver=Actor(tenant=planned.actor.tenant, id="boss"))
+            except NotAllowed:  # its turn has stopped since
+                continue
+    results = [result.to_dict() for result in (await handle.result(until="decided")).results]
+    os.write(file, f"\n{json.dumps({'number': planned.number, 'results': results})}\n".encode())
+
+
+async def main(seed, calls):
+    sabotage.repeat_messages()
+    folder, room = sabotage.FOLDER, asyncio.Semaphore(AT_ONCE)
+    done, file = stored(folder), os.open(folder / RESULTS, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    async with AsyncClient(os.environ["FLEET"], patience_seconds=600) as client, asyncio.TaskGroup() as tasks:
+        for planned in plan(seed, calls):
+            if planned.number not in done:
+                while planned.number >= int((folder / ALLOWANCE).read_text() or 0):
+                    await asyncio.sleep(0.02)
+                await room.acquire()
+                tasks.create_task(send(client, planned, file)).add_done_callback(lambda _: room.release())
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*map(int, sys.argv[1:])))

@@ -1,0 +1,58 @@
+"""A TCP proxy on loopback, between the fleet and one of the test's own servers."""
+
+import asyncio
+import contextlib
+import threading
+
+from tests.support.upstream import Upstream
+
+
+class Proxy(Upstream):
+    def __init__(self, target_port):
+        self._target_port = target_port
+        self._generation = 0
+        self._commits_to_lose = 0
+        self.commit_lost = threading.Event()
+
+    def go_silent(self):
+        """The connections that are open stay open and carry nothing more. New ones work."""
+        self._generation += 1
+
+    def lose_commit_replies(self, count):
+        """PostgreSQL commits, and the client's connection breaks before it hears so."""
+        self.commit_lost.clear()
+        self._commits_to_lose = count
+
+    def url(self, url):
+        return url.replace(f":{self._target_port}/", f":{self.port}/")
+
+    async def _serve(self, reader, writer):
+        born, doomed = self._generation, False
+
+        async def carry(source, sink, outbound):
+            nonlocal doomed
+            while data := await source.read(65536):
+                if doomed and not outbound:
+                    self.commit_lost.set()
+                    return
+                if outbound and self._commits_to_lose and data.endswith(b"COMMIT\x00") and born == self._generation:
+                    self._commits_to_lose -= 1
+                    doomed = True
+                if born == self._generation:
+                    sink.write(data)
+                    await sink.drain()
+            if born != self._generation and not outbound:
+                await asyncio.Future()  # not even the server's goodbye gets through
+
+        with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._target_port)
+            both = [
+                asyncio.create_task(carry(*ends)) for ends in ((reader, far_writer, True), (far_reader, writer, False))
+            ]
+            try:
+                await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in both:
+                    task.cancel()
+                far_writer.close()
+                await asyncio.gather(*both, return_exceptions=True)

@@ -1,0 +1,41 @@
+import contextlib
+
+import pytest
+
+from tests.chaos.harness import Run
+from tests.chaos.verdict import Verdict
+from tests.conftest import running
+from tests.support.servers import PostgreSQL, RabbitMQ, Redis
+
+pytestmark = pytest.mark.timeout(400)
+
+
+@pytest.fixture
+def chaos(tmp_path):
+    with contextlib.ExitStack() as stack:
+        postgresql, redis = stack.enter_context(running(PostgreSQL())), stack.enter_context(running(Redis()))
+
+        def chaos(on_rabbitmq=False, **variables):
+            broker = stack.enter_context(running(RabbitMQ())) if on_rabbitmq else redis
+            return Run(tmp_path, postgresql, redis, broker, seed=7, **variables)
+
+        yield chaos
+
+
+def test_the_promises_hold_through_every_fault_on_redis(chaos):
+    run = chaos()
+    verdict = run.run(1500, run.schedule(len(run.faults)), Verdict())
+    assert verdict.violations == {}
+    assert verdict.statuses["succeeded"] > verdict.statuses.total() / 2
+
+
+def test_the_promises_hold_through_the_brokers_faults_on_rabbitmq(chaos):
+    faults = ["RabbitMQ killed and restarted", "worker killed", "every message delivered twice"]
+    verdict = chaos(on_rabbitmq=True).run(450, faults, Verdict())
+    assert verdict.violations == {}
+    assert verdict.statuses["succeeded"] > verdict.statuses.total() / 2
+
+
+def test_the_harness_fails_a_fleet_that_runs_lost_writes_again(chaos):
+    verdict = chaos(WITHOUT_GUARD=1).run(600, ["worker killed"] * 4, Verdict())
+    assert "duplicate effects" in verdict.violations

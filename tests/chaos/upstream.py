@@ -1,0 +1,43 @@
+"""The upstream of the chaos runs. It protects nobody: a write that arrives twice is applied twice."""
+
+import asyncio
+from collections import Counter, defaultdict
+
+from tests.support.upstream import Upstream
+
+
+class Bank(Upstream):
+    """An operation's name ends with how it behaves: `declined`, `busy` (at first), `silent` (at first) or `ok`."""
+
+    def __init__(self):
+        self.effects = Counter()
+        self.reversals = Counter()
+        self.requests = 0
+        #: For each idempotency key, the different lists of operations that came under it.
+        self.under_key = defaultdict(set)
+        self._seen = Counter()
+        self._answers = {}
+
+    async def handle(self, request):
+        self.requests += 1
+        names, verb = request["names"], request["verb"]
+        if verb == "find":
+            return {name: self.effects[name] > 0 for name in names}
+        await asyncio.sleep(0.02)
+        self._seen.update(names)
+        first = [name for name in names if self._seen[name] == 1]
+        if verb == "reverse":
+            self.reversals.update(names)
+            return dict.fromkeys(names, "ok")
+        if any(name.endswith("busy") for name in first):
+            return dict.fromkeys(names, "busy")
+        key = request.get("key")
+        if key:
+            self.under_key[key].add(tuple(sorted(names)))
+        if not key or key not in self._answers:
+            self._answers[key] = {name: "declined" if name.endswith("declined") else "ok" for name in names}
+            if verb == "write":
+                self.effects.update(name for name, answer in self._answers[key].items() if answer == "ok")
+        answers = self._answers[key]
+        await asyncio.sleep(30 if any(name.endswith("silent") for name in first) else 0.05)
+        return answers

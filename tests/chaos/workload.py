@@ -1,0 +1,53 @@
+"""The turns of a chaos run, from a seed."""
+
+import random
+from dataclasses import dataclass
+
+from toolfleet_contracts import Actor, Call
+
+BULK_SIZE = 30
+_TOOLS = ["read", "idempotent", "write", "threaded", "ordered", "contended", "limited", "keyed", "approved", "verified",
+          "batched", "batched_idempotent"]  # fmt: skip
+
+
+@dataclass
+class Planned:
+    number: int
+    actor: Actor
+    calls: list[Call]
+    merge: str
+
+    @property
+    def size(self):
+        return sum(1 + call.arguments.get("size", 0) for call in self.calls)
+
+    @property
+    def options(self):
+        return {"actor": self.actor, "conversation": f"c{self.number}", "turn": 1, "merge": self.merge}
+
+
+def plan(seed, calls):
+    """Turns with at least this many calls in all, bulk items included."""
+    chance, turns, keyed, total = random.Random(seed), [], [], 0
+    while total < calls:
+        number = len(turns)
+        actor = Actor(tenant=f"tenant-{number % 3}", id="user")
+        merge = chance.choices(["collect", "fail_fast", "all_or_nothing", "quorum(2)"], [14, 2, 3, 1])[0]
+        pool = {"all_or_nothing": ["undoable", "undoable", "read"], "quorum(2)": ["read"]}.get(merge, _TOOLS)
+        made = []
+        for position in range(chance.randint(1, 6)):
+            tool = chance.choice(pool)
+            behaviour = chance.choices(["ok", "declined", "busy", "silent"], [89, 5, 5, 1])[0]
+            arguments = {"name": f"{chance.randrange(20):02}.{number}.{position}-{behaviour}"}
+            if tool == "keyed":
+                earlier = [name for tenant, name in keyed[-20:] if tenant == actor.tenant]
+                if earlier and chance.random() < 0.5:
+                    arguments["name"] = chance.choice(earlier)  # the model repeats itself
+                keyed.append((actor.tenant, arguments["name"]))
+            elif merge == "collect" and chance.random() < 0.008:
+                tool, arguments = "bulk", arguments | {"size": BULK_SIZE}
+            # Ids repeat from turn to turn, as some providers' do.
+            made.append(Call(tool, arguments, id=f"call_{position}"))
+        turns.append(Planned(number, actor, made, merge))
+        total += turns[-1].size
+    return turns

@@ -1,0 +1,69 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import running
+from tests.support.processes import environment
+from tests.support.servers import Redis, free_port, program
+from tests.support.turns import USER, call, one
+from toolfleet_contracts import ConfigurationError, FleetUnavailable
+from toolfleet_producers import Client
+
+APP = "tests.apps.counter:fleet"
+
+
+@pytest.mark.parametrize("url", [None, "memory://", "sqs://queue", "localhost:6379"])
+def test_a_client_says_that_it_needs_a_broker(url):
+    with pytest.raises(ConfigurationError, match=r"Redis or RabbitMQ.*fleet\.embedded"):
+        Client("shop", broker_url=url)
+
+
+@pytest.mark.parametrize("scheme", ["redis", "amqp"])
+def test_a_broker_that_is_away_is_named_without_its_password(scheme, caplog):
+    url = f"{scheme}://user:hunter2@127.0.0.1:{free_port()}/0"
+    with Client("shop", broker_url=url, patience_seconds=0.5) as client, pytest.raises(FleetUnavailable) as caught:
+        client.tools(USER)
+    assert f"Cannot reach the broker at {scheme}://127.0.0.1" in str(caught.value)
+    assert "hunter2" not in str(caught.value) + caplog.text
+
+
+def test_a_client_survives_a_fork_and_imports_no_sql(deploy):
+    fleet = deploy(APP)
+    fleet.worker()
+    script = """
+import os, sys
+from tests.support.turns import call, one
+from toolfleet_producers import Client
+client = Client(os.environ["FLEET"])
+assert one(client, call("read", name="parent")).ok
+if (child := os.fork()) == 0:
+    os._exit(one(client, call("read", name="child"), conversation="child").output["name"] != "child")
+assert os.waitpid(child, 0)[1] == 0 and one(client, call("read", name="after")).ok
+assert "sqlalchemy" not in sys.modules and "toolfleet_workers" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", script], env=environment(**fleet.variables), capture_output=True)
+    assert done.returncode == 0, done.stderr
+
+
+class RedisOverTls(Redis):
+    def prepare(self):
+        self.tls_port, self.certificate = free_port(), self.folder / "cert.pem"
+        options = "-x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
+        options += " -addext subjectAltName=IP:127.0.0.1"
+        assert self.spawn(program("openssl", "openssl"), "req", *options.split()).wait() == 0
+
+    def spawn(self, *command):
+        tls = f"--tls-port {self.tls_port} --tls-cert-file cert.pem --tls-key-file key.pem --tls-auth-clients no"
+        return super().spawn(*command, *(tls.split() if "redis" in os.path.basename(command[0]) else ()))
+
+
+def test_a_brokers_certificate_is_checked(deploy):
+    with running(RedisOverTls()) as server:
+        url = f"rediss://127.0.0.1:{server.tls_port}/0"
+        fleet = deploy(APP, f"{url}?ssl_ca_certs={server.certificate}")
+        fleet.worker()
+        assert one(fleet.client(), call("read", name="a")).ok
+        with pytest.raises(FleetUnavailable, match="Cannot reach"):
+            fleet.client(broker_url=url, patience_seconds=1).tools(USER)

@@ -1,6 +1,6 @@
 """Reading the ledger for people: searches, the approval inbox, and a call's history."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -36,6 +36,10 @@ class Filter:
     state: State | None = None
     code: str | None = None
     since: datetime | None = None
+    #: Only these tenants, whatever `tenant` says.
+    within: Sequence[str] | None = None
+    #: Only bulk calls whose lists are frozen.
+    bulk: bool = False
 
 
 class Entry(NamedTuple):
@@ -82,6 +86,11 @@ def history(tx: Tx, turn: TurnRecord) -> list[Entry]:
     ]
 
 
+def revision(tx: Tx, turn: TurnRecord) -> int:
+    """The turn's newest revision: a cheap way to see whether it has changed since it was loaded."""
+    return int(tx.run(select(turns.c.revision).where(turns.c.id == turn.id)).scalar_one())
+
+
 def set_aside(tx: Tx, fleet: str, reason: str, body: str) -> None:
     kept = storable(body, _KEPT_OF_A_BAD_MESSAGE)
     tx.run(insert(bad_messages).values(fleet=fleet, at=Clock(), reason=reason, body=kept))
@@ -105,6 +114,10 @@ def _conditions(wanted: Filter) -> Iterator[Any]:
     yield from (column == storable(value) for column, value in equal.items() if value is not None)
     if wanted.state in (State.PENDING_APPROVAL, State.UNKNOWN):
         yield FOR_PEOPLE
+    if wanted.within is not None:
+        yield turns.c.tenant.in_(wanted.within)
+    if wanted.bulk:
+        yield calls.c.frozen.is_not(None)
     if wanted.since:
         yield turns.c.created_at >= wanted.since.timestamp()
 

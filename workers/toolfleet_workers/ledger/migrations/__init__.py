@@ -6,11 +6,12 @@ from typing import Any
 from sqlalchemy import column, func, inspect, select, table
 
 from toolfleet_contracts import ConfigurationError
+from toolfleet_workers.ledger import tokens  # noqa: F401  (its tables are part of `schema.metadata`)
 from toolfleet_workers.ledger.database import Database, Tx
 
 VERSION_TABLE = "toolfleet_schema"
 #: Every revision in `versions/`, oldest first. A test keeps this true; it saves workers importing Alembic.
-REVISIONS = ("0001",)
+REVISIONS = ("0001", "0002")
 
 _MIGRATION_LOCK = 0x746F6F6C
 

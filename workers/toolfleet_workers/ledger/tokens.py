@@ -1,0 +1,146 @@
+"""Who may use the HTTP server: tokens, and the console sessions that are opened with them.
+
+Only digests are stored. A secret is 256 random bits, so a fast hash is as good as a slow one.
+"""
+
+import hashlib
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from enum import StrEnum
+
+from sqlalchemy import Column, Double, Table, Text, delete, func, insert, or_, select, update
+
+from toolfleet_contracts import NotAllowed, NotFound
+from toolfleet_contracts.text import storable
+from toolfleet_workers.ledger.database import Tx
+from toolfleet_workers.ledger.schema import Json, Name, metadata
+from toolfleet_workers.ledger.sql import Clock
+
+tokens = Table(
+    "toolfleet_tokens",
+    metadata,
+    Column("id", Name, primary_key=True),
+    Column("digest", Name, nullable=False, unique=True),
+    Column("fleet", Name, nullable=False),
+    Column("holder", Text, nullable=False),
+    Column("purpose", Text, nullable=False),
+    Column("tenants", Json),
+    Column("roles", Json, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("expires_at", Double),
+    Column("revoked_at", Double),
+)
+
+#: A session has no rights of its own: each request reads them from its token.
+sessions = Table(
+    "toolfleet_sessions",
+    metadata,
+    Column("digest", Name, primary_key=True),
+    Column("token_id", Name, nullable=False),
+    Column("expires_at", Double, nullable=False, index=True),
+)
+
+
+class Purpose(StrEnum):
+    SUBMIT = "submit"
+    APPROVE = "approve"
+    VIEW = "view"
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    #: Not a secret: it names the token in lists and logs.
+    id: str
+    #: A service's name, or a person's id as their own turns would carry it.
+    holder: str
+    purpose: str
+    #: None for every tenant.
+    tenants: list[str] | None
+    roles: list[str]
+    created_at: float
+    expires_at: float | None
+    revoked_at: float | None
+
+    def covers(self, tenant: str) -> bool:
+        return self.tenants is None or tenant in self.tenants
+
+
+_ALL = select(*(tokens.c[field.name] for field in fields(Token)))
+_LIVE = _ALL.where(tokens.c.revoked_at.is_(None), or_(tokens.c.expires_at.is_(None), tokens.c.expires_at > Clock()))
+_RIVAL = {Purpose.SUBMIT: Purpose.APPROVE, Purpose.APPROVE: Purpose.SUBMIT}
+
+
+def issue(
+    tx: Tx,
+    fleet: str,
+    holder: str,
+    purpose: Purpose,
+    tenants: Collection[str] | None,
+    roles: Collection[str] = (),
+    seconds: float | None = None,
+) -> tuple[Token, str]:
+    """A new token and its secret, which cannot be had again."""
+    rivals = _LIVE.where(tokens.c.fleet == fleet, tokens.c.holder == holder, tokens.c.purpose == _RIVAL.get(purpose))
+    for rival in (Token(*row) for row in tx.run(rivals).all()):
+        if tenants is None or any(map(rival.covers, tenants)):
+            raise NotAllowed(
+                f"{holder} holds the {rival.purpose} token {rival.id} for the same tenant. Whoever submits can name "
+                "any actor, so with both they could approve their own calls."
+            )
+    token = Token(
+        id=secrets.token_hex(6),
+        holder=holder,
+        purpose=purpose.value,
+        tenants=None if tenants is None else sorted(set(tenants)),
+        roles=sorted(set(roles)),
+        created_at=tx.now,
+        expires_at=None if seconds is None else tx.now + seconds,
+        revoked_at=None,
+    )
+    secret = f"tf_{token.id}_{secrets.token_hex(32)}"
+    row = {field.name: getattr(token, field.name) for field in fields(Token)}
+    tx.run(insert(tokens), digest=_digest(secret), fleet=fleet, **row)
+    return token, secret
+
+
+def find(tx: Tx, fleet: str, secret: str) -> Token | None:
+    """The token with this secret, unless it is revoked or has expired."""
+    row = tx.run(_LIVE.where(tokens.c.fleet == fleet, tokens.c.digest == _digest(secret))).first()
+    return Token(*row) if row else None
+
+
+def listing(tx: Tx, fleet: str) -> list[Token]:
+    return [Token(*row) for row in tx.run(_ALL.where(tokens.c.fleet == fleet).order_by(tokens.c.created_at))]
+
+
+def revoke(tx: Tx, fleet: str, token_id: str) -> None:
+    named = update(tokens).where(tokens.c.fleet == fleet, tokens.c.id == storable(token_id))
+    if not tx.run(named.values(revoked_at=func.coalesce(tokens.c.revoked_at, tx.now))).rowcount:
+        # What was given is not repeated: it may be the secret.
+        raise NotFound("There is no token with this id. `toolfleet tokens list` shows the ids.")
+
+
+def open_session(tx: Tx, token: Token, seconds: float) -> str:
+    """The session's secret."""
+    over = select(sessions.c.digest).where(sessions.c.expires_at < tx.now).with_for_update(skip_locked=True)
+    tx.run(delete(sessions).where(sessions.c.digest.in_(over.correlate(None))))
+    secret = secrets.token_hex(32)
+    tx.run(insert(sessions), digest=_digest(secret), token_id=token.id, expires_at=tx.now + seconds)
+    return secret
+
+
+def of_session(tx: Tx, fleet: str, secret: str) -> Token | None:
+    found = _LIVE.join(sessions, sessions.c.token_id == tokens.c.id).where(
+        tokens.c.fleet == fleet, sessions.c.digest == _digest(secret), sessions.c.expires_at > Clock()
+    )
+    row = tx.run(found).first()
+    return Token(*row) if row else None
+
+
+def close_session(tx: Tx, secret: str) -> None:
+    tx.run(delete(sessions).where(sessions.c.digest == _digest(secret)))
+
+
+def _digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="surrogatepass")).hexdigest()

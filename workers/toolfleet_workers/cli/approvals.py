@@ -15,7 +15,7 @@ from toolfleet_workers.ledger import audit
 from toolfleet_workers.lifecycle import approval
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of
-from toolfleet_workers.tools.outputs import encode
+from toolfleet_workers.server.resolving import resolution
 
 app = typer.Typer(help="List, approve and deny the calls that wait for a person.", no_args_is_help=True)
 
@@ -91,13 +91,7 @@ def resolve(
     except ValueError as error:
         raise ConfigurationError(f"--output is not JSON: {error}") from None
     fleet = load_fleet(app)
-
-    def change(turn: TurnRecord, call: CallRecord, now: float) -> None:
-        tool, most = fleet.find(call.tool), fleet.settings().max_shown_bytes
-        shown = encode(value, tool.secrets if tool else frozenset(), most, most).shown if output else None
-        approval.resolve(turn, call, person, succeeded, shown, note, now)
-
-    _change(fleet, ledger, ref, change)
+    _change(fleet, ledger, ref, resolution(fleet, fleet.settings(), person, succeeded, value, note))
 
 
 def _decide(

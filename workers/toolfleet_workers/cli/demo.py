@@ -1,15 +1,33 @@
 """`toolfleet demo`: the support shop, on the real path, with no servers."""
 
+from typing import Annotated
+
+import typer
 from rich.padding import Padding
 from rich.text import Text
 
 from toolfleet_contracts import State, Turn
 from toolfleet_producers import Client
-from toolfleet_workers.cli.common import fields, out, plain, status
+from toolfleet_workers.cli.common import fields, out, plain, start_logging, status
+from toolfleet_workers.cli.serve import LOOPBACK, Port, listen, require_extra, url_of
+from toolfleet_workers.ledger import tokens
+from toolfleet_workers.ledger.tokens import Purpose
 
 
-def demo() -> None:
+def demo(
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Open the console and the API, with a refund waiting.")
+    ] = False,
+    port: Port = 8000,
+) -> None:
     """See a fleet handle a model's good and bad calls. It needs no server and no API key."""
+    if serve:
+        _serve(port)
+    else:
+        _play()
+
+
+def _play() -> None:
     from toolfleet_workers.demo.script import CUSTOMER, SCENES
     from toolfleet_workers.demo.shop import Shop, fleet
 
@@ -28,8 +46,43 @@ def demo() -> None:
             if turn.results[0].status is State.PENDING_APPROVAL:
                 _approve(client, turn)
             out.print()
-    paid = ", ".join(f"{refund['order_id']} {refund['amount']}" for refund in shop.refunds)
-    out.print(f"The model asked for {asked} refunds. By its own count, the shop paid {len(shop.refunds)}: {paid}.")
+    out.print(f"The model asked for {asked} refunds. By its own count, the shop paid {_paid(shop.refunds)}.")
+
+
+def _serve(port: int) -> None:
+    require_extra()
+    from toolfleet_workers.demo.script import APPROVER, CUSTOMER, SCENES
+    from toolfleet_workers.demo.shop import Shop, fleet
+    from toolfleet_workers.server.access import Backend
+    from toolfleet_workers.server.app import run
+
+    start_logging()
+    shop = Shop()
+    embedded = fleet.testing(deps=shop)
+    with listen(LOOPBACK, port) as listener, embedded as client:
+        for scene in SCENES:
+            shop.rate_limited = scene.rate_limited
+            client.run(scene.response(), actor=CUSTOMER, conversation="c-42", turn=scene.turn)
+        database, tenants = embedded.engine.database, [CUSTOMER.tenant]
+        with database.transaction() as tx:
+            _, to_approve = tokens.issue(tx, fleet.name, APPROVER.id, Purpose.APPROVE, tenants, APPROVER.roles)
+            _, to_submit = tokens.issue(tx, fleet.name, "orchestrator", Purpose.SUBMIT, tenants)
+        url = url_of(listener)
+        out.print(
+            "A support shop on an embedded fleet, with a scripted conversation behind it and a refund waiting.\n\n"
+            f"Open {url} and sign in with:\n  {to_approve}\n\n"
+            f"For the API:\n  export TOOLFLEET_URL={url}\n  export TOOLFLEET_TOKEN={to_submit}\n\n"
+            "Ctrl-C stops it. Nothing is kept.",
+            soft_wrap=True,
+        )
+        try:
+            run(Backend(fleet, embedded.engine.settings, database, client.aio), listener)
+        finally:
+            out.print(f"\nBy its own count, the shop paid {_paid(shop.refunds)}.", soft_wrap=True)
+
+
+def _paid(refunds: list[dict[str, str]]) -> str:
+    return f"{len(refunds)}: " + ", ".join(f"{refund['order_id']} {refund['amount']}" for refund in refunds)
 
 
 def _approve(client: Client, turn: Turn) -> None:

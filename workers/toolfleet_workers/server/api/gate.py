@@ -1,0 +1,77 @@
+"""What every API request passes first: its token, then the limit on its body, then the parse."""
+
+import json
+from collections.abc import Callable, Coroutine
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.routing import APIRoute
+
+from toolfleet_workers.ledger import tokens
+from toolfleet_workers.ledger.tokens import Purpose
+from toolfleet_workers.server import bodies, exact_json
+from toolfleet_workers.server.access import Access, Backend, backend_of
+from toolfleet_workers.server.problems import Refusal
+
+PREFIX = "/v1"
+PROBLEM_TYPE = "application/problem+json"
+
+_SMALL_BODY = 1024 * 1024
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        # Escaped to ASCII, so that a lone surrogate which is echoed cannot fail the response.
+        return json.dumps(content, separators=(",", ":")).encode()
+
+
+def problem(refusal: Refusal) -> Response:
+    title = HTTPStatus(refusal.status).phrase
+    told = {"title": title, "status": refusal.status, "code": refusal.code, "detail": str(refusal), **refusal.more}
+    return Json(told, refusal.status, refusal.headers, PROBLEM_TYPE)
+
+
+class TokenRoute(APIRoute):
+    """FastAPI parses a body before it runs dependencies, so the token cannot be checked in one."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            backend = backend_of(request)
+            access = await run_in_threadpool(_authenticate, backend, request.headers.get("authorization", ""))
+            request.state.access = access
+            limit = (_SMALL_BODY, "the most for a token that does not submit")
+            if access.token.purpose == Purpose.SUBMIT:
+                # Arguments come escaped, inside a response or a stream's events.
+                limit = (4 * backend.settings.max_turn_bytes, "4 times max_turn_bytes")
+            received = await bodies.receive(request, "application/json", *limit)
+            if received.content:
+                received.parsed = await run_in_threadpool(_parse, received.content)
+            return await handle(received)
+
+        return guarded
+
+
+def _authenticate(backend: Backend, header: str) -> Access:
+    scheme, _, secret = header.partition(" ")
+    detail = "Send a token, as Authorization: Bearer <token>. `toolfleet tokens create` makes one."
+    if scheme.lower() == "bearer":
+        with backend.database.direct() as tx:
+            if token := tokens.find(tx, backend.fleet.name, secret.strip()):
+                return Access(backend, token)
+        detail = "This token is unknown, has expired or was revoked."
+    raise Refusal(401, "UNAUTHENTICATED", detail, {"WWW-Authenticate": "Bearer"})
+
+
+def _parse(content: bytes) -> Any:
+    try:
+        return exact_json.loads(content.decode("utf-8-sig"))
+    except UnicodeError:
+        raise Refusal(400, "INVALID_JSON", "The body is not UTF-8.") from None
+    except ValueError as error:
+        raise Refusal(400, "INVALID_JSON", f"The body is not valid JSON: {error}.") from None

@@ -1,0 +1,148 @@
+"""The bodies of requests and responses."""
+
+from typing import Annotated, Any, Self
+
+from fastapi import Path
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StrictBool, StrictInt, create_model, model_validator
+
+from toolfleet_contracts import Actor, CallView, Outcome, Result, State
+from toolfleet_contracts.text import Label
+
+_REF = r"^[0-9a-f]{32}-[0-9]{1,9}$"
+Ref = Annotated[str, Path(pattern=_REF, description="A call's `ref`.")]
+TurnId = Annotated[str, Path(pattern=r"^[0-9a-f]{32}$", description="A turn's `id`.")]
+Words = Annotated[str, Field(max_length=2000)]
+
+
+class Strict(BaseModel):
+    # A misspelled `dry_run` must not be passed over, nor an `approver` seem to have been heard.
+    model_config = ConfigDict(extra="forbid")
+
+
+class PlainCall(Strict):
+    name: str
+    arguments: dict[str, Any] | str | None = Field(default=None, description="An object, or JSON text.")
+    id: str | None = None
+    after: list[StrictInt | str] = Field(default=[], description="Positions or ids of calls that must succeed first.")
+
+
+class Submission(Strict):
+    actor: Actor = Field(description="From your login, never from the model.")
+    conversation: Label | StrictInt
+    turn: Label | StrictInt = Field(description="Names this model turn for good, such as the stored message's id.")
+    response: dict[str, Any] | list[Any] | None = Field(
+        default=None, description="A provider's whole response, or the list of its stream's events."
+    )
+    calls: list[PlainCall] | None = Field(default=None, description="Instead of `response`, for code with no model.")
+    merge: Label = Field(default="collect", description="collect, fail_fast, all_or_nothing or quorum(n).")
+    deadline: float | None = Field(
+        default=None, gt=0, allow_inf_nan=False, strict=True, description="Seconds until unstarted calls are cancelled."
+    )
+    dry_run: StrictBool = False
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.response is None) == (self.calls is None):
+            raise ValueError("give either `response` or `calls`")
+        return self
+
+
+class Decision(Strict):
+    reason: Words = Field(default="", description="Kept in the audit trail. The model is shown a denial's reason.")
+
+
+class Resolution(Strict):
+    succeeded: StrictBool = Field(description="Whether the effect is there upstream. False allows another try.")
+    output: Any = Field(default=None, description="If it succeeded: JSON for the model to see.")
+    note: Words = Field(default="", description="How you know, for the audit trail.")
+
+    @model_validator(mode="after")
+    def _output_of_success(self) -> Self:
+        if self.output is not None and not self.succeeded:
+            raise ValueError("only a call that succeeded has an output")
+        return self
+
+
+class Paging(Strict):
+    after: str | None = Field(default=None, pattern=_REF, description="The `next` of the page before.")
+    limit: int = Field(default=50, ge=1, le=200)
+
+
+class Search(Paging):
+    tenant: Label | None = None
+    actor: Label | None = None
+    conversation: Label | None = None
+    turn: Label | None = None
+    tool: Label | None = None
+    state: State | None = None
+    code: Label | None = None
+    since: AwareDatetime | None = None
+
+
+# The models below only describe responses, which the contracts' `to_dict` methods build.
+
+
+def _described(name: str, model: type[BaseModel], without: set[str], **parsed: Any) -> Any:
+    kept = {key: (field.annotation, ...) for key, field in model.model_fields.items() if key not in without}
+    fields: dict[str, Any] = kept | parsed
+    return create_model(name, **fields)
+
+
+ResultBody = _described("Result", Result, {"output_json"}, output=(Any, ...))
+CallBody = _described(
+    "Call", CallView, {"evidence_json"}, arguments=(Any, ...), evidence=(Any, ...), result=(ResultBody | None, ...)
+)
+
+
+def call_body(call: CallView) -> dict[str, Any]:
+    """With the arguments as text too: a JSON parser may round the number that is being approved."""
+    return call.to_dict() | {"arguments_json": call.arguments_json}
+
+
+class TurnBody(BaseModel):
+    id: str | None = Field(description="Null for a response without calls, which is not recorded.")
+    conversation: str
+    turn: str
+    outcome: Outcome
+    replayed: bool = Field(description="Whether the results were already there when the turn was posted.")
+    refs: list[str]
+    results: list[ResultBody] | None = Field(description="In call order. Null while any call waits or runs.")  # type: ignore[valid-type]
+    messages: list[dict[str, Any]] | None = Field(description="For the model. Null without results or a format.")
+    handed_back: list[dict[str, Any]] = Field(description="Items of the response that are yours to answer.")
+
+
+class CallPage(BaseModel):
+    calls: list[CallBody]  # type: ignore[valid-type]
+    next: str | None
+
+
+class ItemBody(BaseModel):
+    index: int
+    call: CallBody  # type: ignore[valid-type]
+
+
+class ItemPage(BaseModel):
+    items: list[ItemBody]
+
+
+class Event(BaseModel):
+    at: AwareDatetime
+    what: str
+    detail: dict[str, Any]
+
+
+class History(BaseModel):
+    events: list[Event]
+
+
+class Tools(BaseModel):
+    tools: list[dict[str, Any]]
+
+
+class Problem(BaseModel):
+    """RFC 9457. A `TURN_CONFLICT` adds the stored `calls` and `results`."""
+
+    title: str
+    status: int
+    code: str
+    detail: str

@@ -1,0 +1,149 @@
+"""For orchestrators: tools and turns."""
+
+import asyncio
+import time
+from dataclasses import replace
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import Field
+
+from toolfleet_contracts import Actor, Call, FleetUnavailable, Outcome, ResultTimeout, Turn, formats
+from toolfleet_contracts.formats import Proposal
+from toolfleet_contracts.identity import split_ref
+from toolfleet_contracts.input_limits import InputLimits
+from toolfleet_contracts.text import Label
+from toolfleet_producers.handle import Until, still_open, to_turn
+from toolfleet_workers.lifecycle.records import TurnRecord
+from toolfleet_workers.lifecycle.reports import report_of
+from toolfleet_workers.server import exact_json
+from toolfleet_workers.server.access import Granted
+from toolfleet_workers.server.api.gate import Json, TokenRoute
+from toolfleet_workers.server.api.shapes import Strict, Submission, Tools, TurnBody, TurnId
+
+router = APIRouter(route_class=TokenRoute, tags=["turns"])
+
+LONGEST_WAIT = 60
+_FIRST_LOOK, _SLOWEST_LOOK = 0.02, 0.5
+_NOT_YET: dict[int | str, dict[str, Any]] = {202: {"model": TurnBody, "description": "`until` does not hold yet."}}
+
+
+class ToolsQuery(Strict):
+    tenant: Label
+    actor: Label = Field(description="The actor's id.")
+    role: list[Label] = Field(default=[], description="Repeat it for each role.")
+    format: Label = Field(default="openai-chat", description=f"One of: {formats.names()}.")
+    strict: bool = False
+
+
+class Reading(Strict):
+    wait: float = Field(default=0, ge=0, le=LONGEST_WAIT, description="Seconds. When they pass, nothing is cancelled.")
+    until: Until = Field(
+        default="ready",
+        description="ready: each call has a result. decided: none awaits approval. known: none is unknown either.",
+    )
+    format: Label | None = Field(default=None, description="For `messages`. By default, that of the response.")
+
+
+class Posting(Reading):
+    wait: float = Field(default=20, ge=0, le=LONGEST_WAIT, description="Seconds. When they pass, nothing is cancelled.")
+
+
+@router.get("/tools", response_model=Tools)
+async def list_tools(access: Granted, query: Annotated[ToolsQuery, Query()]) -> Response:
+    """The tools that this actor may use, declared in a provider's format."""
+    actor = Actor(tenant=query.tenant, id=query.actor, roles=frozenset(query.role))
+    return Json({"tools": await access.client_for(actor).tools(actor, query.format, query.strict)})
+
+
+@router.post("/turns", response_model=TurnBody, responses=_NOT_YET)
+async def post_turn(access: Granted, body: Submission, query: Annotated[Posting, Query()]) -> Response:
+    """Run the calls in a model's response. Posting the same turn again runs nothing, and gives its results."""
+    client = access.client_for(body.actor)
+    if query.format:
+        formats.named(query.format)  # refused now, and not once the calls have run
+    sent = await run_in_threadpool(_proposal, body, access.backend.settings)
+    after: dict[int | str, list[int | str]] = {n: call.after for n, call in enumerate(body.calls or ()) if call.after}
+    try:
+        handle = await client.submit(
+            sent,
+            actor=body.actor,
+            conversation=body.conversation,
+            turn=body.turn,
+            merge=body.merge,
+            deadline=body.deadline,
+            dry_run=body.dry_run,
+            after=after,
+            timeout=access.backend.settings.patience_seconds + 1,
+        )
+    except ResultTimeout:
+        raise FleetUnavailable("No worker confirmed a turn in time.") from None
+    try:
+        turn = await (handle.result(query.wait, query.until) if query.wait else handle.peek())
+    except ResultTimeout:
+        turn = None if query.until == "ready" else await handle.peek()
+    pending = Turn(handle.conversation, handle.turn, [], Outcome.PENDING, handed_back=sent.handed_back)
+    return _answer(turn or pending, handle.refs, query)
+
+
+@router.get("/turns/{id}", response_model=TurnBody, responses=_NOT_YET)
+async def get_turn(access: Granted, id: TurnId, query: Annotated[Reading, Query()]) -> Response:
+    """A turn as it stands, or once `until` holds."""
+    give_up_at, pause = time.monotonic() + query.wait, _FIRST_LOOK
+    record = await run_in_threadpool(access.turn, id)
+    turn, refs = _stored(record)
+    while not _holds(query.until, turn, refs) and (left := give_up_at - time.monotonic()) > 0:
+        await asyncio.sleep(min(pause, left))
+        pause = min(pause * 1.5, _SLOWEST_LOOK)
+        if await run_in_threadpool(access.has_changed, record):
+            record = await run_in_threadpool(access.turn, id)
+            turn, refs = _stored(record)
+    return _answer(turn, refs, query)
+
+
+@router.post("/turns/{id}/cancel", response_model=TurnBody, responses=_NOT_YET)
+def cancel_turn(access: Granted, id: TurnId) -> Response:
+    """Stop what has not started and interrupt reads. A write that is running runs on."""
+    return _answer(*_stored(access.cancel(id)), Reading())
+
+
+def _proposal(body: Submission, limits: InputLimits) -> Proposal:
+    """The calls with their arguments as text, so that each number keeps the digits that the model wrote."""
+    plain = [Call(call.name, call.arguments, call.id) for call in body.calls or ()]
+    sent = formats.read(plain if body.response is None else body.response)
+    limits.check_count(len(sent.calls))
+    calls = [
+        call if isinstance(call.arguments, str) else replace(call, arguments=exact_json.dumps(call.arguments))
+        for call in sent.calls
+    ]
+    return replace(sent, calls=calls)
+
+
+def _stored(record: TurnRecord) -> tuple[Turn, list[str]]:
+    report = report_of(record)
+    return to_turn(report, None, ()), report.refs
+
+
+def _is_ready(turn: Turn, refs: list[str]) -> bool:
+    return len(turn.results) == len(refs)
+
+
+def _holds(until: Until, turn: Turn, refs: list[str]) -> bool:
+    return _is_ready(turn, refs) and still_open(until).isdisjoint(result.status for result in turn.results)
+
+
+def _answer(turn: Turn, refs: list[str], query: Reading) -> Response:
+    ready = _is_ready(turn, refs)
+    body = {
+        "id": split_ref(refs[0])[0] if refs else None,
+        "conversation": turn.conversation,
+        "turn": turn.turn,
+        "outcome": turn.outcome,
+        "replayed": turn.replayed,
+        "refs": refs,
+        "results": [result.to_dict() for result in turn.results] if ready else None,
+        "messages": turn.messages(query.format) if ready and (query.format or turn.format or not refs) else None,
+        "handed_back": turn.handed_back,
+    }
+    return Json(body, 200 if _holds(query.until, turn, refs) else 202)

@@ -1,0 +1,146 @@
+"""The pages and forms behind the sign-in."""
+
+import time
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Form, Query, Request, Response
+from fastapi.responses import RedirectResponse
+from pydantic import BaseModel, StringConstraints, model_validator
+
+from toolfleet_contracts import CallView, InvalidRequest, State
+from toolfleet_contracts.text import Label
+from toolfleet_workers.ledger import tokens
+from toolfleet_workers.ledger.audit import Filter, Found
+from toolfleet_workers.lifecycle.reports import view_of
+from toolfleet_workers.server.access import Access, Granted
+from toolfleet_workers.server.api.shapes import Ref, TurnId
+from toolfleet_workers.server.console import sessions, timeline
+from toolfleet_workers.server.console.rendering import page
+
+router = APIRouter(route_class=sessions.SessionRoute)
+
+CARDS, ROWS = 20, 50
+
+Start = Annotated[int, Query(ge=0, lt=2**31)]
+Explanation = Annotated[str, StringConstraints(strip_whitespace=True, max_length=2000), Form()]
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    call: CallView
+    #: Why the person who is looking cannot decide on it.
+    objection: str | None
+
+
+class Search(BaseModel):
+    state: State | None = None
+    tool: Label | None = None
+    actor: Label | None = None
+    tenant: Label | None = None
+    conversation: Label | None = None
+    code: Label | None = None
+    since: date | None = None
+    after: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in given.items() if value != ""}
+
+
+@router.get("/")
+def approvals_page(request: Request, access: Granted, after: str | None = None, done: str | None = None) -> Response:
+    found, next = access.inbox(after, CARDS)
+    return page(request, "approvals", cards=_cards(access, found), next=next, done=_done(access, done))
+
+
+@router.get("/unknown")
+def unknown_page(request: Request, access: Granted, after: str | None = None, done: str | None = None) -> Response:
+    found, next = access.unknown(after, CARDS)
+    return page(request, "unknown", cards=_cards(access, found), next=next, done=_done(access, done))
+
+
+@router.get("/calls")
+def search_page(request: Request, access: Granted, query: Annotated[Search, Query()]) -> Response:
+    since = datetime.combine(query.since, datetime.min.time(), UTC) if query.since else None
+    wanted = Filter(**query.model_dump(exclude={"since", "after"}), since=since)
+    found, next = access.search(wanted, query.after, ROWS)
+    given = query.model_dump(mode="json", exclude={"after"}, exclude_none=True)
+    return page(request, "search", calls=[view_of(*pair) for pair in found], next=next, given=given, states=State)
+
+
+@router.get("/bulk")
+def bulk_page(request: Request, access: Granted, after: str | None = None) -> Response:
+    found, next = access.search(Filter(bulk=True), after, CARDS)
+    runs = [(view_of(turn, call), access.progress(turn.ref(call))) for turn, call in found]
+    return page(request, "bulk", runs=runs, next=next)
+
+
+@router.get("/calls/{ref}")
+def call_page(request: Request, access: Granted, ref: Ref, status: State | None = None, start: Start = 0) -> Response:
+    turn, call = access.call(ref)
+    items = access.items(ref, status, start, ROWS + 1) if call.frozen else []
+    return page(
+        request,
+        "call",
+        card=_cards(access, [(turn, call)])[0],
+        turn=turn,
+        entries=[entry for entry in access.history(turn) if entry.position == call.position],
+        progress=access.progress(ref) if call.frozen else None,
+        items=[((of.first_item or 0) + item.position, view_of(of, item)) for of, item in items],
+        item_status=status,
+        rows=ROWS,
+    )
+
+
+@router.get("/turns/{id}")
+def turn_page(request: Request, access: Granted, id: TurnId, start: Start = 0) -> Response:
+    turn = access.turn(id)
+    tracks, length = timeline.lay_out(turn, access.history(turn), time.time())
+    shown = [(view_of(turn, call), tracks[call.position]) for call in turn.calls[start : start + ROWS]]
+    next = start + ROWS if start + ROWS < len(turn.calls) else None
+    return page(request, "turn", turn=turn, tracks=shown, length=length, next=next)
+
+
+@router.post("/calls/{ref}/approve")
+def approve_form(access: Granted, ref: Ref) -> Response:
+    access.decide(ref, True, "")
+    return RedirectResponse(f"/?done={ref}", 303)
+
+
+@router.post("/calls/{ref}/deny")
+def deny_form(access: Granted, ref: Ref, reason: Explanation = "") -> Response:
+    if not reason:
+        raise InvalidRequest("Go back and give a reason: it is passed on to the assistant that asked.")
+    access.decide(ref, False, reason)
+    return RedirectResponse(f"/?done={ref}", 303)
+
+
+@router.post("/calls/{ref}/resolve")
+def resolve_form(
+    access: Granted, ref: Ref, outcome: Annotated[Literal["succeeded", "failed"], Form()], note: Explanation = ""
+) -> Response:
+    if not note:
+        raise InvalidRequest("Go back and say how you know: it is kept in the audit trail.")
+    access.resolve(ref, outcome == "succeeded", None, note)
+    return RedirectResponse(f"/unknown?done={ref}", 303)
+
+
+@router.post("/logout")
+def sign_out(request: Request, access: Granted) -> Response:
+    with access.backend.database.transaction() as tx:
+        tokens.close_session(tx, sessions.secret_of(request))
+    response = RedirectResponse("/login", 303)
+    sessions.set_cookie(request, response, "")
+    return response
+
+
+def _cards(access: Access, found: list[Found]) -> list[Card]:
+    return [Card(view_of(turn, call), access.objection(turn, call)) for turn, call in found]
+
+
+def _done(access: Access, ref: str | None) -> CallView | None:
+    """The call that was just decided. What is said of it comes from the ledger, so a link cannot fake it."""
+    return view_of(*access.call(ref)) if ref else None

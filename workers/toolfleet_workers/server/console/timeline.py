@@ -1,0 +1,54 @@
+"""A turn's audit trail as bars on one scale: what each call was doing, and for how long."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from toolfleet_contracts import State
+from toolfleet_workers.ledger.audit import Entry
+from toolfleet_workers.lifecycle.records import TurnRecord
+
+#: What a call is doing from the moment that it reaches a state. The other states are ends.
+_DOING: dict[str, str] = {
+    State.REQUESTED: "waiting",
+    State.APPROVED: "waiting",
+    State.PENDING_APPROVAL: "approval",
+    State.RUNNING: "running",
+    State.UNKNOWN: "unknown",
+}
+_STATES = frozenset(State)
+#: In percent. An attempt of a millisecond still shows beside an hour's wait for approval.
+_THINNEST = 0.8
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    doing: str
+    seconds: float
+    #: In percent of the turn's length.
+    left: float
+    width: float
+
+
+@dataclass(slots=True)
+class Track:
+    entries: list[Entry] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+
+
+def lay_out(turn: TurnRecord, history: Sequence[Entry], now: float) -> tuple[dict[int, Track], float]:
+    """Each call's track, by position, and the turn's length in seconds."""
+    tracks: dict[int, Track] = defaultdict(Track)
+    for entry in history:
+        tracks[entry.position].entries.append(entry)
+    last = max([turn.created_at, *(entry.at.timestamp() for entry in history)])
+    end = max(last, now) if any(call.state in _DOING for call in turn.calls) else last
+    scale = 100 / max(end - turn.created_at, 0.001)
+    for track in tracks.values():
+        moves = [(entry.what, entry.at.timestamp()) for entry in track.entries if entry.what in _STATES]
+        for (state, start), (_, stop) in zip(moves, [*moves[1:], ("", end)], strict=False):
+            if state in _DOING and (stop > start or state == State.RUNNING):
+                width = max((stop - start) * scale, _THINNEST)
+                left = min(max(start - turn.created_at, 0) * scale, 100 - width)
+                track.spans.append(Span(_DOING[state], max(stop - start, 0), round(left, 2), round(width, 2)))
+    return tracks, end - turn.created_at

@@ -65,10 +65,10 @@ def create_app(backend: Backend) -> FastAPI:
 
 
 def create_server(backend: Backend) -> uvicorn.Server:
+    logging.getLogger("uvicorn.access").disabled = True  # it holds paths and queries
     config = uvicorn.Config(
         create_app(backend),
         log_config=None,
-        access_log=False,  # it holds paths and queries
         server_header=False,
         proxy_headers=False,
         ws="none",

@@ -26,7 +26,17 @@ class PlainCall(Strict):
     after: list[StrictInt | str] = Field(default=[], description="Positions or ids of calls that must succeed first.")
 
 
+_EXAMPLE: dict[str, Any] = {
+    "actor": {"tenant": "acme", "id": "u-17", "roles": ["verified"]},
+    "conversation": "c-42",
+    "turn": "message-1",
+    "calls": [{"name": "get_order", "arguments": {"order_id": "A-100"}}],
+}
+
+
 class Submission(Strict):
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+
     actor: Actor = Field(description="From your login, never from the model.")
     conversation: Label | StrictInt
     turn: Label | StrictInt = Field(description="Names this model turn for good, such as the stored message's id.")
@@ -34,6 +44,8 @@ class Submission(Strict):
         default=None, description="A provider's whole response, or the list of its stream's events."
     )
     calls: list[PlainCall] | None = Field(default=None, description="Instead of `response`, for code with no model.")
+    choice: StrictInt | None = Field(default=None, description="Which choice runs, if the response has several.")
+    hand_back: list[str] = Field(default=[], description="Tools that you run yourself. See `handed_back`.")
     merge: Label = Field(default="collect", description="collect, fail_fast, all_or_nothing or quorum(n).")
     deadline: float | None = Field(
         default=None, gt=0, allow_inf_nan=False, strict=True, description="Seconds until unstarted calls are cancelled."
@@ -108,6 +120,9 @@ class TurnBody(BaseModel):
     refs: list[str]
     results: list[ResultBody] | None = Field(description="In call order. Null while any call waits or runs.")  # type: ignore[valid-type]
     messages: list[dict[str, Any]] | None = Field(description="For the model. Null without results or a format.")
+    history: list[dict[str, Any]] | None = Field(
+        description="The model's own message, then `messages`. Only with results, in answer to a posted `response`."
+    )
     handed_back: list[dict[str, Any]] = Field(description="Items of the response that are yours to answer.")
 
 

@@ -84,7 +84,7 @@ async def post_turn(access: Granted, body: Submission, query: Annotated[Posting,
     except ResultTimeout:
         turn = None if query.until == "ready" else await handle.peek()
     pending = Turn(handle.conversation, handle.turn, [], Outcome.PENDING, handed_back=sent.handed_back)
-    return _answer(turn or pending, handle.refs, query)
+    return _answer(turn or pending, handle.refs, query, sent)
 
 
 @router.get("/turns/{id}", response_model=TurnBody, responses=_NOT_YET)
@@ -111,7 +111,7 @@ def cancel_turn(access: Granted, id: TurnId) -> Response:
 def _proposal(body: Submission, limits: InputLimits) -> Proposal:
     """The calls with their arguments as text, so that each number keeps the digits that the model wrote."""
     plain = [Call(call.name, call.arguments, call.id) for call in body.calls or ()]
-    sent = formats.read(plain if body.response is None else body.response)
+    sent = formats.read(plain if body.response is None else body.response, choice=body.choice, hand_back=body.hand_back)
     limits.check_count(len(sent.calls))
     calls = [
         call if isinstance(call.arguments, str) else replace(call, arguments=exact_json.dumps(call.arguments))
@@ -133,7 +133,7 @@ def _holds(until: Until, turn: Turn, refs: list[str]) -> bool:
     return _is_ready(turn, refs) and still_open(until).isdisjoint(result.status for result in turn.results)
 
 
-def _answer(turn: Turn, refs: list[str], query: Reading) -> Response:
+def _answer(turn: Turn, refs: list[str], query: Reading, sent: Proposal | None = None) -> Response:
     ready = _is_ready(turn, refs)
     body = {
         "id": split_ref(refs[0])[0] if refs else None,
@@ -144,6 +144,9 @@ def _answer(turn: Turn, refs: list[str], query: Reading) -> Response:
         "refs": refs,
         "results": [result.to_dict() for result in turn.results] if ready else None,
         "messages": turn.messages(query.format) if ready and (query.format or turn.format or not refs) else None,
+        "history": turn.history(sent) if ready and sent and sent.format else None,
         "handed_back": turn.handed_back,
     }
-    return Json(body, 200 if _holds(query.until, turn, refs) else 202)
+    # What is echoed keeps its digits, and a lone surrogate goes back as the escape that it came as.
+    content = exact_json.dumps(body).encode(errors="backslashreplace")
+    return Response(content, 200 if _holds(query.until, turn, refs) else 202, media_type="application/json")

@@ -51,15 +51,15 @@ class Search(BaseModel):
 
 
 @router.get("/")
-def approvals_page(request: Request, access: Granted, after: str | None = None, done: str | None = None) -> Response:
+def approvals_page(request: Request, access: Granted, after: str | None = None) -> Response:
     found, next = access.inbox(after, CARDS)
-    return page(request, "approvals", cards=_cards(access, found), next=next, done=_done(access, done))
+    return page(request, "approvals", cards=_cards(access, found), next=next)
 
 
 @router.get("/unknown")
-def unknown_page(request: Request, access: Granted, after: str | None = None, done: str | None = None) -> Response:
+def unknown_page(request: Request, access: Granted, after: str | None = None) -> Response:
     found, next = access.unknown(after, CARDS)
-    return page(request, "unknown", cards=_cards(access, found), next=next, done=_done(access, done))
+    return page(request, "unknown", cards=_cards(access, found), next=next)
 
 
 @router.get("/calls")
@@ -107,7 +107,7 @@ def turn_page(request: Request, access: Granted, id: TurnId, start: Start = 0) -
 @router.post("/calls/{ref}/approve")
 def approve_form(access: Granted, ref: Ref) -> Response:
     access.decide(ref, True, "")
-    return RedirectResponse(f"/?done={ref}", 303)
+    return _decided(ref)
 
 
 @router.post("/calls/{ref}/deny")
@@ -115,7 +115,7 @@ def deny_form(access: Granted, ref: Ref, reason: Explanation = "") -> Response:
     if not reason:
         raise InvalidRequest("Go back and give a reason: it is passed on to the assistant that asked.")
     access.decide(ref, False, reason)
-    return RedirectResponse(f"/?done={ref}", 303)
+    return _decided(ref)
 
 
 @router.post("/calls/{ref}/resolve")
@@ -125,7 +125,7 @@ def resolve_form(
     if not note:
         raise InvalidRequest("Go back and say how you know: it is kept in the audit trail.")
     access.resolve(ref, outcome == "succeeded", None, note)
-    return RedirectResponse(f"/unknown?done={ref}", 303)
+    return _decided(ref)
 
 
 @router.post("/logout")
@@ -137,10 +137,10 @@ def sign_out(request: Request, access: Granted) -> Response:
     return response
 
 
+def _decided(ref: str) -> Response:
+    """Not back to the list, where the second click of a double click could land on the next call's button."""
+    return RedirectResponse(f"/calls/{ref}", 303)
+
+
 def _cards(access: Access, found: list[Found]) -> list[Card]:
     return [Card(view_of(turn, call), access.objection(turn, call)) for turn, call in found]
-
-
-def _done(access: Access, ref: str | None) -> CallView | None:
-    """The call that was just decided. What is said of it comes from the ledger, so a link cannot fake it."""
-    return view_of(*access.call(ref)) if ref else None

@@ -14,7 +14,7 @@ from toolfleet_workers.server.access import backend_of
 from toolfleet_workers.server.console import showing
 from toolfleet_workers.server.problems import Refusal
 
-_WORDS = {"pending_approval": "awaits approval", "requested": "waiting", "unknown": "outcome unknown"}
+_WORDS = {"pending_approval": "awaits approval", "unknown": "outcome unknown"}
 _HEADINGS = {
     403: "You cannot do that",
     404: "There is nothing here",

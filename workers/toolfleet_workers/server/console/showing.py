@@ -18,6 +18,9 @@ _BLANK = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc\U0001d159\U000e0100-\U000e01ef]"
 )
 _UNUSUAL = re.compile(r"([^\n -~]+)")
+_RTL = "[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\U00010800-\U00010fff\U0001e800-\U0001efff]+"
+#: Unless it is isolated, a right-to-left letter reverses the order of the numbers that follow it.
+_RTL_PHRASE = re.compile(f"{_RTL}(?:[ ,.-]{{1,3}}{_RTL})*")
 
 
 class Member(NamedTuple):
@@ -46,7 +49,7 @@ def visible(value: object) -> object:
                 parts.append(Markup("<mark>{}</mark>").format(" ".join(f"U+{ord(each):04X}" for each in run)))
             else:
                 parts.append(escape("".join(run)))
-    return Markup().join(parts)
+    return Markup(_RTL_PHRASE.sub(r"<bdi>\g<0></bdi>", "".join(parts)))
 
 
 def members(json_text: str) -> list[Member]:

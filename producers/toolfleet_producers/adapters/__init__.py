@@ -1,0 +1,1 @@
+"""A fleet's tools in agent frameworks: one module each, which needs the extra of the same name."""

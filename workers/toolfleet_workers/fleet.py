@@ -1,7 +1,7 @@
 """A fleet: a name, its tools, and the hooks that hear about their calls."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, Unpack, overload
@@ -118,6 +118,29 @@ class Fleet:
             return self._register(handler, name, description, None, inherited, Bulk(child, merge))
 
         return register
+
+    def mount(
+        self,
+        server: Any,
+        *,
+        prefix: str = "",
+        only: Collection[str] | None = None,
+        tools: Mapping[str, Mapping[str, Any]] | None = None,
+        trust_errors: bool = False,
+        **options: Unpack[ToolOptions],
+    ) -> dict[str, Tool[..., Any]]:
+        """Register an MCP server's tools, and return them by the server's names for them.
+
+        They are writes, whatever the server says of them, unless `effect` is given.
+
+        server: a command as a list, a URL, or anything else that `mcp.Client` takes; or a function that
+            returns an `mcp.Client`.
+        tools: for single tools, options that beat `options`, and `description`.
+        trust_errors: the server changes nothing when it reports an error. Otherwise a write's error is `unknown`.
+        """
+        from toolfleet_workers.mcp.mounting import mount
+
+        return mount(self, server, prefix, only, tools or {}, trust_errors, options)
 
     def on_approval_requested(self, listener: Listener) -> Listener:
         """`listener(call)` hears, at least once, of each call that starts to wait for approval."""

@@ -1,5 +1,43 @@
 """Serving a fleet over MCP."""
 
+import asyncio
+import contextlib
+import sys
+from typing import Annotated
+
 import typer
 
+from toolfleet_workers.cli.acting import Roles, actor_of, client_of
+from toolfleet_workers.cli.common import App, Ledger, load_fleet, start_logging
+
 app = typer.Typer()
+
+
+@app.command()
+def mcp(
+    app: App,
+    tenant: Annotated[str, typer.Option(help="The actor's tenant.")],
+    actor: Annotated[str, typer.Option(help="The id of the actor that every call runs for.")],
+    role: Roles = None,
+    ledger: Ledger = None,
+    conversation: Annotated[str, typer.Option(help="The conversation that the calls are recorded in.")] = "mcp",
+    approval_wait: Annotated[
+        float, typer.Option(min=0, help="Seconds to wait for a decision before a call is reported as pending.")
+    ] = 0,
+) -> None:
+    """Serve the tools that one actor may use to an MCP host, on standard input and output.
+
+    Without a broker, the tools run in this process.
+    """
+    from toolfleet_workers.mcp.serving import serve_stdio, server_for
+
+    start_logging()
+    user, fleet, wire = actor_of(tenant, actor, role), load_fleet(app), sys.stdout
+
+    async def serve() -> None:
+        async with client_of(fleet, ledger) as (client, _):
+            server = server_for(client, user, name=fleet.name, conversation=conversation, approval_wait=approval_wait)
+            await serve_stdio(server, wire)
+
+    with contextlib.redirect_stdout(sys.stderr):  # what tools print is not a message
+        asyncio.run(serve())

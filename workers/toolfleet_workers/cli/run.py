@@ -1,6 +1,7 @@
 """`toolfleet run`: a file of turns in, their results out."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import os
@@ -17,13 +18,13 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from toolfleet_contracts import ConfigurationError, FleetError, FleetUnavailable, State, Turn
 from toolfleet_producers import AsyncClient
-from toolfleet_producers.broker import Broker
+from toolfleet_workers.cli.acting import Roles, actor_of, client_of
 from toolfleet_workers.cli.common import App, Exit, Ledger, complain, err, load_fleet, start_logging
 from toolfleet_workers.cli.turn_files import TurnLine, read_turns
 from toolfleet_workers.fleet import Fleet
 
 #: Lines in flight are bounded by their size as well as their number.
-_CHARACTERS_AT_ONCE = 16 * 1024 * 1024
+_BYTES_AT_ONCE = 16 * 1024 * 1024
 
 
 def run(
@@ -33,19 +34,24 @@ def run(
     ],
     ledger: Ledger = None,
     parallel: Annotated[int, typer.Option(min=1, help="Turns at once. A conversation's turns keep their order.")] = 100,
+    tenant: Annotated[str | None, typer.Option(help="The tenant of --actor.")] = None,
+    actor: Annotated[
+        str | None, typer.Option(help="The id of the actor for lines that name none, as in a Batch API's output.")
+    ] = None,
+    role: Roles = None,
 ) -> None:
     """Run a file with a turn on each line, and print a line of results for each.
 
+    It also reads the output files of OpenAI's and Anthropic's Batch APIs, as they are downloaded.
     Without a broker, the tools run in this process. Running a file again repeats no effect.
 
     Exit status: 0 all succeeded; 2 bad usage; 3 bad lines; 4 some calls did not succeed;
     5 some await approval or are unknown; 6 no fleet or ledger; 130 interrupted.
     """
     start_logging()
+    user = actor_of(tenant, actor, role) if role or (tenant, actor) != (None, None) else None
     fleet = load_fleet(app)
     settings = fleet.settings()
-    if ledger and settings.broker_url:
-        raise ConfigurationError("--ledger is for runs without a broker; unset TOOLFLEET_BROKER_URL to use it.")
     piped = str(turns) == "-"
     # It is never closed: the thread that reads it may be waiting for input when the run ends.
     file = open(0 if piped else turns, encoding="utf-8-sig", errors="surrogateescape", closefd=not piped)  # noqa: SIM115
@@ -53,7 +59,7 @@ def run(
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         with contextlib.redirect_stdout(sys.stderr):  # what tools print is not a result
-            asyncio.run(job.run(fleet, ledger, read_turns(file, 4 * settings.max_turn_bytes)))
+            asyncio.run(job.run(fleet, ledger, read_turns(file, 4 * settings.max_turn_bytes, user)))
     except KeyboardInterrupt:
         job.summarise("Interrupted; run the same file again to go on. ")
         raise typer.Exit(Exit.INTERRUPTED) from None
@@ -74,14 +80,12 @@ class _Job:
         self._ledger = ""
         #: The newest turn in flight of each conversation.
         self._latest: dict[tuple[str, str], asyncio.Task[Turn | str]] = {}
-        self._in_flight = self._characters = 0
+        self._in_flight = self._bytes = 0
         self._room = threading.Condition()
 
     async def run(self, fleet: Fleet, ledger: Path | None, lines: Iterator[TurnLine]) -> None:
-        settings = fleet.settings()
-        embedded = None if settings.broker_url else fleet.embedded(ledger)
-        async with embedded or AsyncClient.on(Broker.shared(fleet.name, settings.broker_url), settings) as client:
-            self._ledger = f" Ledger: {embedded.engine.database.location}" if embedded else ""
+        async with client_of(fleet, ledger) as (client, location):
+            self._ledger = f" Ledger: {location}" if location else ""
             started: asyncio.Queue[tuple[TurnLine, asyncio.Task[Turn | str]] | Exception | None] = asyncio.Queue()
             loop = asyncio.get_running_loop()
 
@@ -91,13 +95,13 @@ class _Job:
             threading.Thread(target=self._read, args=(lines, loop, arrive), daemon=True).start()
             columns = (BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"), TimeElapsedColumn())
             try:
-                with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
+                with Progress(*columns, console=err, transient=True, disable=not self._shows_bar()) as progress:
                     bar = progress.add_task("", total=self._size)
                     while item := await started.get():
                         if isinstance(item, Exception):
                             raise ConfigurationError(f"Cannot read the turns: {item}")
                         self._finish(item[0], await item[1])
-                        progress.update(bar, advance=item[0].size, description=f"{self._turns:,} turns")
+                        progress.update(bar, completed=item[0].end, description=f"{self._turns:,} turns")
             finally:
                 for task in asyncio.all_tasks() - {asyncio.current_task()}:
                     task.cancel()
@@ -117,17 +121,19 @@ class _Job:
             return Exit.CALLS_OPEN
         return Exit.OK if self._calls[State.SUCCEEDED] == self._calls.total() else Exit.CALLS_FAILED
 
+    def _shows_bar(self) -> bool:
+        """Not among results that go to the same screen, where it would write over them."""
+        return err.is_terminal and not self._results.isatty()
+
     def _read(self, lines: Iterator[TurnLine], loop: asyncio.AbstractEventLoop, arrive: Any) -> None:
         end = None
         with contextlib.suppress(RuntimeError):  # the run has ended
             try:
                 for line in lines:
                     with self._room:
-                        self._room.wait_for(
-                            lambda: self._in_flight < self._parallel and self._characters < _CHARACTERS_AT_ONCE
-                        )
+                        self._room.wait_for(lambda: self._in_flight < self._parallel and self._bytes < _BYTES_AT_ONCE)
                         self._in_flight += 1
-                        self._characters += line.size
+                        self._bytes += line.size
                     loop.call_soon_threadsafe(arrive, line)
             except OSError as error:
                 end = error
@@ -155,6 +161,8 @@ class _Job:
 
     def _finish(self, line: TurnLine, turn: Turn | str) -> None:
         record: dict[str, Any] = {"line": line.number}
+        if line.custom_id is not None:
+            record["custom_id"] = line.custom_id
         if isinstance(turn, str):
             self._bad_lines += 1
             complain(f"Line {line.number}: {turn}")
@@ -172,8 +180,10 @@ class _Job:
                 "messages": turn.messages() if turn.format else None,
                 "handed_back": turn.handed_back,
             }
-        print(json.dumps(record), file=self._results, flush=True)
+        # The only bytes are images for Bedrock.
+        self._results.write(json.dumps(record, default=lambda data: base64.b64encode(data).decode()) + "\n")
+        self._results.flush()
         with self._room:
             self._in_flight -= 1
-            self._characters -= line.size
+            self._bytes -= line.size
             self._room.notify()

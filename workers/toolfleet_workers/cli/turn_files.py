@@ -8,6 +8,7 @@ from typing import Any, TextIO
 from pydantic import BaseModel, ConfigDict, StrictBool, StrictInt, StrictStr, ValidationError
 
 from toolfleet_contracts import Actor, Call
+from toolfleet_workers.cli.batch_apis import as_turn
 
 
 class _PlainCall(BaseModel):
@@ -35,8 +36,11 @@ class _Line(BaseModel):
 @dataclass(slots=True)
 class TurnLine:
     number: int
-    #: In characters.
+    #: In bytes, as is `end`, its end's place in the file.
     size: int
+    end: int = 0
+    #: A Batch API's name for the request that this line answers.
+    custom_id: str | None = None
     #: Why it cannot be run.
     fault: str | None = None
     response: Any = None
@@ -44,24 +48,31 @@ class TurnLine:
     options: dict[str, Any] = field(default_factory=dict)
 
 
-def read_turns(file: TextIO, longest: int) -> Iterator[TurnLine]:
-    """`file` is opened with errors="surrogateescape", so that a bad byte spoils only its own line."""
-    number = 0
+def read_turns(file: TextIO, longest: int, actor: Actor | None = None) -> Iterator[TurnLine]:
+    """`file` is opened with errors="surrogateescape", so that a bad byte spoils only its own line.
+
+    actor: for the lines that name none.
+    """
+    number = end = 0
     while text := file.readline(longest + 1):
         number += 1
-        line = TurnLine(number, len(text))
+        line = TurnLine(number, _size(text))
         if len(text) > longest:
             while not text.endswith("\n") and (text := file.readline(longest)):
-                line.size += len(text)
+                line.size += _size(text)
             line.fault = f"longer than {longest:,} characters (4 times max_turn_bytes)"
         elif text := text.removeprefix("\ufeff").strip():  # joined files have a byte order mark each
             try:
-                _fill(line, _parse(text))
+                _fill(line, _parse(text), actor)
             except ValueError as error:
                 line.fault = str(error)
-        else:
-            continue
-        yield line
+        line.end = end = end + line.size
+        if line.fault or line.options:
+            yield line
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="surrogateescape"))
 
 
 def _parse(text: str) -> Any:
@@ -85,11 +96,16 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _fill(line: TurnLine, value: Any) -> None:
+def _fill(line: TurnLine, value: Any, actor: Actor | None) -> None:
     if not isinstance(value, dict):
         raise ValueError("not a JSON object; put one turn on each line")
+    if "custom_id" in value:
+        line.custom_id = value["custom_id"] if isinstance(value["custom_id"], str) else None
+        value = as_turn(value)
+        if actor is None:
+            raise ValueError("a Batch API's output names no actor; give --tenant and --actor")
     try:
-        parsed = _Line.model_validate(value)
+        parsed = _Line.model_validate({"actor": actor} | value if actor else value)
     except ValidationError as error:
         faults = {str(fault["loc"][0]): fault for fault in error.errors()}.values()
         raise ValueError("; ".join(f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in faults)) from None

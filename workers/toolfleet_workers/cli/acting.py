@@ -1,0 +1,40 @@
+"""For commands that send turns: the actor that their options name, and a client of the fleet."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import ValidationError
+
+from toolfleet_contracts import Actor, ConfigurationError
+from toolfleet_producers import AsyncClient
+from toolfleet_producers.broker import Broker
+from toolfleet_workers.fleet import Fleet
+
+Roles = Annotated[list[str] | None, typer.Option("--role", help="A role of that actor; repeat it for more.")]
+
+
+def actor_of(tenant: str | None, actor: str | None, roles: list[str] | None) -> Actor:
+    try:
+        return Actor.model_validate({"tenant": tenant, "id": actor, "roles": roles or ()})
+    except ValidationError:
+        raise ConfigurationError(
+            "An actor needs --tenant and --actor. These and each --role are 1 to 256 printable characters."
+        ) from None
+
+
+@contextlib.asynccontextmanager
+async def client_of(fleet: Fleet, ledger: Path | None) -> AsyncIterator[tuple[AsyncClient, str | None]]:
+    """A client on the broker; or, without one, that of a worker in this process, and where its ledger is."""
+    settings = fleet.settings()
+    if not settings.broker_url:
+        embedded = fleet.embedded(ledger)
+        async with embedded as client:
+            yield client, embedded.engine.database.location
+    elif ledger:
+        raise ConfigurationError("--ledger is for runs without a broker; unset TOOLFLEET_BROKER_URL to use it.")
+    else:
+        async with AsyncClient.on(Broker.shared(fleet.name, settings.broker_url), settings) as client:
+            yield client, None

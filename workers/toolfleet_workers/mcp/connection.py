@@ -1,0 +1,75 @@
+"""A worker's connection to a mounted MCP server: opened at first use, and again after it is lost."""
+
+import asyncio
+import inspect
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from mcp import Client, StdioServerParameters, types
+
+_PATIENCE_SECONDS = 60
+
+
+class Connection:
+    def __init__(self, server: Any) -> None:
+        if isinstance(server, list | tuple):
+            command, *arguments = map(str, server)
+            server = StdioServerParameters(command=command, args=arguments)
+        elif isinstance(server, str) and not server.startswith(("http://", "https://")):
+            raise ValueError('An MCP server is a URL, or a command as a list, such as ["python", "server.py"].')
+        self._server = server
+        #: A fleet may run embedded several times, each on a loop of its own.
+        self._open: dict[asyncio.AbstractEventLoop, tuple[asyncio.Future[Client], asyncio.Task[None]]] = {}
+
+    def tools(self) -> list[types.Tool]:
+        """On a thread, because a fleet may be defined while an event loop runs."""
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: asyncio.run(self._tools())).result()
+
+    async def client(self) -> Client:
+        loop = asyncio.get_running_loop()
+        if loop not in self._open:
+            ready: asyncio.Future[Client] = loop.create_future()
+            self._open[loop] = ready, loop.create_task(self._hold(ready))
+        return await asyncio.shield(self._open[loop][0])
+
+    def drop(self, client: Client) -> None:
+        """The next call connects again."""
+        loop = asyncio.get_running_loop()
+        if loop in self._open:
+            ready, holder = self._open[loop]
+            if ready.done() and ready.result() is client:
+                del self._open[loop]
+                holder.cancel()
+
+    async def _hold(self, ready: asyncio.Future[Client]) -> None:
+        """One task from start to end, as the SDK's task groups require. The loop's end cancels it."""
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS) as connecting, self._new_client() as client:
+                connecting.reschedule(None)
+                ready.set_result(client)
+                await loop.create_future()
+        except Exception as error:
+            if not ready.done():
+                ready.set_exception(error)
+        finally:
+            ready.cancel()
+            if loop in self._open and self._open[loop][0] is ready:
+                del self._open[loop]
+
+    async def _tools(self) -> list[types.Tool]:
+        async with asyncio.timeout(_PATIENCE_SECONDS), self._new_client() as client:
+            page = await client.list_tools()
+            tools = list(page.tools)
+            while page.next_cursor:
+                page = await client.list_tools(cursor=page.next_cursor)
+                tools += page.tools
+        return tools
+
+    def _new_client(self) -> Client:
+        if inspect.isroutine(self._server):
+            made: Client = self._server()
+            return made
+        # The SDK checks a result's schema after the tool has run, which would put a success in doubt.
+        return Client(self._server, validate_tool_results=False, keep_open_on_network_error=True)

@@ -55,19 +55,26 @@ def run(
     piped = str(turns) == "-"
     # It is never closed: the thread that reads it may be waiting for input when the run ends.
     file = open(0 if piped else turns, encoding="utf-8-sig", errors="surrogateescape", closefd=not piped)  # noqa: SIM115
-    job = _Job(sys.stdout, parallel, None if piped else turns.stat().st_size or None)
+    job = _Job(results := _take_stdout(), parallel, None if piped else turns.stat().st_size or None)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # what tools print is not a result
+        with contextlib.redirect_stdout(sys.stderr):
             asyncio.run(job.run(fleet, ledger, read_turns(file, 4 * settings.max_turn_bytes, user)))
     except KeyboardInterrupt:
-        job.summarise("Interrupted; run the same file again to go on. ")
+        job.summarise()
         raise typer.Exit(Exit.INTERRUPTED) from None
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), results.fileno())
         raise typer.Exit(Exit.INTERRUPTED) from None
     job.summarise()
     raise typer.Exit(job.exit_status())
+
+
+def _take_stdout() -> TextIO:
+    """Keep standard output for results. What tools and their subprocesses write goes to standard error."""
+    results = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)
+    return results
 
 
 class _Job:
@@ -102,14 +109,18 @@ class _Job:
                             raise ConfigurationError(f"Cannot read the turns: {item}")
                         self._finish(item[0], await item[1])
                         progress.update(bar, completed=item[0].end, description=f"{self._turns:,} turns")
+            except asyncio.CancelledError:
+                waiting = " Waiting for the calls that have started." if location else ""
+                complain(f"Interrupted; run the same file again to go on.{waiting}")
+                raise
             finally:
                 for task in asyncio.all_tasks() - {asyncio.current_task()}:
                     task.cancel()
 
-    def summarise(self, prefix: str = "") -> None:
+    def summarise(self) -> None:
         calls = ", ".join(f"{count:,} {state}" for state, count in self._calls.most_common())
         err.print(
-            f"{prefix}{self._turns:,} turns ({self._replayed:,} replayed), {self._bad_lines:,} bad lines. "
+            f"{self._turns:,} turns ({self._replayed:,} replayed), {self._bad_lines:,} bad lines. "
             f"{self._calls.total():,} calls{': ' + calls if calls else ''}.{self._ledger}",
             soft_wrap=True,
         )

@@ -37,10 +37,10 @@ async def test_parallel_calls_each_get_a_result_and_refusals_are_results(client,
         None,
         "INVALID_JSON",
         "INVALID_ARGUMENTS",
-        None,
+        "INCOMPLETE_CALL",
         "INCOMPLETE_CALL",
     ]
-    assert sorted(effects) == [("pay", 0), ("pay", 1)]
+    assert effects == [("pay", 1)]
     assert {tool.name for tool in agent.tools} == {"pay", "photo", "refund", "wire"}
     assert "required" not in agent.tools[0].params_json_schema
 
@@ -94,6 +94,6 @@ async def test_a_fleet_that_does_not_answer_leaves_the_call_unknown(client, monk
 
 
 async def test_an_image_reaches_the_model(client):
-    agent = await agent_with(client, calls(("photo", {})))
+    agent = await agent_with(client, calls(("photo", "")))
     await Runner.run(agent, "Go.")
     assert outputs(agent)[0][1]["image_url"] == "data:image/png;base64,cG5n"

@@ -74,6 +74,7 @@ def test_a_bad_line_is_reported_by_number_and_the_rest_go_on(tmp_path):
         b'{"conversation": "caf\xe9"}': "not UTF-8",
         "[]": "not a JSON object",
         line("x", dryrun=True): "dryrun",
+        line("x", turn=1.0): "turn: must be a string, or a whole number",
         line("x", merge="most"): "most",
         line("x", conversation="a\nb"): "conversation",
         line("x", conversation="\ud800"): "conversation",

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.formats.sdk_types import FORMATS
-from tests.formats.wire import chunk, delta, parts, stream
+from tests.formats.wire import chunk, delta, parts, stream, whole
 from tests.support.turns import codes, where
 from toolfleet_contracts import UnrecognisedResponse, formats
 
@@ -155,3 +155,16 @@ def test_gemini_builds_arguments_from_paths():
 def test_gemini_paths_that_do_not_fit_are_refused(paths):
     with pytest.raises(UnrecognisedResponse):
         formats.read(partial(*({"jsonPath": path, "numberValue": 1} for path in paths)))
+
+
+def test_events_that_gateways_repeat_or_move_are_read():
+    anthropic, responses = stream("anthropic", PAY), stream("openai-responses", PAY)
+    assert calls([anthropic[0], *anthropic]) == calls([*responses, responses[-1]]) == PAY
+    assert calls([chunk(), whole("openai-chat", PAY)]) == PAY
+
+
+def test_half_a_thought_and_empty_text_are_kept_out_of_the_history():
+    start, *_ = stream("anthropic", PAY)
+    blocks = [{"type": "text", "text": ""}, {"type": "thinking", "thinking": "Hm", "signature": ""}]
+    events = [{"type": "content_block_start", "index": n, "content_block": block} for n, block in enumerate(blocks)]
+    assert formats.read([start, *events]).said == []

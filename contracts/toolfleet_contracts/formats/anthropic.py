@@ -40,13 +40,13 @@ class Anthropic:
 
     def read_stream(self, events: Sequence[Json], choice: int | None) -> Proposal:
         kinds = [event.get("type") for event in events]
-        only_one(kinds.count("message_start"))
         blocks: list[Json] = []
         open_at: dict[int, int] = {}  # by the event's index, the place in `blocks`
         pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         reason = cut_off = None
         for kind, event in zip(kinds, events, strict=True):
             if kind == "message_start":
+                only_one(1 + bool(blocks or reason))  # gateways may repeat it before anything else
                 blocks += map(dict, event["message"].get("content") or ())
                 reason = event["message"].get("stop_reason")
             elif kind == "content_block_start":
@@ -83,12 +83,16 @@ class Anthropic:
             cut_off = cut_off or NO_FINISH
         if any(blocks[place]["type"] == "tool_use" for place in open_at.values()):
             cut_off = cut_off or OPEN_CALL
+        for place in open_at.values():
+            if blocks[place]["type"] == "thinking":  # without its signature it cannot go back
+                blocks[place] = {"type": "text", "text": ""}
         proposal = self._proposal(blocks, reason, texts)
         proposal.cut_off = (proposal.cut_off if reason else None) or cut_off or proposal.cut_off
         return proposal
 
     def _proposal(self, blocks: list[Json], reason: object, texts: Mapping[int, str]) -> Proposal:
-        proposal = Proposal(self.name, [], said=[{"role": "assistant", "content": blocks}] if blocks else [])
+        kept = [block for block in blocks if block["type"] != "text" or block.get("text")]  # empty text is refused
+        proposal = Proposal(self.name, [], said=[{"role": "assistant", "content": kept}] if kept else [])
         for place, block in enumerate(blocks):
             if block["type"] == "fallback" and (proposal.calls or proposal.handed_back):
                 proposal.cut_off = "another model took over after a call"

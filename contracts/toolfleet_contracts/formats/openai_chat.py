@@ -40,7 +40,7 @@ class OpenAIChat:
     def recognises(self, response: Json) -> bool:
         if not response.get("choices"):
             return "choices" in response and not response.get("error")
-        return not self.recognises_event(response)
+        return response.get("object") == "chat.completion" or not self.recognises_event(response)
 
     def recognises_event(self, event: Json) -> bool:
         if event.get("type") == "chunk":  # from the SDK's stream helper
@@ -72,7 +72,8 @@ class OpenAIChat:
         return chosen(proposals, choice, self.name)
 
     def _proposal(self, message: Json, cut_off: str | None) -> Proposal:
-        proposal = Proposal(self.name, [], cut_off, said=[message])
+        said = {name: value for name, value in message.items() if value or name != "tool_calls"}  # [] is refused
+        proposal = Proposal(self.name, [], cut_off, said=[said])
         for item in message.get("tool_calls") or ():
             if (item.get("type") or "function") == "function":
                 function = item["function"]
@@ -128,7 +129,12 @@ class _Stream:
         self._by_index: dict[Any, _StreamedCall] = {}
 
     def add(self, choice: Json) -> None:
-        for name, value in (choice.get("delta") or {}).items():
+        fields = choice.get("delta") or {}
+        if choice.get("finish_reason") and not self._calls and not fields.get("tool_calls"):
+            # Some servers give the calls only in a whole message, with the finish.
+            whole_calls = (choice.get("message") or {}).get("tool_calls") or ()
+            fields = fields | {"tool_calls": [call | {"index": index} for index, call in enumerate(whole_calls)]}
+        for name, value in fields.items():
             if not value:
                 continue
             if name == "tool_calls":

@@ -48,12 +48,11 @@ class OpenAIResponses:
 
     def read_stream(self, events: Sequence[Json], choice: int | None) -> Proposal:
         only_one(sum(event.get("type") == "response.created" for event in events))
-        only_one(sum(event.get("type") in _LAST_EVENTS for event in events))
         items: dict[Any, Json] = {}
         still_open: set[Any] = set()
         texts: defaultdict[Any, list[str]] = defaultdict(list)
         output: list[Json] = []
-        cut_off: str | None = NO_FINISH
+        endings: list[str | None] = []
         for event in events:
             kind, key = event.get("type"), _key(event)
             if kind == "response.output_item.added":
@@ -73,8 +72,9 @@ class OpenAIResponses:
             elif kind == "response.function_call_arguments.done" and event.get("arguments"):
                 texts[key] = [event["arguments"]]
             elif kind in _LAST_EVENTS:
-                output = event["response"].get("output") or []
-                cut_off = _cut_off({"status": str(kind).removeprefix("response.")} | event["response"])
+                output = event["response"].get("output") or output
+                endings.append(_cut_off({"status": str(kind).removeprefix("response.")} | event["response"]))
+        cut_off = next(filter(None, endings), None) if endings else NO_FINISH
         if any(event.get("type") in ("error", "response.error") or event.get("error") for event in events):
             cut_off = STREAM_ERROR
         streamed = [_with_arguments(item, texts[key]) for key, item in items.items()]

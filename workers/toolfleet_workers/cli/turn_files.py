@@ -83,7 +83,7 @@ def _parse(text: str) -> Any:
     except UnicodeError:
         raise ValueError("not UTF-8 text; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"not one whole JSON object: {error.msg} at column {error.colno}") from None
+        raise ValueError(f"not one whole JSON object ({error.msg} at column {error.colno}); put one turn on each line") from None
     except RecursionError:
         raise ValueError("nested too deeply") from None
 
@@ -94,6 +94,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         repeated = next(name for name, _ in pairs if name in seen or seen.add(name))  # type: ignore[func-returns-value]
         raise ValueError(f"the key {repeated[:80]!r} appears twice in one object")
     return members
+
+
+def _explained(place: tuple[int | str, ...], message: str) -> str:
+    if place[0] in ("conversation", "turn") and len(place) > 1:  # one branch of the union
+        return f"{place[0]}: must be a string, or a whole number without a point"
+    return f"{'.'.join(map(str, place))}: {message}"
 
 
 def _fill(line: TurnLine, value: Any, actor: Actor | None) -> None:
@@ -108,7 +114,7 @@ def _fill(line: TurnLine, value: Any, actor: Actor | None) -> None:
         parsed = _Line.model_validate({"actor": actor} | value if actor else value)
     except ValidationError as error:
         faults = {str(fault["loc"][0]): fault for fault in error.errors()}.values()
-        raise ValueError("; ".join(f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in faults)) from None
+        raise ValueError("; ".join(_explained(fault["loc"], fault["msg"]) for fault in faults)) from None
     if (parsed.response is None) == (parsed.calls is None):
         raise ValueError("needs either `response` or `calls`")
     calls = [Call(call.name, call.arguments, call.id) for call in parsed.calls or ()]

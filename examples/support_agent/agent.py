@@ -40,8 +40,7 @@ class Run:
 def answer(model: Model, client: Client, actor: Actor, conversation: str, question: str) -> Run:
     history: list[Any] = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": question}]
     tools, run = client.tools(actor), Run([])
-    with sentry_sdk.new_scope():
-        sentry_sdk.continue_trace({})  # one new trace for all of this question's calls
+    with sentry_sdk.start_span(name="answer"):  # with Sentry on, every call below joins this trace
         for _ in range(MAX_STEPS):
             response = model(history, tools)
             # An application stores the response under this id first, and sends both again after a crash.
@@ -72,8 +71,6 @@ def trace(question: str, run: Run) -> Iterator[str]:
             yield f"proposes  {call.name} {call.arguments}"
             yield f"fleet     {result.status}: {result.text()}"
     yield f"answers   {run.answer}" if run.answer is not None else f"stopped   no answer after {MAX_STEPS} steps"
-    if run.turns:
-        yield f"trace id  {run.turns[0].results[0].trace_id}"
 
 
 def main(
@@ -82,6 +79,8 @@ def main(
     model: Annotated[str, typer.Option(help="The model's name there.")],
 ) -> None:
     """Answer one question, and print each step from proposal to final answer."""
+    if os.environ.get("SENTRY_DSN"):
+        sentry_sdk.init(traces_sample_rate=1.0, default_integrations=False)
     # The shop is in memory and starts afresh, so its ledger does too. In production: Client("support").
     with endpoint(base_url, model) as ask, fleet.testing() as client:
         run = answer(ask, client, CUSTOMER, uuid.uuid4().hex, question)

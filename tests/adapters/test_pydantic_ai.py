@@ -1,6 +1,7 @@
 import asyncio
 import json
 
+import openai
 import pytest
 from pydantic_ai import (
     Agent,
@@ -10,11 +11,16 @@ from pydantic_ai import (
     TextPart,
     ToolCallPart,
     ToolReturnPart,
+    UsageLimitExceeded,
+    UsageLimits,
 )
 from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.models.test import TestModel as AutomaticModel
+from pydantic_ai.providers.openai import OpenAIProvider
 
 from tests.adapters.approving import approve_next
+from tests.formats.mock_provider import mock_provider
 from tests.support.turns import BOSS, USER
 from toolfleet_producers.adapters.pydantic_ai import FleetTools
 
@@ -37,6 +43,11 @@ def returns(run):
 
 def shown(run):
     return [(part.outcome, json.loads(part.content)) for part in returns(run)]
+
+
+async def drain(ctx, events):
+    async for _ in events:
+        pass
 
 
 def stored(messages):
@@ -66,6 +77,22 @@ async def test_the_same_call_and_id_in_a_later_turn_or_run_is_a_new_call(client,
 async def test_a_response_that_did_not_finish_runs_nothing(client, effects, fields):
     run = await agent_that_calls([("pay", "")], **fields).run("Go.", capabilities=[FleetTools(client, USER)])
     assert (shown(run)[0][1]["code"], effects) == ("INCOMPLETE_CALL", [])
+
+
+@pytest.mark.parametrize(("cut_at", "paid"), [(None, [("pay", 12)]), (-1, [])])
+async def test_a_real_stream_runs_only_if_its_finish_came(client, effects, cut_at, paid):
+    with mock_provider(lambda _: [("a", "pay", '{"amount":12}')]) as server:
+        server.cut_at = cut_at
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as sdk:
+            agent = Agent(OpenAIChatModel("m", provider=OpenAIProvider(openai_client=sdk)))
+            with pytest.raises(UsageLimitExceeded):
+                await agent.run(
+                    "Go.",
+                    capabilities=[FleetTools(client, USER)],
+                    event_stream_handler=drain,
+                    usage_limits=UsageLimits(request_limit=1),
+                )
+    assert (effects, len(server.requests)) == (paid, 1)
 
 
 async def test_pending_and_unknown_are_told_as_they_are(client, effects):

@@ -55,13 +55,11 @@ def test_the_fleet_passes_its_cases_and_no_model_is_scored_that_did_not_run(caps
     assert ["not run" in line for line in lines] == [True] * 4 + [False] * 4
 
 
-def test_the_calls_of_one_question_share_a_trace_and_a_model_that_never_stops_is_stopped():
+def test_a_model_that_never_stops_is_stopped():
     case = CASES["empty-result"].model_copy(update={"script": CASES["empty-result"].script * 20})
     with fleet.testing() as client:
-        runs = [agent.answer(golden.scripted(case), client, agent.CUSTOMER, "c", "?") for _ in range(2)]
-    first, second = ({turn.results[0].trace_id for turn in run.turns} for run in runs)
-    assert (len(runs[0].turns), runs[0].answer) == (agent.MAX_STEPS, None)
-    assert len(first) == len(second) == 1 and first != second
+        run = agent.answer(golden.scripted(case), client, agent.CUSTOMER, "c", "?")
+    assert (len(run.turns), run.answer) == (agent.MAX_STEPS, None)
 
 
 def test_the_trace_in_the_readme_is_what_the_agent_prints():
@@ -78,6 +76,5 @@ def test_the_trace_in_the_readme_is_what_the_agent_prints():
         done = example(
             "agent", "--base-url", f"{server.url}/v1", "--model", "m", "My kettle came broken. Refund it all."
         )
-    steps, _, trace_id = done.stdout.rpartition("trace id")
-    assert len(trace_id.strip()) == 32, done.stderr
-    assert steps in (ROOT / "examples/support_agent/README.md").read_text(), steps
+    assert done.returncode == 0, done.stderr
+    assert f"```text\n{done.stdout}```" in (ROOT / "examples/support_agent/README.md").read_text()

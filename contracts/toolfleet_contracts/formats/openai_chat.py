@@ -23,7 +23,7 @@ from toolfleet_contracts.results import Result
 #: OpenAI's own, and those that gateways pass on from other providers.
 _CLEAN = frozenset({"tool_calls", "stop", "function_call", "tool_use", "end_turn", "eos"})
 #: A gateway may say `tool_calls` of a response that it knows was cut off, with the truth in another field.
-_NATIVE_CUTS = frozenset(
+NATIVE_CUTS = frozenset(
     {
         "length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded",
         "incomplete", "content_filter", "safety", "refusal", "error", "malformed_function_call",
@@ -113,7 +113,7 @@ def _cut_off(choice: Json) -> str | None:
     if choice.get("error"):
         return STREAM_ERROR
     native = str(choice.get("native_finish_reason")).lower()
-    return native if native in _NATIVE_CUTS else unclean([choice.get("finish_reason")], _CLEAN)
+    return native if native in NATIVE_CUTS else unclean([choice.get("finish_reason")], _CLEAN)
 
 
 class _Stream:

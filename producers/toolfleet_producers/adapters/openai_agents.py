@@ -58,4 +58,6 @@ def _cut_off(ctx: ToolContext[Any], spec: ToolSpec, arguments: str) -> str | Non
     if ctx.tool_call and ctx.tool_call.status == "incomplete":
         return "the call is incomplete"
     # The SDK drops a Chat Completions finish reason, so this may be a call cut off before its arguments.
-    return "no arguments came; write {} for none" if spec.parameters.get("properties") and not arguments.strip() else None
+    return (
+        "no arguments came; write {} for none" if spec.parameters.get("properties") and not arguments.strip() else None
+    )

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 
 from toolfleet_contracts import Actor, Call, InvalidRequest, Result
 from toolfleet_contracts.formats.base import NO_FINISH
+from toolfleet_contracts.formats.openai_chat import NATIVE_CUTS
 from toolfleet_contracts.text import digest
 from toolfleet_producers.adapters.link import Link, OnApproval, missing_extra
 from toolfleet_producers.async_client import AsyncClient, TurnOptions
@@ -32,6 +33,8 @@ except ModuleNotFoundError as error:
 
 #: pydantic-ai's own offline models, which give no finish reason.
 _SCRIPTED = (None, "test", "function")
+#: Providers whose own finish reason pydantic-ai does not always keep, and for which it invents none.
+_WITHOUT_OWN_WORD = ("xai", "google")
 
 
 class FleetTools(AbstractCapability[Any]):
@@ -121,9 +124,17 @@ def _identity(response: ModelResponse) -> tuple[str, str]:
 def _cut_off(response: ModelResponse) -> str | None:
     if response.state != "complete":
         return response.state
-    if response.finish_reason is None:
-        return None if response.provider_name in _SCRIPTED else NO_FINISH
-    return None if response.finish_reason in ("stop", "tool_call") else response.finish_reason
+    if response.finish_reason not in (None, "stop", "tool_call"):
+        return response.finish_reason
+    if response.provider_name in _SCRIPTED:
+        return None
+    # pydantic-ai says `stop` of a stream that just ended, so the provider's own word decides.
+    own = (response.provider_details or {}).get("finish_reason")
+    if own is None:
+        return (
+            None if response.finish_reason and str(response.provider_name).startswith(_WITHOUT_OWN_WORD) else NO_FINISH
+        )
+    return str(own) if response.finish_reason is None or str(own).lower() in NATIVE_CUTS else None
 
 
 def _answers(results: Sequence[Result]) -> DeferredToolResults:

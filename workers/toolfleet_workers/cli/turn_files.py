@@ -83,7 +83,9 @@ def _parse(text: str) -> Any:
     except UnicodeError:
         raise ValueError("not UTF-8 text; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"not one whole JSON object ({error.msg} at column {error.colno}); put one turn on each line") from None
+        raise ValueError(
+            f"not one whole JSON object ({error.msg} at column {error.colno}); put one turn on each line"
+        ) from None
     except RecursionError:
         raise ValueError("nested too deeply") from None
 

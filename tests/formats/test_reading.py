@@ -1,10 +1,9 @@
 import copy
+import itertools
 import json
 
 import pytest
 from google.genai import types as genai
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.formats.sdk_types import FORMATS, as_objects, check_messages
 from tests.formats.wire import chunk, delta, stream, whole
@@ -88,16 +87,16 @@ def places(node):
 
 @pytest.mark.parametrize("make", [whole, stream])
 @pytest.mark.parametrize("format", FORMATS)
-@settings(max_examples=60)
-@given(st.data(), st.sampled_from([None, 7, "s3cret", [], ["s3cret"], {}, {"s3cret": 1}, True]))
-def test_a_damaged_response_is_read_or_refused_without_quoting_it(format, make, data, junk):
-    response = make(format, PAY)
-    owner, key = data.draw(st.sampled_from(list(places(response))))
-    owner[key] = junk
-    try:
-        assert formats.read(response).format == format
-    except FleetError as error:
-        assert "s3cret" not in str(error) and error.__context__ is None
+def test_a_response_damaged_anywhere_is_read_or_refused_without_quoting_it(format, make):
+    junks = [None, 7, "s3cret", [], ["s3cret"], {}, {"s3cret": 1}, True]
+    for place, junk in itertools.product(range(len(list(places(make(format, PAY))))), junks):
+        response = make(format, PAY)
+        owner, key = list(places(response))[place]
+        owner[key] = junk
+        try:
+            assert formats.read(response).format == format
+        except FleetError as error:
+            assert "s3cret" not in str(error) and error.__context__ is None
 
 
 def test_responses_items_are_run_handed_back_or_left_to_the_provider():

@@ -1,8 +1,7 @@
 import json
+import random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.formats.sdk_types import FORMATS
 from tests.formats.wire import chunk, delta, parts, stream, whole
@@ -10,9 +9,6 @@ from tests.support.turns import codes, where
 from toolfleet_contracts import UnrecognisedResponse, formats
 
 PAY = [("a", "pay", '{"to":"bob","amount":1200}')]
-payments = st.lists(
-    st.fixed_dictionaries({"to": st.text(max_size=4), "amount": st.integers(0, 9999)}), min_size=1, max_size=3
-)
 
 
 def calls(events):
@@ -23,9 +19,10 @@ def calls(events):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_stream_cut_at_any_event_before_its_finish_runs_nothing(client, paid, format):
-    @settings(max_examples=8)
-    @given(payments, st.integers(4, 12))
-    def check(payments, size):
+    chance = random.Random(5)  # not Hypothesis, which objects to a running fleet's use of `random`
+    for _ in range(8):
+        names = ["".join(chance.choices('ab"\\}é😀', k=3)) for _ in range(chance.randint(1, 3))]
+        payments, size = [{"to": name, "amount": chance.randrange(10_000)} for name in names], chance.randint(4, 12)
         paid.clear()
         events = stream(format, [(f"c{n}", "pay", json.dumps(each)) for n, each in enumerate(payments)], size)
         for length in range(len(events)):
@@ -33,8 +30,6 @@ def test_a_stream_cut_at_any_event_before_its_finish_runs_nothing(client, paid, 
         assert paid == []
         client.run(events, **where())
         assert paid == [(each["to"], each["amount"]) for each in payments]
-
-    check()
 
 
 @pytest.mark.parametrize(

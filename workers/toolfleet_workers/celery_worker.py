@@ -4,9 +4,11 @@ Celery keeps the broker connection, prefetch, remote control and events. Message
 engine and not to a pool: they are acknowledged when the ledger has them, long before the tools end.
 """
 
+import contextlib
 import logging
 import os
 import signal
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +16,14 @@ from celery import Celery, bootsteps
 from celery.worker import state
 from celery.worker.consumer import Consumer
 
-from toolfleet_contracts.messages import REQUESTS_TASK
+from toolfleet_contracts import ConfigurationError, FleetError
 from toolfleet_producers.broker import Broker
 from toolfleet_workers.engine import Engine
+from toolfleet_workers.ledger.database import LedgerUnavailable
+from toolfleet_workers.telemetry.events import Events
+from toolfleet_workers.telemetry.health import Health
+from toolfleet_workers.telemetry.observer import Place
+from toolfleet_workers.telemetry.reporting import Reporting
 
 log = logging.getLogger("toolfleet")
 
@@ -25,6 +32,10 @@ PREFETCH = 64
 
 def celery_app(broker: Broker) -> Celery:
     """The fleet as Celery and Flower see it. Its control and event channels are its own."""
+    try:
+        broker.connect()  # it only parses the URL
+    except (ValueError, TypeError):
+        raise ConfigurationError("TOOLFLEET_BROKER_URL is not a valid URL. Percent-encode its password.") from None
     # These would beat the configuration below, and belong to some other Celery app.
     for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND", "CONFIG_MODULE"):
         os.environ.pop(f"CELERY_{name}", None)
@@ -72,6 +83,20 @@ class _Consumer(Consumer):  # type: ignore[misc]
 
         return receive
 
+    def ensure_connected(self, connection: Any) -> Any:
+        """Celery's own waits up to half a minute between tries, and logs each."""
+        failures = 0
+
+        def failed(error: Exception, pause: float) -> None:
+            nonlocal failures
+            if failures % 30 == 0:
+                log.warning("Cannot reach the broker at %s (%s)", self.app.fleet_broker.location, type(error).__name__)
+            failures += 1
+
+        connection.ensure_connection(failed, interval_start=1, interval_max=1, callback=state.maybe_shutdown)
+        self.first_connection_attempt = False
+        return connection
+
     def on_decode_error(self, message: Any, error: Exception) -> None:
         """Celery's own would log the body."""
         self.app.engine.desk.set_aside("undecodable", message.body)
@@ -84,15 +109,37 @@ class _Consumer(Consumer):  # type: ignore[misc]
             log.debug("Could not acknowledge a message (%s)", type(error).__name__)
 
 
-class _NoDelayedDelivery(bootsteps.Blueprint):  # type: ignore[misc]
-    """No wait lives in the broker, so RabbitMQ is spared the 28 queues that delays would need."""
+class _Pulse(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Tells the probes that the consumer's loop turns."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+    _timer: Any = None
+
+    def start(self, consumer: Any) -> None:
+        consumer.app.health.consumer_turned()
+        self._timer = consumer.timer.call_repeatedly(1, consumer.app.health.consumer_turned)
+
+    def stop(self, consumer: Any) -> None:
+        consumer.app.health.consuming = False
+        if self._timer:
+            self._timer.cancel()
+
+    shutdown = stop
+
+
+class _Steps(bootsteps.Blueprint):  # type: ignore[misc]
+    """Celery's, with our remote control, and without the 28 queues that delays would need on RabbitMQ."""
 
     name = "Consumer"
-    default_steps = tuple(step for step in Consumer.Blueprint.default_steps if "delayed_delivery" not in step)
+    default_steps = (
+        *(step for step in Consumer.Blueprint.default_steps if not step.endswith((":DelayedDelivery", ":Control"))),
+        "toolfleet_workers.telemetry.control:Control",
+        _Pulse,
+    )
     shutdown = Consumer.Blueprint.shutdown
 
 
-_Consumer.Blueprint = _NoDelayedDelivery
+_Consumer.Blueprint = _Steps
 
 
 def work(engine: Engine) -> int:
@@ -100,33 +147,64 @@ def work(engine: Engine) -> int:
     app = celery_app(engine.broker)
     app.engine = engine
     app.conf.task_queues = [engine.broker.intake(), *map(engine.broker.calls, sorted(engine.queues))]
-    app.task(name=REQUESTS_TASK, lazy=False)(_never_called)
+    app.call_events = Events(engine, app.conf.event_exchange)
+    app.health = Health(engine, app.call_events)
+    engine.observers.all.append(app.call_events)
+    # Python's own hook would print the exception's text.
+    threading.excepthook = lambda died: engine.observers.raised(died.exc_value or died.exc_type(), Place("thread"))
+    _drain_on_signals(engine)
 
-    def shut_down(number: int, frame: object) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        engine.lease.draining = True
-        state.should_stop = 0
+    with contextlib.ExitStack() as stack:
+        reporting = stack.enter_context(contextlib.closing(Reporting(engine)))
+        reporting.attach()
+        if engine.settings.http_port is not None:
+            from toolfleet_workers.telemetry.endpoints import serve
 
-    engine.start(engine.fleet.lifespan)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, shut_down)
-    try:
-        worker = app.WorkController(
-            hostname=f"{engine.fleet.name}@{engine.name}",
-            pool_cls="solo",
-            concurrency=1,
-            consumer_cls=_Consumer,
-            without_mingle=True,
-            without_gossip=True,
-            ready_callback=lambda _: log.info("Worker %s is ready; it serves %s.", engine.name, sorted(engine.queues)),
-        )
-        worker.start()
-    finally:
-        log.info("Worker %s is finishing what runs.", engine.name)
-        if not engine.stop():
-            log.warning("The grace period ended with calls still running; other workers will recover them.")
+            serve(engine, app.health)
+        try:
+            engine.start(engine.fleet.lifespan)
+        except (FleetError, LedgerUnavailable):
+            raise
+        except Exception as error:
+            engine.observers.raised(error, Place("start of the worker"))
+            if not engine.settings.log_exception_text:
+                log.error("For the exception's text, which may hold secrets, set TOOLFLEET_LOG_EXCEPTION_TEXT=true.")
+            return 1
+        reporting.attach()
+        app.health.started()
+        app.call_events.start()
+        stack.callback(app.call_events.stop)
+        try:
+            return _consume(app, engine)
+        finally:
+            log.info("Worker %s is finishing what runs.", engine.name)
+            if not engine.stop():
+                log.warning("The grace period ended with calls still running; other workers will recover them.")
+
+
+def _consume(app: Celery, engine: Engine) -> int:
+    threading.current_thread().name = "toolfleet-consumer"  # see `hide_plumbing`
+    worker = app.WorkController(
+        hostname=app.call_events.hostname,
+        pool_cls="solo",
+        concurrency=1,
+        consumer_cls=_Consumer,
+        without_mingle=True,
+        without_gossip=True,
+        without_heartbeat=True,  # Celery's would block this thread while the broker is away; `Events` sends them
+        ready_callback=lambda _: log.info("Worker %s is ready; it serves %s.", engine.name, sorted(engine.queues)),
+    )
+    worker.start()
     return int(worker.exitcode or 0)
 
 
-def _never_called() -> None:
-    """Only so that Celery lists the task."""
+def _drain_on_signals(engine: Engine) -> None:
+    def shut_down(number: int, frame: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if not hasattr(engine, "lease"):  # still in the lifespan, with nothing claimed
+            raise SystemExit(0)
+        engine.lease.draining = True
+        state.should_stop = 0
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, shut_down)

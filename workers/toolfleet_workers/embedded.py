@@ -17,6 +17,7 @@ from toolfleet_workers.engine import Engine, worker_database
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import migrations
 from toolfleet_workers.settings import Settings, TestSettings
+from toolfleet_workers.telemetry.reporting import Reporting
 
 _MESSAGES_AT_ONCE = 64
 
@@ -37,7 +38,7 @@ class Embedded:
         self._settings = settings
         self._ledger = ledger
         self._lifespan: Callable[[], Any] | None = fleet.lifespan
-        self._show_exceptions = False
+        self._testing = False
         self._running = contextlib.ExitStack()
 
     def __enter__(self) -> Client:
@@ -66,9 +67,13 @@ class Embedded:
         stack.callback(database.close)
         if database.is_sqlite:  # a shared server is migrated on purpose, not in passing
             migrations.migrate(database)
-        self.engine = engine = Engine(fleet, settings, database, broker, show_exceptions=self._show_exceptions)
+        self.engine = engine = Engine(fleet, settings, database, broker, show_exceptions=self._testing)
+        reporting = Reporting(engine, silent=self._testing)
+        stack.callback(reporting.close)
+        reporting.attach()
         engine.start(self._lifespan)
         stack.callback(engine.stop)
+        reporting.attach()
         room = threading.Semaphore(_MESSAGES_AT_ONCE)
 
         def receive(body: bytes | str) -> None:
@@ -88,7 +93,7 @@ class Testing(Embedded):
         # The fleet's own servers may be named in its code; a test must never reach them.
         own = {name: value for name, value in fleet.given_settings.items() if not name.endswith(("_url", "_dsn"))}
         super().__init__(fleet, TestSettings.load(**own | settings), None)
-        self._show_exceptions = True
+        self._testing = True
         if deps:
             self._lifespan = lambda: contextlib.nullcontext(deps[0])
 

@@ -1,6 +1,6 @@
 """A worker's settings: keyword arguments first, then `TOOLFLEET_*` variables."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 from pydantic_settings import PydanticBaseSettingsSource
@@ -33,6 +33,21 @@ class Settings(ClientSettings):
 
     #: Exception messages often quote arguments, so logs leave them out unless this is set.
     log_exception_text: bool = False
+    log_format: Literal["text", "json"] = "text"
+
+    #: Where a worker serves /livez, /readyz and /metrics. By default nowhere; 0 picks a free port.
+    http_port: int | None = Field(default=None, ge=0, le=65535)
+    http_host: str = "127.0.0.1"
+    #: How much longer than it could need a loop may stand still before /livez fails.
+    stuck_seconds: PositiveFloat = 60
+    #: Send an event for each change to a call even while no Flower is asking for them.
+    task_events: bool = False
+
+    #: By default SENTRY_DSN. An application's own `sentry_sdk.init` beats both.
+    sentry_dsn: str | None = Field(default=None, repr=False)
+    sentry_traces_sample_rate: float = Field(default=0, ge=0, le=1)
+    #: Like `log_exception_text`, for Sentry.
+    sentry_exception_text: bool = False
 
     @property
     def rate_store_url(self) -> str | None:

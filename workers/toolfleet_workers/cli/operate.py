@@ -2,4 +2,9 @@
 
 import typer
 
+from toolfleet_workers.cli import doctor, flower, status
+
 app = typer.Typer()
+app.command()(status.status)
+app.command()(doctor.doctor)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(flower.flower)

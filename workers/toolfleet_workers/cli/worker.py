@@ -11,11 +11,12 @@ import typer
 
 from toolfleet_contracts import Actor, formats
 from toolfleet_producers.broker import Broker
-from toolfleet_workers.cli.common import App, load_fleet, out, plain, start_logging, table
+from toolfleet_workers.cli.common import App, load_fleet, out, plain, table
 from toolfleet_workers.engine import Engine, worker_database
 from toolfleet_workers.ledger import migrations
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.settings import Settings
+from toolfleet_workers.telemetry import logs
 
 
 def migrate(
@@ -38,14 +39,18 @@ def worker(
     ] = None,
     concurrency: Annotated[int | None, typer.Option("--concurrency", "-c", min=1, help="Handlers at once.")] = None,
     name: Annotated[str | None, typer.Option(help="Unique in the fleet. By default the host and the pid.")] = None,
+    http_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Serve /livez, /readyz and /metrics here; 0 picks a port.")
+    ] = None,
     log_level: Literal["debug", "info", "warning", "error"] = "info",
 ) -> None:
     """Run a worker. SIGTERM lets it finish what it is running."""
     from toolfleet_workers.celery_worker import work
 
-    start_logging(log_level)
     fleet = load_fleet(app)
-    settings = fleet.settings(**({"concurrency": concurrency} if concurrency else {}))
+    options = {"concurrency": concurrency, "http_port": http_port}
+    settings = fleet.settings(**{name: value for name, value in options.items() if value is not None})
+    logs.start(log_level, settings, fleet.name)
     broker = Broker.shared(fleet.name, settings.broker_url)
     queues = [name for names in queue or () for name in names.split(",")]
     status = work(

@@ -1,0 +1,115 @@
+"""`toolfleet status`."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from toolfleet_producers.broker import Broker
+from toolfleet_workers.cli.common import App, Ledger, load_fleet, open_ledger, out, plain, print_json, table
+from toolfleet_workers.fleet import Fleet
+from toolfleet_workers.ledger import audit
+from toolfleet_workers.ledger import status as ledger_status
+from toolfleet_workers.ledger.database import Tx
+from toolfleet_workers.telemetry.servers import intake_length, limits_of
+
+
+def status(
+    app: App, ledger: Ledger = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Show the workers, the queues, the limits, and what needs a person."""
+    fleet = load_fleet(app)
+    with open_ledger(fleet, ledger) as database, database.direct() as tx:
+        report = _gather(tx, fleet)
+    if not ledger and (url := fleet.settings().broker_url):
+        broker = Broker.shared(fleet.name, url)
+        try:
+            report["intake"] = intake_length(broker)
+        except Exception:
+            report["broker_away"] = True
+    if as_json:
+        print_json(report)
+    else:
+        _show(report)
+
+
+def _gather(tx: Tx, fleet: Fleet) -> dict[str, Any]:
+    found = ledger_status.read(tx, fleet.name)
+    limits = {}
+    for name, limit in limits_of(fleet).items():
+        tools = [tool.name for tool in fleet.tools.values() if any(each.name == name for each in tool.options.limits)]
+        limits[name] = {
+            "rate": limit.rate,
+            "concurrency": limit.concurrency,
+            "per": limit.per,
+            **ledger_status.limit_use(tx, fleet.name, name)._asdict(),
+            "held": sum(found.held.get(tool, 0) for tool in tools),
+        }
+    return {
+        "fleet": fleet.name,
+        "workers": [worker._asdict() for worker in found.workers],
+        "queues": {name: asdict(found.queue(name)) for name in sorted({*fleet.queues, *found.queues})},
+        "limits": limits,
+        "pending_approval": {tool: waiting._asdict() for tool, waiting in found.approvals.items()},
+        "unknown": {tool: waiting._asdict() for tool, waiting in found.unknown.items()},
+        "undelivered": ledger_status.undelivered(tx, fleet.name),
+        "set_aside": audit.count_set_aside(tx, fleet.name),
+        "intake": None,
+        "broker_away": False,
+    }
+
+
+def _show(report: dict[str, Any]) -> None:
+    workers = [
+        (w["name"], w["state"], ", ".join(w["queues"]), f"{w['running']}/{w['concurrency']}", _span(w["age"]))
+        for w in report["workers"]
+    ]
+    _section(("worker", "state", "queues", "slots", "up for"), workers, "No worker is running.")
+    queues = [
+        (name, q["workers"], q["running"], q["ready"], _span(q["age"]), q["held"], q["later"])
+        for name, q in report["queues"].items()
+    ]
+    _section(("queue", "workers", "running", "ready", "oldest", "held", "later"), queues, "The fleet has no tools.")
+    limits = [
+        (name, m["rate"], m["concurrency"], ", ".join(m["per"]), m["slots"], m["held"], _span(m["paused_for"]))
+        for name, m in report["limits"].items()
+    ]
+    if limits:
+        _section(("limit", "rate", "concurrency", "per", "slots used", "calls held", "paused"), limits, "")
+    _section(("needs a person", "count", "oldest", "next"), _chores(report), "Nothing needs a person.")
+
+
+def _chores(report: dict[str, Any]) -> list[tuple[object, ...]]:
+    chores: list[tuple[object, ...]] = []
+    for key, what, command in (
+        ("unknown", "unknown outcome", "toolfleet calls --state unknown"),
+        ("pending_approval", "approval", "toolfleet approvals list"),
+    ):
+        chores += [(f"{what}: {tool}", w["calls"], _span(w["age"]), command) for tool, w in report[key].items()]
+    for name, queue in report["queues"].items():
+        if not queue["workers"] and (count := queue["ready"] + queue["held"]):
+            chores.append((f"no worker: {name}", count, _span(queue["age"]), f"toolfleet worker --queue {name}"))
+    if report["broker_away"]:
+        chores.append(("the broker does not answer", "", "", "toolfleet doctor"))
+    elif report["intake"] and not any(worker["state"] == "up" for worker in report["workers"]):
+        chores.append(("messages that no worker has read", report["intake"], "", "toolfleet worker"))
+    for kind, count in report["undelivered"].items():
+        chores.append((f"undelivered notices: {kind}", count, "", "check the listener or the reply queue's reader"))
+    for reason, count in report["set_aside"].items():
+        chores.append((f"set aside: {reason}", count, "", "see the table toolfleet_bad_messages"))
+    return chores
+
+
+def _section(columns: tuple[str, ...], rows: list[Any], otherwise: str) -> None:
+    listing = table(*columns)
+    for row in rows:
+        listing.add_row(*map(plain, row))
+    out.print(listing if rows else otherwise)
+    out.print()
+
+
+def _span(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s" if seconds else ""

@@ -1,0 +1,137 @@
+"""How a fleet stands now. Calls are reached through the indexes of live work, so history costs nothing."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sqlalchemy import func, select
+
+from toolfleet_contracts import State
+from toolfleet_workers.ledger.audit import FOR_PEOPLE
+from toolfleet_workers.ledger.database import Tx
+from toolfleet_workers.ledger.schema import calls, holds, notices, pauses, turns, workers
+from toolfleet_workers.ledger.sql import Clock
+from toolfleet_workers.lifecycle.records import Lane
+
+
+class Worker(NamedTuple):
+    name: str
+    queues: list[str]
+    #: "up", "draining", or "lost" once its lease has run out.
+    state: str
+    running: int
+    concurrency: int
+    age: float
+
+
+@dataclass(slots=True)
+class Load:
+    """One queue's calls. A call that waits for approval, or for its place in its turn, is in none of these."""
+
+    #: Only a slot is lacking.
+    ready: int = 0
+    #: Seconds for which the oldest of those has been due.
+    age: float = 0.0
+    #: By a limit, a resource or another call.
+    held: int = 0
+    later: int = 0
+    running: int = 0
+    workers: int = 0
+
+
+class Waiting(NamedTuple):
+    calls: int
+    #: Seconds since the oldest was admitted.
+    age: float
+
+
+class Status(NamedTuple):
+    workers: list[Worker]
+    queues: dict[str, Load]
+    #: Each of these three by tool.
+    held: dict[str, int]
+    approvals: dict[str, Waiting]
+    unknown: dict[str, Waiting]
+
+    def queue(self, name: str) -> Load:
+        return self.queues.get(name) or Load()
+
+
+class LimitUse(NamedTuple):
+    #: Over all of its counts.
+    slots: int
+    paused_for: float
+
+
+def read(tx: Tx, fleet: str) -> Status:
+    now = tx.run(select(Clock())).scalar_one()
+    queues: dict[str, Load] = defaultdict(Load)
+    slots: Counter[str] = Counter()
+    claimed = select(calls.c.worker, calls.c.queue, func.count(), func.count(calls.c.token.distinct())).where(
+        calls.c.worker > f"{fleet}|", calls.c.worker < f"{fleet}}}"
+    )
+    for worker, queue, count, claims in tx.run(claimed.group_by(calls.c.worker, calls.c.queue)):
+        queues[queue].running += count
+        slots[worker] += claims
+
+    listed = []
+    held_lanes: set[str] = set()
+    for row in tx.run(select(workers).where(workers.c.fleet == fleet).order_by(workers.c.name)):
+        state = "lost" if row.expires_at <= now else "draining" if row.draining else "up"
+        listed.append(Worker(row.name, row.queues, state, slots[row.id], row.concurrency, now - row.started_at))
+        held_lanes.update(row.held_lanes if state != "lost" else ())
+        for queue in row.queues:
+            queues[queue].workers += state == "up"
+
+    held: Counter[str] = Counter()
+    free = calls.c.waits_for.is_(None)
+    due = free & (calls.c.due_at <= now)
+    waiting = select(
+        calls.c.lane,
+        func.count().filter(due),
+        func.min(calls.c.due_at).filter(due),
+        func.count().filter(~free),
+        func.count(),
+    ).where(calls.c.due_at.is_not(None), calls.c.lane > f"{fleet}|", calls.c.lane < f"{fleet}}}")
+    for name, ready, since, put_off, count in tx.run(waiting.group_by(calls.c.lane)):
+        lane = Lane.parse(name)
+        load = queues[lane.queue]
+        load.later += count - ready - put_off
+        if name in held_lanes:
+            put_off += ready
+        elif ready:
+            load.ready, load.age = load.ready + ready, max(load.age, now - since)
+        load.held += put_off
+        held[lane.tool] += put_off
+
+    people = _for_people(tx, fleet, now)
+    return Status(listed, dict(queues), dict(+held), people[State.PENDING_APPROVAL], people[State.UNKNOWN])
+
+
+def _for_people(tx: Tx, fleet: str, now: float) -> dict[str, dict[str, Waiting]]:
+    # A subquery for each call, so that no plan starts from the turns.
+    admitted = select(turns.c.created_at).where(turns.c.id == calls.c.turn_id, turns.c.fleet.concat("") == fleet)
+    found = (
+        select(calls.c.state, calls.c.tool, admitted.scalar_subquery().label("at"))
+        .where(FOR_PEOPLE, calls.c.duplicate_of.is_(None))
+        .subquery()
+    )
+    counted = select(found.c.state, found.c.tool, func.count(found.c.at), func.min(found.c.at))
+    people: dict[str, dict[str, Waiting]] = defaultdict(dict)
+    for state, tool, count, since in tx.run(counted.group_by(found.c.state, found.c.tool)):
+        if count:
+            people[state][tool] = Waiting(count, now - since)
+    return people
+
+
+def limit_use(tx: Tx, fleet: str, limit: str) -> LimitUse:
+    first, last = f"{fleet}:{limit}:", f"{fleet}:{limit};"
+    slots = select(func.count()).where(holds.c.name >= first, holds.c.name < last)
+    paused = select(func.max(pauses.c.until) - Clock()).where(pauses.c.name >= first, pauses.c.name < last)
+    return LimitUse(tx.run(slots).scalar_one(), max(tx.run(paused).scalar() or 0.0, 0.0))
+
+
+def undelivered(tx: Tx, fleet: str) -> dict[str, int]:
+    """By kind, the notices that have been tried more than once."""
+    owed = select(notices.c.kind, func.count()).where(notices.c.fleet == fleet, notices.c.tries > 1)
+    return {kind: count for kind, count in tx.run(owed.group_by(notices.c.kind))}

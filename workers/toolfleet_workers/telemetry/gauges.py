@@ -1,0 +1,70 @@
+"""How things stand, read when they are scraped. Every worker reports the same figures for the fleet."""
+
+import threading
+import time
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+
+from toolfleet_workers.engine import Engine
+from toolfleet_workers.ledger import status
+from toolfleet_workers.ledger.database import LedgerUnavailable
+from toolfleet_workers.telemetry.health import Health
+
+CACHE_SECONDS = 5.0
+
+
+class Gauges:
+    def __init__(self, engine: Engine, health: Health) -> None:
+        self._engine = engine
+        self._health = health
+        self._lock = threading.Lock()
+        self._read_at = -CACHE_SECONDS
+        self._status: status.Status | None = None
+
+    def collect(self) -> Iterator[Metric]:
+        engine, gauge = self._engine, self._gauge
+        yield gauge("worker_ready", "1 if /readyz passes.", "", {"": not self._health.why_not_ready()})
+        if not self._health.running:
+            return
+        yield gauge("worker_slots", "Handlers that this worker can run at once.", "", {"": engine.lanes.capacity})
+        yield gauge("worker_slots_used", "Slots in use.", "", {"": len(engine.lanes.claims)})
+        if not (found := self._read()):
+            return
+        queues = {name: found.queue(name) for name in sorted({*engine.fleet.queues, *found.queues})}
+        for name, meaning, field in (
+            ("backlog_calls", "Calls that could start now, given a slot.", "ready"),
+            ("backlog_age_seconds", "How long the oldest of those has been due.", "age"),
+            ("held_calls", "Calls that wait for a limit, a resource or another call.", "held"),
+            ("scheduled_calls", "Calls that are due later, such as retries.", "later"),
+            ("running_calls", "Calls that a worker has claimed.", "running"),
+            ("workers", "Live workers that take calls from the queue.", "workers"),
+        ):
+            yield gauge(name, meaning, "queue", {queue: getattr(load, field) for queue, load in queues.items()})
+        for name, meaning, waiting in (
+            ("pending_approvals", "Calls that wait for approval.", found.approvals),
+            ("unknown_calls", "Calls whose outcome is unknown.", found.unknown),
+        ):
+            counts = {tool: entry.calls for tool, entry in waiting.items()}
+            yield gauge(name, meaning, "tool", dict.fromkeys(engine.fleet.tools, 0) | counts)
+        oldest = max((entry.age for entry in found.approvals.values()), default=0)
+        yield gauge("pending_approval_age_seconds", "The age of the oldest call that waits for one.", "", {"": oldest})
+
+    def _gauge(self, name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+        family = GaugeMetricFamily(f"toolfleet_{name}", meaning, labels=["fleet", label] if label else ["fleet"])
+        for key, value in values.items():
+            family.add_metric([self._engine.fleet.name, key], float(value))
+        return family
+
+    def _read(self) -> status.Status | None:
+        """None while the ledger is away: a gap is truer than an old figure."""
+        with self._lock:
+            if time.monotonic() - self._read_at >= CACHE_SECONDS:
+                try:
+                    with self._engine.database.direct(patience=3) as tx:
+                        self._status = status.read(tx, self._engine.fleet.name)
+                except LedgerUnavailable:
+                    self._status = None
+                self._read_at = time.monotonic()
+            return self._status

@@ -1,0 +1,32 @@
+"""Whether a worker reports to Sentry. One that does not never imports the SDK."""
+
+import os
+from typing import TYPE_CHECKING
+
+from toolfleet_producers.tracing import application_sentry, hide_plumbing
+from toolfleet_workers.engine import Engine
+
+if TYPE_CHECKING:
+    from toolfleet_workers.telemetry.sentry import Sentry
+
+
+class Reporting:
+    def __init__(self, engine: Engine, silent: bool = False) -> None:
+        self._engine = engine
+        self._silent = silent
+        self._sentry: Sentry | None = None
+
+    def attach(self) -> None:
+        """Call it before the engine starts, and again after: the lifespan may have initialised the SDK."""
+        if client := application_sentry():
+            hide_plumbing(client)
+        dsn = self._engine.settings.sentry_dsn or os.environ.get("SENTRY_DSN")
+        if (client or dsn) and not (self._silent or self._sentry):
+            from toolfleet_workers.telemetry.sentry import Sentry
+
+            self._sentry = Sentry(self._engine.fleet.name, self._engine.settings, None if client else dsn)
+            self._engine.observers.all.append(self._sentry)
+
+    def close(self) -> None:
+        if self._sentry:
+            self._sentry.close()

@@ -4,13 +4,16 @@ import re
 import secrets
 import sys
 import threading
+from contextvars import ContextVar
 from typing import Any
 
 TRACE_HEADERS = ("sentry-trace", "baggage")
 
 _HEADER = re.compile(r"[ -~]{1,8192}")
 #: The threads that move payloads to and from the broker and the ledger.
-_PLUMBING = re.compile(r"toolfleet-(publisher|listener|consumer|recorder|lease|lookup|events|http)")
+_PLUMBING = re.compile(r"toolfleet-(publisher|listener|consumer|recorder|events|http)")
+#: Set while any other thread holds a connection to the ledger.
+plumbing = ContextVar("toolfleet_plumbing", default=False)
 
 
 def current_trace() -> dict[str, str]:
@@ -35,7 +38,7 @@ def application_sentry() -> Any:
 
 
 def hide_plumbing(client: Any) -> None:
-    """Switch a client's integrations off on toolfleet's own threads, and nowhere else.
+    """Switch a client's integrations off for toolfleet's own traffic, and nowhere else.
 
     Those for Redis and SQLAlchemy would copy whole messages and rows into breadcrumbs and spans.
     The SDK has no option for this, but each integration asks the client whether it is on.
@@ -45,6 +48,7 @@ def hide_plumbing(client: Any) -> None:
     find = client.get_integration
 
     def get_integration(name_or_class: Any) -> Any:
-        return None if _PLUMBING.match(threading.current_thread().name) else find(name_or_class)
+        hidden = plumbing.get() or _PLUMBING.match(threading.current_thread().name)
+        return None if hidden else find(name_or_class)
 
     client.get_integration = get_integration

@@ -65,12 +65,12 @@ class Embedded:
             url = sqlite_url(path)
         database, broker = worker_database(url, settings), Broker.private(fleet.name)
         stack.callback(database.close)
-        if database.is_sqlite:  # a shared server is migrated on purpose, not in passing
-            migrations.migrate(database)
         self.engine = engine = Engine(fleet, settings, database, broker, show_exceptions=self._testing)
         reporting = Reporting(engine, silent=self._testing)
         stack.callback(reporting.close)
         reporting.attach()
+        if database.is_sqlite:  # a shared server is migrated on purpose, not in passing
+            migrations.migrate(database)
         engine.start(self._lifespan)
         stack.callback(engine.stop)
         reporting.attach()

@@ -11,6 +11,7 @@ from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.broker import Broker
 from toolfleet_workers.cli.common import App, load_fleet, out, plain
 from toolfleet_workers.telemetry import logs
+from toolfleet_workers.telemetry.reporting import report_nothing
 
 
 def flower(
@@ -31,11 +32,15 @@ def flower(
     from toolfleet_workers.celery_worker import celery_app
 
     fleet = load_fleet(app)
+    report_nothing()
     settings = fleet.settings()
     logs.start("info", settings, fleet.name)
-    celery = celery_app(Broker.shared(fleet.name, settings.broker_url))
+    broker = Broker.shared(fleet.name, settings.broker_url)
+    celery = celery_app(broker)
     options = _options(command, context.args, address, port)
     server = Flower(capp=celery, options=options, **web_settings)
+    # Flower would rebuild these from the connection, and take our transport's name for the scheme.
+    server.broker_uri, server.broker_uri_with_password = broker.location, broker.url
     try:
         port = server.start_http_server()
     except OSError as error:

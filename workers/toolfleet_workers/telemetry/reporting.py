@@ -3,7 +3,9 @@
 import os
 from typing import TYPE_CHECKING
 
-from toolfleet_producers.tracing import application_sentry, hide_plumbing
+import sqlalchemy
+
+from toolfleet_producers.tracing import application_sentry, hide_plumbing, plumbing
 from toolfleet_workers.engine import Engine
 
 if TYPE_CHECKING:
@@ -20,6 +22,10 @@ class Reporting:
         """Call it before the engine starts, and again after: the lifespan may have initialised the SDK."""
         if client := application_sentry():
             hide_plumbing(client)
+            for pool in vars(self._engine.database).values():
+                if isinstance(pool, sqlalchemy.Engine):
+                    sqlalchemy.event.listen(pool, "checkout", _enter_ledger)
+                    sqlalchemy.event.listen(pool, "checkin", _leave_ledger)
         dsn = self._engine.settings.sentry_dsn or os.environ.get("SENTRY_DSN")
         if (client or dsn) and not (self._silent or self._sentry):
             from toolfleet_workers.telemetry.sentry import Sentry
@@ -30,3 +36,19 @@ class Reporting:
     def close(self) -> None:
         if self._sentry:
             self._sentry.close()
+
+
+def report_nothing() -> None:
+    """For a command that imports an application only to learn of its fleet. Its locals hold passwords."""
+    if application_sentry():
+        import sentry_sdk
+
+        sentry_sdk.get_global_scope().set_client(None)
+
+
+def _enter_ledger(*_: object) -> None:
+    plumbing.set(True)
+
+
+def _leave_ledger(*_: object) -> None:
+    plumbing.set(False)

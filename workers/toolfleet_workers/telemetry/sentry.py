@@ -200,6 +200,8 @@ def _strip(event: Any, hint: Any) -> Any:
     event.pop("breadcrumbs", None)
     event.pop("request", None)
     event.get("extra", {}).pop("sys.argv", None)
+    if "exception" not in event:  # or the client would add this thread's stack and its locals, after this
+        event.setdefault("threads", {"values": []})
     for kind in ("exception", "threads"):
         for value in event.get(kind, {}).get("values", ()):
             if isinstance(stack := value.get("stacktrace"), dict):

@@ -1,0 +1,92 @@
+"""The chart as Helm and Kubernetes see it."""
+
+import json
+
+import pytest
+
+from tests.deploy.programs import ApiServer, Etcd, helm, lacking, output, render
+from tests.support.processes import ROOT
+
+KEDA = ROOT.parent / "shared/keda"
+EVERYTHING = {
+    "autoscaling": {"enabled": True},
+    "serve": {"enabled": True},
+    "queues": {"Slow_Reports": {"minReplicas": 0, "graceSeconds": 600}, "slow-reports": {}, "q" * 64: {}},
+    "env": [{"name": "TOOLFLEET_LOG_FORMAT", "value": "text"}],
+    "envFrom": [{"secretRef": {"name": "payments"}}],
+}
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING])
+def test_it_passes_lint(values):
+    assert "0 chart(s) failed" in output(helm("lint", "--strict", **values))
+
+
+def test_kubernetes_accepts_it_under_the_restricted_standard():
+    if not KEDA.is_dir():
+        lacking(f"Put KEDA's ScaledObject and TriggerAuthentication CRDs in {KEDA}")
+    objects = render(**EVERYTHING)
+    with Etcd() as etcd, ApiServer(etcd) as cluster:
+
+        def create(*items):
+            listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+            options = ["--dry-run=server", "--validate=strict", "--warnings-as-errors"]
+            return cluster.kubectl("create", *options, "--filename=-", stdin=listed)
+
+        output(cluster.kubectl("create", f"--filename={KEDA}"))
+        output(cluster.kubectl("wait", "--for=condition=Established", "crd", "--all"))
+        output(cluster.kubectl("label", "namespace", "default", "pod-security.kubernetes.io/enforce=restricted"))
+        pods = [
+            {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": each["spec"]["template"]["spec"]}
+            for (kind, name), each in objects.items()
+            if kind in ("Deployment", "Job")
+        ]
+        assert len(pods) == 7
+        assert output(create(*objects.values(), *pods)).count("created") == len(objects) + len(pods)
+        installed = helm("install", "shop", "--no-hooks", f"--kubeconfig={cluster.config}", **EVERYTHING)
+        assert "toolfleet doctor" in output(installed)
+
+        # The server does check these two things.
+        del pods[0]["spec"]["securityContext"]
+        assert "violates PodSecurity" in create(pods[0]).stderr
+        scaled = objects["ScaledObject", "shop-worker-default"]
+        scaled["spec"]["misspelt"] = 1
+        assert "unknown field" in create(scaled).stderr
+
+
+def test_by_default_there_are_workers_a_migration_and_flower():
+    assert render().keys() == {
+        ("Deployment", "shop-worker-default"),
+        ("PodDisruptionBudget", "shop-worker-default"),
+        ("Job", "shop-migrate"),
+        ("Deployment", "shop-flower"),
+        ("Service", "shop-flower"),
+    }
+
+
+def test_a_queue_overrides_the_defaults_and_its_grace_period_covers_its_drain():
+    objects = render(autoscaling={"enabled": True}, queues={"slow": {"minReplicas": 0, "graceSeconds": 600}})
+    for queue, replicas, drain in (("default", 2, 45), ("slow", 0, 600)):
+        deployment = objects["Deployment", f"shop-worker-{queue}"]["spec"]
+        pod = deployment["template"]["spec"]
+        assert {"name": "TOOLFLEET_GRACE_SECONDS", "value": str(drain)} in pod["containers"][0]["env"]
+        assert pod["terminationGracePeriodSeconds"] > drain
+        assert "replicas" not in deployment
+        assert objects["ScaledObject", f"shop-worker-{queue}"]["spec"]["minReplicaCount"] == replicas
+
+
+@pytest.mark.parametrize(
+    ("values", "told"),
+    [
+        ({"image": ""}, "image"),
+        ({"fleet": "x' OR 1=1"}, "fleet"),
+        ({"queues": {"a'b": {}}}, "a'b"),
+        ({"worker": {"concurency": 5}}, "concurency"),
+        ({"worker": {"minReplicas": 0}}, "Some queue needs minReplicas"),
+        ({"worker": {"minReplicas": 11}, "autoscaling": {"enabled": True}}, "above maxReplicas"),
+    ],
+)
+def test_bad_values_are_refused(values, told):
+    refused = helm("template", "shop", **values)
+    assert refused.returncode != 0
+    assert told in refused.stderr.replace("\\'", "'")

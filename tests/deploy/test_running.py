@@ -91,12 +91,14 @@ def test_the_charts_pods_run_and_its_query_counts_what_more_workers_would_help(
     with Client(fleet.name, broker_url=redis_server.url) as client:
         assert one(client, call("refund", secret="s")).status == "pending_approval"
         assert (demand("default"), demand("reports")) == (0, 0)
-        handles = [submit(client, *[call("limited", until="go")] * 50)]
-        wait_until(lambda: demand("default") == 1, what="calls held by a limit to count for nothing")
-        handles.append(submit(client, *[call("echo", secret="s", until="go")] * 20))
-        wait_until(lambda: demand("default") == 21, what="running and ready calls to count")
-        (tmp_path / "go").touch()
-        assert all(result.ok for handle in handles for result in handle.result(60).results)
+        for calls, expected in (
+            ([call("echo", secret="s", until="first")] * 20, 20),
+            ([call("limited", until="second")] * 50 + [call("echo", secret="s", until="second")] * 2, 3),
+        ):
+            handle = submit(client, *calls)
+            wait_until(lambda: demand("default") == expected, what=f"a demand of {expected}")  # noqa: B023
+            (tmp_path / calls[0].arguments["until"]).touch()
+            assert all(result.ok for result in handle.result(60).results)
 
         waiting = submit(client, call("report"), call("report"))
         assert (demand("default"), demand("reports")) == (0, 2)

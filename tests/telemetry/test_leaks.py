@@ -51,7 +51,7 @@ def test_no_secret_reaches_flower_sentry_the_metrics_or_the_logs(deploy, sentry,
         assert text, place
         assert not sightings(SECRET, text) + sightings(PASSWORD, text), place
 
-    assert "flower" not in sentry.text()
+    assert not [span["name"] for span in sentry.spans() if span["name"].startswith(("flower.", "SELECT", "LPUSH"))]
 
     lines = list(map(json.loads, worker.output().splitlines()))
     for words, result in (("Echoing", results[0]), ("raised", results[1]), ("needs attention", results[3])):

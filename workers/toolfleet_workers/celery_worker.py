@@ -94,6 +94,8 @@ class _Consumer(Consumer):  # type: ignore[misc]
             failures += 1
 
         connection.ensure_connection(failed, interval_start=1, interval_max=1, callback=state.maybe_shutdown)
+        if failures:
+            log.info("The broker is back.")
         self.first_connection_attempt = False
         return connection
 

@@ -39,7 +39,8 @@ def _withhold(record: logging.LogRecord, exception_text: bool) -> None:
     def shown(value: object) -> str:
         if isinstance(value, BaseException):
             return repr(value) if exception_text else type(value).__name__
-        return str(value) if isinstance(value, int | float) else "…"
+        wording = isinstance(value, str) and value.startswith("consumer: Connection to broker lost")
+        return str(value) if wording or isinstance(value, int | float) else "…"
 
     if record.args:
         values = iter(record.args if isinstance(record.args, tuple) else ())

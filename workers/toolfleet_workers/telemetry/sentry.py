@@ -82,12 +82,9 @@ class Sentry(Observer):
         with self._scope(trace, ids(place.ref, place.tool, place.tenant, None)) as scope:
             scope.span = span
             event, hint = event_from_exception(error)
-            values = event["exception"]["values"]
-            for value in values:
+            for value in event["exception"]["values"]:
                 if value.get("type") == type(error).__qualname__:
                     value["type"] = class_name(error)
-                if not self._exception_text:
-                    value["value"] = _WITHHELD
             event["fingerprint"] = ["toolfleet", *group]
             event["transaction"] = f"{place.tool} ({place.part})" if place.tool else place.part
             scope.set_tag("part", place.part)
@@ -155,7 +152,7 @@ class Sentry(Observer):
         isolation.clear_breadcrumbs()
         isolation.span, current.client = None, self._client
         current.set_tags({"fleet": self._fleet, **tags})
-        current.add_event_processor(_strip)
+        current.add_event_processor(self._strip)
         headers = {name: trace[name] for name in TRACE_HEADERS if name in trace} if trace else {}
         with use_isolation_scope(isolation), use_scope(current):
             if "sentry-trace" in headers:
@@ -165,6 +162,22 @@ class Sentry(Observer):
                 sentry_sdk.continue_trace({"sentry-trace": f"{trace_id}-{'1' * 16}"})
                 current.get_active_propagation_context().parent_span_id = None
             yield current
+
+    def _strip(self, event: Any, hint: Any) -> Any:
+        """Also for the events that a handler or an integration captures during a call."""
+        event.pop("breadcrumbs", None)
+        event.pop("request", None)
+        event.get("extra", {}).pop("sys.argv", None)
+        if "exception" not in event:  # or the client would add this thread's stack and its locals, after this
+            event.setdefault("threads", {"values": []})
+        for kind in ("exception", "threads"):
+            for value in event.get(kind, {}).get("values", ()):
+                if "value" in value and not self._exception_text:
+                    value["value"] = _WITHHELD
+                if isinstance(stack := value.get("stacktrace"), dict):
+                    for frame in stack.get("frames", ()):
+                        frame.pop("vars", None)
+        return event
 
     def _may_send(self, group: tuple[str, ...]) -> bool:
         if (minute := int(time.monotonic() // 60)) != self._minute:
@@ -193,18 +206,3 @@ def _cause(turn: TurnRecord, call: CallRecord) -> str:
         if position == call.position and what == State.UNKNOWN and detail:
             return code_name(detail.get("cause"))
     return "NOT_CONFIRMED"
-
-
-def _strip(event: Any, hint: Any) -> Any:
-    """Also for the events that a handler captures itself."""
-    event.pop("breadcrumbs", None)
-    event.pop("request", None)
-    event.get("extra", {}).pop("sys.argv", None)
-    if "exception" not in event:  # or the client would add this thread's stack and its locals, after this
-        event.setdefault("threads", {"values": []})
-    for kind in ("exception", "threads"):
-        for value in event.get(kind, {}).get("values", ()):
-            if isinstance(stack := value.get("stacktrace"), dict):
-                for frame in stack.get("frames", ()):
-                    frame.pop("vars", None)
-    return event

@@ -11,7 +11,7 @@ from mcp import types
 from mcp.server import Server
 
 from tests.support.servers import wait_until
-from tests.support.turns import BOSS, USER, call, one
+from tests.support.turns import BOSS, USER, call, one, submit
 from toolfleet_contracts import ConfigurationError
 
 
@@ -121,3 +121,12 @@ def test_mistakes_are_found_when_mounting(fleet, tmp_path):
     with pytest.raises(ConfigurationError, match="Cannot list the MCP server's tools"):
         fleet.mount([tmp_path / "absent"])
     assert fleet.tools == {}
+
+
+def test_a_real_worker_shares_one_server_between_calls_and_ends_it(deploy):
+    deployment = deploy("tests.mcp.mounting_app:fleet")
+    worker, client = deployment.worker(), deployment.client()
+    handles = [submit(client, call("pid"), conversation=n) for n in range(10)]
+    (pid,) = {int(handle.result(60).results[0].output) for handle in handles}
+    assert worker.terminate() == 0
+    wait_until(lambda: gone(pid), 30, "the server to end")

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import subprocess
 import sys
 
@@ -6,7 +7,9 @@ import mcp
 import pytest
 
 from tests.adapters.approving import approve_next
+from tests.apps.counter import entries
 from tests.support.processes import COMMAND, environment, toolfleet
+from tests.support.servers import wait_until
 from tests.support.turns import BOSS, USER, call, where
 from toolfleet_contracts import Image
 from toolfleet_workers import Fleet
@@ -127,6 +130,25 @@ async def test_the_command_serves_over_stdio_and_remembers_across_restarts(tmp_p
             result = await host.call_tool("pay", {"amount": 5}, meta={"toolfleet/turn": "k"})
             assert result.structured_content == {"by": "u-7"}
     assert ((tmp_path / "paid").read_text(), faults) == ("5,", [])
+
+
+def test_a_signal_ends_the_command_once_the_running_write_has_ended(tmp_path):
+    app = ["--app", "tests.apps.counter:fleet"]
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "host", "version": "1"}}
+    messages = [
+        {"id": 1, "method": "initialize", "params": hello},
+        {"method": "notifications/initialized"},
+        {"id": 2, "method": "tools/call", "params": {"name": "write", "arguments": {"name": "a", "until": "gate"}}},
+    ]
+    command, pipe = [*COMMAND, "mcp", *app, "--tenant", "t", "--actor", "u"], subprocess.PIPE
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(FOLDER=tmp_path), stdin=pipe, stdout=pipe) as server:
+        server.stdin.write(b"".join(json.dumps({"jsonrpc": "2.0"} | each).encode() + b"\n" for each in messages))
+        server.stdin.flush()
+        wait_until(lambda: entries(tmp_path), 60, "the write to start")
+        server.terminate()
+        (tmp_path / "gate").touch()
+        assert server.wait(60) == 130
+    assert json.loads(toolfleet("calls", *app, "--json", cwd=tmp_path).stdout)["state"] == "succeeded"
 
 
 def test_the_command_says_what_is_missing():

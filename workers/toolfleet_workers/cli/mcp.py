@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import os
+import signal
 import sys
 from typing import Annotated
 
 import typer
 
 from toolfleet_workers.cli.acting import Roles, actor_of, client_of
-from toolfleet_workers.cli.common import App, Ledger, load_fleet, start_logging
+from toolfleet_workers.cli.common import App, Exit, Ledger, load_fleet, start_logging
 
 app = typer.Typer()
 
@@ -37,7 +39,15 @@ def mcp(
     async def serve() -> None:
         async with client_of(fleet, ledger) as (client, _):
             server = server_for(client, user, name=fleet.name, conversation=conversation, approval_wait=approval_wait)
-            await serve_stdio(server, wire)
+            serving, stopped = asyncio.create_task(serve_stdio(server, wire)), asyncio.Event()
+            serving.add_done_callback(lambda _: stopped.set())
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+            await stopped.wait()
+            signalled = serving.cancel()
+        if signalled:  # the calls that ran have ended, but nothing interrupts the SDK's read of standard input
+            os._exit(Exit.INTERRUPTED)
+        await serving
 
     with contextlib.redirect_stdout(sys.stderr):  # what tools print is not a message
         asyncio.run(serve())

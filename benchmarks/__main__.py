@@ -1,0 +1,29 @@
+"""Every benchmark starts its own Redis and PostgreSQL. Run them on a machine that is otherwise idle."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import flow, peers, scale
+
+BENCHMARKS = {
+    "peers": lambda: peers.compare(options.rounds, options.systems, options.chart),
+    "history": lambda: scale.history(options.rounds),
+    "tenfold": lambda: scale.tenfold(options.rounds),
+    "idle": scale.idle,
+    "rate": flow.rate,
+    "bulk": flow.bulk,
+    "fairness": flow.fairness,
+    "payments": flow.payments,
+}
+
+parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+parser.add_argument("names", nargs="*", help=f"by default all: {', '.join(BENCHMARKS)}")
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--systems", nargs="+", choices=peers.SYSTEMS, default=list(peers.SYSTEMS), help="for peers")
+parser.add_argument("--chart", type=Path, help="where peers draws its chart")
+options = parser.parse_args()
+if unknown := set(options.names) - set(BENCHMARKS):
+    parser.error(f"there is no benchmark {min(unknown)}")
+for name in options.names or BENCHMARKS:
+    print(f"\n## {name}", flush=True)
+    BENCHMARKS[name]()

@@ -1,0 +1,132 @@
+"""Limits, bulk jobs, fairness and recovery, as a mock upstream sees them."""
+
+import asyncio
+import bisect
+import contextlib
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+from benchmarks.bench import peak_megabytes
+from tests.support.processes import Deployment
+from tests.support.servers import PostgreSQL, Redis, wait_until
+from tests.support.turns import STRANGER, USER, call, one, run, submit
+from tests.support.upstream import Upstream
+
+
+class Api(Upstream):
+    """It takes 10 requests of 100 contacts a second, refuses 1% of contacts, and sometimes says 429 anyway."""
+
+    def __init__(self) -> None:
+        self.starts: list[tuple[float, str | None]] = []
+        self.accepted: list[float] = []
+        self.written: Counter[int] = Counter()
+        self.turned_away = self.requests = self.in_flight = 0
+
+    async def handle(self, request: dict) -> dict:
+        now = time.monotonic()
+        if request["verb"] == "start":
+            self.starts.append((now, request.get("tenant")))
+            await asyncio.sleep(request.get("seconds", 0))
+            return {}
+        if request["verb"] == "pay":
+            self.written[request["number"]] += 1
+            await asyncio.sleep(0.2)
+            return {}
+        self.requests += 1
+        assert len(request["contacts"]) <= 100
+        if self.requests % 40 == 0 or (len(self.accepted) >= 10 and now - self.accepted[-10] < 1):
+            self.turned_away += 1
+            return {"retry_after": 0.3 if self.requests % 40 == 0 else 0.05}
+        self.accepted.append(now)
+        refused = [contact for contact in request["contacts"] if contact % 100 == 37]
+        self.written.update(set(request["contacts"]) - set(refused))
+        self.in_flight += 1
+        await asyncio.sleep(0.08)
+        self.in_flight -= 1
+        return {"refused": refused}
+
+
+@contextlib.contextmanager
+def deployed(**variables):
+    with PostgreSQL() as postgresql, Redis() as broker, Api() as api, tempfile.TemporaryDirectory() as folder:
+        app = "benchmarks.flow_app:fleet"
+        with Deployment(folder, app, broker.url, postgresql.url(), UPSTREAM=api.port, **variables) as fleet:
+            fleet.cli("migrate").check_returncode()
+            yield fleet, api
+
+
+def rate() -> None:
+    for workers in (1, 4):
+        with deployed() as (fleet, api):
+            fleet.start(workers)
+            client = fleet.client()
+            handles = [submit(client, *[call("paced")] * 10) for _ in range(100)]
+            assert {handle.result().outcome for handle in handles} == {"complete"}
+        times = sorted(at for at, _ in api.starts)
+        busiest = max(bisect.bisect_left(times, at + 1) - index for index, at in enumerate(times))
+        sustained = (len(times) - 1) / (times[-1] - times[0])
+        print(
+            f"50/s on {workers} workers, {len(times):,} calls: "
+            f"at most {busiest} in any second, {sustained:.1f}/s sustained."
+        )
+
+
+def bulk(contacts: int = 20_000) -> None:
+    with deployed() as (fleet, api):
+        workers, client, began = fleet.start(2), fleet.client(), time.monotonic()
+        handle = submit(client, call("tag_all", count=contacts))
+        wait_until(lambda: len(api.accepted) >= contacts // 300 and api.in_flight, 300)
+        for worker in workers:  # both, so that one of them certainly has a batch in flight
+            worker.kill()
+        fleet.start(2)
+        (result,) = handle.result().results
+        seconds, told = time.monotonic() - began, {}
+        while page := client.items(result.ref, actor=USER, start=len(told), limit=1000):
+            told |= {item.call.arguments["contact"]: item.call.state for item in page}
+    summary = {name: result.output[name] for name in ("total", "succeeded", "failed", "unknown")}
+    counted = Counter(told.values())
+    wrong = [c for c, state in told.items() if state != "unknown" and (state == "succeeded") != bool(api.written[c])]
+    exact = not wrong and summary == {"total": len(told)} | {name: counted[name] for name in list(summary)[1:]}
+    print(
+        f"{contacts:,} contacts in {seconds:.0f} s: {len(api.accepted)} requests accepted and "
+        f"{api.turned_away} turned away; {api.written.total():,} written, "
+        f"{sum(count > 1 for count in api.written.values())} twice; "
+        f"the summary {summary} is {'exact' if exact else 'WRONG'}."
+    )
+
+
+def fairness() -> None:
+    for backlog in (5000, 50_000):
+        with deployed() as (fleet, api):
+            worker, client, waits = fleet.worker(), fleet.client(), []
+            for _ in range(backlog // 100):
+                submit(client, *[call("slow", seconds=5)] * 100)
+            for _ in range(20):
+                time.sleep(0.5)
+                sent = time.monotonic()
+                assert one(client, call("slow", seconds=0), actor=STRANGER).ok
+                waits.append(1000 * (max(at for at, tenant in api.starts if tenant == STRANGER.tenant) - sent))
+            print(
+                f"With {backlog:,} calls of one tenant waiting, another's started after {median(waits):.0f} ms "
+                f"(at most {max(waits):.0f} ms); the worker's peak memory was {peak_megabytes(worker.pid):.0f} MB."
+            )
+
+
+def payments(count: int = 400) -> None:
+    with deployed() as (fleet, api), ThreadPoolExecutor(20) as threads:
+        worker, client = fleet.worker(), fleet.client()
+        turns = [threads.submit(run, client, call("pay", number=n), timeout=300) for n in range(count)]
+        for kills in (1, 2, 3):
+            wait_until(lambda kills=kills: len(api.written) >= kills * count // 4 - 10, 120)
+            worker.kill()
+            worker = fleet.worker()
+        results = [turn.result().results[0] for turn in turns]
+    unpaid = sum(result.ok and not api.written[number] for number, result in enumerate(results))
+    print(
+        f"{count} payments, 20 at a time, the worker killed 3 times: {count - len(results)} unanswered, "
+        f"{sum(times > 1 for times in api.written.values())} paid twice, {unpaid} falsely called paid; "
+        f"{dict(Counter(result.status.value for result in results))}."
+    )

@@ -78,3 +78,26 @@ def test_the_trace_in_the_readme_is_what_the_agent_prints():
         )
     assert done.returncode == 0, done.stderr
     assert f"```text\n{done.stdout}```" in (ROOT / "examples/support_agent/README.md").read_text()
+
+
+TRACED = """
+import json, sentry_sdk
+from examples.support_agent import agent, golden
+
+class Nowhere(sentry_sdk.Transport):
+    def capture_envelope(self, envelope):
+        pass
+
+sentry_sdk.init(transport=Nowhere(), traces_sample_rate=1.0, default_integrations=False)
+case = next(case for case in golden.load() if case.id == "corrected-amount")
+with agent.fleet.testing() as client:
+    run = agent.answer(golden.scripted(case), client, agent.CUSTOMER, "c", case.question)
+print(json.dumps([turn.results[0].trace_id for turn in run.turns]))
+"""
+
+
+def test_with_sentry_on_the_turns_of_one_question_share_a_trace():
+    done = subprocess.run([sys.executable, "-c", TRACED], cwd=ROOT, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    first, second = json.loads(done.stdout)
+    assert first and first == second

@@ -17,7 +17,15 @@ from toolfleet_workers.server import message_schemas
 
 SHOP = """
 import os
+import sentry_sdk
 from toolfleet_workers import Fleet
+
+class Spy(sentry_sdk.Transport):
+    def capture_envelope(self, envelope):
+        print("to Sentry:", envelope.serialize(), flush=True)
+
+if "SPY" in os.environ:
+    sentry_sdk.init("http://key@127.0.0.1:9/1", transport=Spy, traces_sample_rate=1)
 
 fleet = Fleet(os.environ["FLEET"])
 
@@ -55,7 +63,7 @@ def test_serve_runs_in_front_of_real_workers(deploy, tmp_path):
     (tmp_path / "shop.py").write_text(SHOP)
     deployment = deploy("shop:fleet")
     deployment.worker(wait=False)
-    with Process(tmp_path, "serve", **deployment.variables) as server:
+    with Process(tmp_path, "serve", SPY=1, **deployment.variables) as server:
         assert server.url.startswith("http://127.0.0.1:")
         submit = deployment.cli("tokens", "create", "app", "--purpose", "submit", "--all-tenants").stdout
         options = ("--purpose", "approve", "--tenant", "acme", "--role", "finance", "--days", "1")
@@ -73,6 +81,16 @@ def test_serve_runs_in_front_of_real_workers(deploy, tmp_path):
         assert tokens == [("app", False), ("boss", True)]
         assert server.stop() == 0
         assert "post_turn 200" in server.output() and submit.strip()[-32:] not in server.output() + listed
+        assert "to Sentry" not in server.output()
+
+
+def test_the_command_line_resolves_as_the_server_does(new_site, tmp_path):
+    imports = "from tests.server.site import Bank\nfrom toolfleet_workers import Fleet\n"
+    (tmp_path / "bank.py").write_text(f"{imports}Bank(fleet := Fleet({new_site.fleet.name!r}))")
+    ref = new_site.ref(call("wire", to="x"))
+    options = ("--app", "bank", "--ledger", "ledger.db", "--as", "boss", "--succeeded", "--output", '{"pin": "1234"}')
+    assert toolfleet("resolve", ref, *options, cwd=tmp_path).returncode == 0
+    assert new_site.viewer.get(f"/v1/calls/{ref}").json()["result"]["output"] == {"pin": "**********"}
 
 
 def test_a_token_is_never_for_every_tenant_by_omission(tmp_path):

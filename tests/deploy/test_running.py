@@ -60,6 +60,7 @@ def test_the_charts_pods_run_and_its_query_counts_what_more_workers_would_help(
         autoscaling={"enabled": True},
         queues={"default": {"port": free_port(), "concurrency": 4}, "reports": {"port": free_port(), "minReplicas": 0}},
         flower={"port": free_port()},
+        serve={"enabled": True, "port": free_port()},
     )
 
     def start(kind, name):
@@ -87,6 +88,7 @@ def test_the_charts_pods_run_and_its_query_counts_what_more_workers_would_help(
 
     assert start("Job", "shop-migrate").wait(60) == 0
     flower, worker = start("Deployment", "shop-flower"), start("Deployment", "shop-worker-default")
+    start("Deployment", "shop-serve")
     assert [fetch(flower.url, login)[0] for login in (None, LOGIN)] == [401, 200]
     with Client(fleet.name, broker_url=redis_server.url) as client:
         assert one(client, call("refund", secret="s")).status == "pending_approval"

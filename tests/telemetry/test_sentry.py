@@ -15,9 +15,10 @@ SECRET = "planted-4111111111111111"
 PRODUCER = """
 import asyncio, json, os, sentry_sdk
 from tests.support.turns import call, where
+from tests.telemetry.watched import init_sentry
 from toolfleet_producers import AsyncClient, Client
 
-sentry_sdk.init(dsn=os.environ["OWN_DSN"], traces_sample_rate=1.0)
+init_sentry()
 calls = [call("echo", secret=os.environ["SECRET"], seconds=0.05), call("crash", secret=os.environ["SECRET"])]
 
 def sent(span, turn):
@@ -52,9 +53,10 @@ BATCH = """
 import asyncio, json, os, sentry_sdk
 from pydantic import BaseModel
 from tests.support.turns import call, where
+from tests.telemetry.watched import init_sentry
 from toolfleet_workers import Batch, BatchItem, Context, Fleet
 
-sentry_sdk.init(dsn=os.environ["OWN_DSN"], traces_sample_rate=1.0)
+init_sentry()
 fleet = Fleet("batches")
 
 class Order(BaseModel):
@@ -130,6 +132,18 @@ def test_each_turn_keeps_its_own_trace_from_the_producer_to_its_tools(deploy, se
         (event,) = [event for event in sentry.events() if event["contexts"]["trace"]["trace_id"] == trace]
         assert event["contexts"]["trace"]["span_id"] == crash["span_id"]
     assert not sightings(SECRET, sentry.text())
+
+
+def test_the_workers_rate_samples_whole_turns_that_come_without_a_decision(deploy, sentry):
+    fleet = deploy(APP, SENTRY_DSN=sentry.dsn, TOOLFLEET_SENTRY_TRACES_SAMPLE_RATE=0.5)
+    worker, client = fleet.worker(), fleet.client()
+    traces = {one(client, call("report")).trace_id for _ in range(40)}
+    assert worker.terminate() == 0
+    admitted, executed = (
+        {span["trace_id"] for span in sentry.spans() if span["name"] == name}
+        for name in ("admit turn", "execute_tool report")
+    )
+    assert set() < admitted == executed < traces
 
 
 def test_each_call_of_a_batch_has_a_span_in_its_own_trace(tmp_path, sentry):

@@ -13,9 +13,22 @@ log = logging.getLogger("shop")
 
 
 def init_sentry():
+    """With the SDK's defaults, but for the seconds that it takes to look for every framework that is installed."""
     import sentry_sdk
+    from sentry_sdk.integrations import celery, redis, sqlalchemy, tornado
 
-    sentry_sdk.init(dsn=os.environ["OWN_DSN"], traces_sample_rate=1.0, release="the-application")
+    sentry_sdk.init(
+        dsn=os.environ["OWN_DSN"],
+        traces_sample_rate=1.0,
+        release="the-application",
+        auto_enabling_integrations=False,
+        integrations=[
+            celery.CeleryIntegration(),
+            redis.RedisIntegration(),
+            sqlalchemy.SqlalchemyIntegration(),
+            tornado.TornadoIntegration(),
+        ],
+    )
 
 
 if os.environ.get("OWN_INIT") == "import":

@@ -9,6 +9,7 @@ import logging
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -154,7 +155,7 @@ def work(engine: Engine) -> int:
     engine.observers.all.append(app.call_events)
     # Python's own hook would print the exception's text.
     threading.excepthook = lambda died: engine.observers.raised(died.exc_value or died.exc_type(), Place("thread"))
-    _drain_on_signals(engine)
+    signalled_at = _drain_on_signals(engine)
 
     with contextlib.ExitStack() as stack:
         reporting = stack.enter_context(contextlib.closing(Reporting(engine)))
@@ -180,7 +181,9 @@ def work(engine: Engine) -> int:
             return _consume(app, engine)
         finally:
             log.info("Worker %s is finishing what runs.", engine.name)
-            if not engine.stop():
+            # Leaving a broker that has gone silent takes a while, and that comes out of the grace period.
+            spent = time.monotonic() - signalled_at[0] if signalled_at else 0
+            if not engine.stop(max(engine.settings.grace_seconds - spent, 0)):
                 log.warning("The grace period ended with calls still running; other workers will recover them.")
 
 
@@ -200,13 +203,18 @@ def _consume(app: Celery, engine: Engine) -> int:
     return int(worker.exitcode or 0)
 
 
-def _drain_on_signals(engine: Engine) -> None:
+def _drain_on_signals(engine: Engine) -> list[float]:
+    """Returns a list that gets the time of each signal."""
+    signalled_at = []
+
     def shut_down(number: int, frame: object) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         if not hasattr(engine, "lease"):  # still in the lifespan, with nothing claimed
             raise SystemExit(0)
+        signalled_at.append(time.monotonic())
         engine.lease.draining = True
         state.should_stop = 0
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, shut_down)
+    return signalled_at

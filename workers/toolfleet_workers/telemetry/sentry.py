@@ -7,6 +7,7 @@ have initialised it with those, so nothing here relies on its options: each even
 import contextlib
 import secrets
 import time
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -43,7 +44,8 @@ class Sentry(Observer):
     def __init__(self, fleet: str, settings: Settings, dsn: str | None) -> None:
         self._fleet = fleet
         self._exception_text = settings.sentry_exception_text
-        self._own = _own_client(dsn, settings) if dsn else None
+        self._rate = settings.sentry_traces_sample_rate
+        self._own = _own_client(dsn) if dsn else None
         self._sent: Counter[tuple[str, ...]] = Counter()
         self._minute = 0
         ignore_logger("toolfleet")  # or an application's logging integration would report each error twice
@@ -63,13 +65,27 @@ class Sentry(Observer):
             return
         tracing = has_tracing_enabled(client.options)
         for turn in turns:
-            if tracing and turn.revision == 1:
+            if tracing and turn.revision == 1 and self._sampled(turn.trace, client) is not False:
                 self._admitted(turn, now)
             for call, what in alarms(turn):
                 self._alarm(turn, call, what)
 
     def attempting(self, claim: Claim) -> AbstractContextManager[object] | None:
-        return None if claim.step is Step.GATHER else self._attempt(claim)
+        if claim.step is Step.GATHER:
+            return None
+        # An application's client needs the scopes even without a span, to keep its events stripped and apart.
+        if application_sentry() or any(self._sampled(member.trace, self._own) for member in claim.members):
+            return self._attempt(claim)
+        return None
+
+    def _sampled(self, trace: Mapping[str, str] | None, client: object) -> bool | None:
+        """None if it is for the application's client to say. Asking the SDK costs as much as a whole call."""
+        trace = trace or {}
+        if client is not self._own:
+            return None
+        if (flag := trace.get("sentry-trace", "")[-2:]) in ("-0", "-1"):
+            return flag == "-1"
+        return zlib.crc32(trace.get("trace_id", "").encode(errors="replace")) < self._rate * 2**32
 
     def raised(self, error: BaseException, place: Place) -> None:
         group = (place.tool or "worker", place.part, class_name(error))
@@ -115,10 +131,13 @@ class Sentry(Observer):
         first, *others = claim.members
         spans = {}
         for member in others:
+            if self._sampled(member.trace, self._client) is False:
+                continue
             with self._scope(member.trace, {}):
                 spans[member] = self._span(claim, member)
         with self._scope(first.trace, ids(first.ref, claim.tool.name, claim.tenant, None)):
-            spans[first] = self._span(claim, first)
+            if self._sampled(first.trace, self._client) is not False:
+                spans[first] = self._span(claim, first)
             try:
                 yield
             finally:
@@ -186,14 +205,14 @@ class Sentry(Observer):
         return self._sent[group] <= EVENTS_A_MINUTE and self._client is not None
 
 
-def _own_client(dsn: str, settings: Settings) -> Any:
+def _own_client(dsn: str) -> Any:
     """It is not made the process's client, so an application around an embedded worker is left as it was."""
     try:
         return sentry_sdk.Client(
             dsn=dsn,
             default_integrations=False,
             auto_enabling_integrations=False,
-            traces_sample_rate=settings.sentry_traces_sample_rate,
+            traces_sample_rate=1.0,  # of the turns that `_sampled` lets through
             data_collection={"stack_frame_variables": False},
         )
     except (BadDsn, ValueError):

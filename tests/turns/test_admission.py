@@ -51,6 +51,13 @@ def test_a_typed_tool_gets_its_own_types(start, entered):
     assert entered == [(Address(city="Oslo"), 2, Decimal("19.99"), date(2026, 1, 2), Speed.FAST)]
 
 
+def test_an_amount_is_never_rounded_on_its_way(start, entered):
+    amount, text = "12345678901234567.89", '{"to": {"city": "Oslo"}, "count": null, "price": %s}'
+    turn = run(start(), Call("ship", text % amount), Call("ship", text % f'"{amount}"'))
+    assert codes(turn) == ["INVALID_ARGUMENTS", None]
+    assert [price for _, _, price, _, _ in entered] == [Decimal(amount)]
+
+
 def test_null_from_strict_mode_leaves_the_default(start, entered):
     assert one(start(), call("ship", to={"city": "Oslo"}, count=None, speed=None)).ok
     assert entered == [(Address(city="Oslo"), 1, 0, None, Speed.SLOW)]
@@ -90,7 +97,8 @@ def test_a_hidden_tool_is_refused_like_a_missing_one_whatever_the_arguments(star
 def test_a_response_that_was_cut_off_runs_none_of_its_calls(start, entered):
     whole = {"id": "a", "type": "function", "function": {"name": "ship", "arguments": '{"to": {"city": "Oslo"}}'}}
     response = {"choices": [{"finish_reason": "length", "message": {"role": "assistant", "tool_calls": [whole]}}]}
-    assert (codes(start().run(response, **where())), entered) == (["INCOMPLETE_CALL"], [])
+    turn = start().run(response, **where())
+    assert (codes(turn), turn.cut_off, entered) == (["INCOMPLETE_CALL"], "length", [])
 
 
 def test_a_response_without_calls_is_an_empty_turn(start):

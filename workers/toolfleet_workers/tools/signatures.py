@@ -1,9 +1,12 @@
 """One definition of a tool's arguments, for the model's declaration and for the validator alike."""
 
+import contextlib
 import copy
 import inspect
+import json
 import typing
 from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple
 
@@ -76,6 +79,12 @@ class ModelSignature(PlainSignature):
         for key in ("title", "description"):
             schema.pop(key, None)
         super().__init__(schema)
+        self._has_decimals = any(node.get("type") == "decimal" for node in _nodes(model.__pydantic_core_schema__))
+
+    def load(self, text: str, parsed: dict[str, Any]) -> Arguments:
+        if self._has_decimals and parsed:
+            json.loads(text, parse_float=_refuse_if_rounded)
+        return super().load(text, parsed)
 
     @property
     def names(self) -> set[str]:
@@ -131,6 +140,14 @@ def batch_signature(function: Callable[..., Any]) -> ModelSignature:
     raise ValueError("a batch handler takes (ctx, items: list[BatchItem[M]]), where M is a pydantic model")
 
 
+def _refuse_if_rounded(number: str) -> None:
+    """pydantic reads a JSON fraction through a double, which would change an amount without a word."""
+    with contextlib.suppress(ArithmeticError):
+        if Decimal(number) == Decimal(repr(float(number))):
+            return
+    raise invalid_arguments(["A number has too many digits to be read exactly; write it as a string"])
+
+
 def _hints(function: Callable[..., Any]) -> dict[str, Any]:
     try:
         return typing.get_type_hints(function, include_extras=True)
@@ -155,7 +172,7 @@ class _Closed(GenerateJsonSchema):
 def _nodes(node: object) -> Iterator[dict[str, Any]]:
     if isinstance(node, dict):
         yield node
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list | tuple) else ():
         yield from _nodes(child)
 
 

@@ -1,6 +1,7 @@
 """Reading a call's arguments. JSON is never repaired, and what is ambiguous is refused."""
 
 import json
+import re
 from typing import Any
 
 import jiter
@@ -11,6 +12,7 @@ from toolfleet_contracts.codes import Code, Refused
 from toolfleet_contracts.input_limits import InputLimits, size_of
 
 SECRET_TYPES = (Secret, SecretStr, SecretBytes)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _plain(value: object) -> Any:
@@ -18,39 +20,46 @@ def _plain(value: object) -> Any:
 
 
 _as_written = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=_plain).encode
-_sorted = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, sort_keys=True, allow_nan=False).encode
+_sorted = json.JSONEncoder(separators=(",", ":"), sort_keys=True, allow_nan=False, check_circular=False).encode
 
 
 def to_text(arguments: object) -> str:
-    """Arguments as JSON text. NaN and lone surrogates stay visible in it, for `parse` to refuse."""
+    """Arguments as JSON text. NaN stays, and a lone surrogate becomes a bare NUL, so that `parse` refuses both."""
     text = arguments if isinstance(arguments, str) else _as_written(arguments)
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+    return text if text.isascii() else _SURROGATE.sub("\x00", text)
 
 
-def parse(text: str, limits: InputLimits) -> tuple[dict[str, Any], str]:
-    """The arguments, and their canonical text, which is equal for equal arguments."""
+def parse(text: str, limits: InputLimits) -> dict[str, Any]:
+    """Raises `Refused`."""
     if (size := size_of(text)) > limits.max_argument_bytes:
         raise Refused(
             Code.ARGUMENTS_TOO_LARGE,
             f"The arguments take {size} bytes; max_argument_bytes is {limits.max_argument_bytes}.",
         )
     if not text or text.isspace():
-        return {}, "{}"
+        return {}
     try:
         value = jiter.from_json(text.encode(), allow_inf_nan=False, catch_duplicate_keys=True)
-        canonical = _sorted(value)  # refuses 1e999, which parses as infinity
     except ValueError as error:
         if str(error).startswith("recursion limit"):
             raise too_deep(limits) from None
         raise Refused(Code.INVALID_JSON, f"The arguments are not valid JSON: {str(error)[:200]}.") from None
     if value is None:
-        return {}, "{}"
+        return {}
     if not isinstance(value, dict):
         raise Refused(Code.INVALID_ARGUMENTS, "The arguments must be a JSON object.")
     depth = limits.max_argument_depth
     if text.count("{") + text.count("[") > depth and _deeper_than(value, depth):
         raise too_deep(limits)
-    return value, canonical
+    return value
+
+
+def canonical(arguments: dict[str, Any]) -> str:
+    """Text that is equal for equal arguments. Raises `Refused` for 1e999, which parses as infinity."""
+    try:
+        return _sorted(arguments)
+    except ValueError:
+        raise Refused(Code.INVALID_JSON, "The arguments are not valid JSON: a number is too large.") from None
 
 
 def _deeper_than(value: object, depth: int) -> bool:

@@ -1,6 +1,6 @@
 """Tool calls: as code writes them, and as they travel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +28,7 @@ class ProposedCall(BaseModel):
     #: JSON text, unparsed, so that nothing between the model and the tool reinterprets it.
     arguments: str
     #: The positions of the calls that must succeed first.
-    after: Sequence[NonNegativeInt] = ()
+    after: tuple[NonNegativeInt, ...] = ()
     #: Why the producer refused it. A worker believes a refusal, and never a pass.
     refusal: Problem | None = None
 

@@ -2,7 +2,6 @@
 
 import base64
 import json
-from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
@@ -46,7 +45,7 @@ class Result(BaseModel):
     next_step: NextStep | None = None
     #: The output as JSON text. If `truncated`, it is a string that holds the output's beginning.
     output_json: str | None = None
-    images: Sequence[Image] = ()
+    images: tuple[Image, ...] = ()
     truncated: bool = False
     duplicate: bool = False
     undo: Undo | None = None

@@ -1,6 +1,8 @@
 """Text that is safe to store and to send to a model, and the digests that identify things."""
 
 import hashlib
+import os
+import random
 import re
 from typing import Annotated
 
@@ -13,6 +15,11 @@ Label = Annotated[str, StringConstraints(min_length=1, max_length=256, pattern=r
 SLUG = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
 Slug = Annotated[str, StringConstraints(pattern=f"^{SLUG}$")]
 
+#: Our own, which an application's `random.seed` does not reach.
+chance = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=chance.seed)
+
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 
@@ -20,13 +27,21 @@ def storable(text: str, limit: int | None = None) -> str:
     """Replace NUL, which PostgreSQL refuses, and lone surrogates, which UTF-8 cannot carry."""
     if limit is not None and len(text) > limit:
         text = text[: limit - 1] + "…"
-    return _UNSTORABLE.sub("\ufffd", text)
+    return text if text.isprintable() else _UNSTORABLE.sub("\ufffd", text)
 
 
 def slug(name: str, what: str) -> str:
     if not re.fullmatch(SLUG, name):
         raise ValueError(f"A {what} name is 1 to 64 letters, digits, '_' or '-'; got {name!r}.")
     return name
+
+
+def random_hex(size: int) -> str:
+    """`size` random bytes, to tell things apart and not to keep a secret.
+
+    Asking the system for them gives up the GIL, and a busy worker is slow to get it back.
+    """
+    return chance.randbytes(size).hex()
 
 
 def digest(*parts: str) -> str:

@@ -23,6 +23,8 @@ class Turn:
     replayed: bool = False
     revision: int = 0
     format: str | None = None
+    #: How the response ended, if not cleanly. Then none of its calls ran.
+    cut_off: str | None = None
     calls: list[Call] = field(default_factory=list, repr=False)
     #: Items of the response that need your answer and are not tool calls for the fleet.
     handed_back: list[dict[str, Any]] = field(default_factory=list, repr=False)

@@ -25,7 +25,9 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
 _starting = threading.Lock()
 
 
-def _wait(awaitable: Awaitable[T]) -> T:
+def block_on(awaitable: Awaitable[T]) -> T:
+    """Await on the clients' own loop, from any thread."""
+
     async def run() -> T:
         return await awaitable
 
@@ -43,7 +45,7 @@ def _blocking(
 ) -> Callable[Concatenate[Any, P], T]:
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return _wait(method(self.aio, *args, **kwargs))
+        return block_on(method(self.aio, *args, **kwargs))
 
     return call
 
@@ -63,7 +65,7 @@ def _blocking_handle(
 ) -> Callable[Concatenate[Any, P], Handle]:
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Handle:
-        return Handle(_wait(method(self.aio, *args, **kwargs)))
+        return Handle(block_on(method(self.aio, *args, **kwargs)))
 
     return call
 
@@ -107,9 +109,9 @@ class Client:
     def results(self, reply_queue: str) -> Generator[CallView, None, None]:
         calls = self.aio.results(reply_queue)
         while True:
-            call = _wait(anext(calls))
+            call = block_on(anext(calls))
             try:
                 yield call
             except GeneratorExit:
-                _wait(calls.aclose())
+                block_on(calls.aclose())
                 raise

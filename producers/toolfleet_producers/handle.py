@@ -44,6 +44,7 @@ def to_turn(report: TurnReport, sent: Proposal | None, ids: Sequence[str]) -> Tu
     turn.format = report.format
     if sent:
         turn.format, turn.calls, turn.handed_back = sent.format, sent.calls, sent.handed_back
+        turn.cut_off = sent.cut_off
         for result, call_id in zip(results, ids, strict=True):
             result.call_id = call_id
     return turn

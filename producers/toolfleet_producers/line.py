@@ -7,7 +7,6 @@ the line keeps asking, so a lost reply costs only time.
 import asyncio
 import contextlib
 import itertools
-import random
 import secrets
 import threading
 import time
@@ -17,6 +16,7 @@ from dataclasses import dataclass
 
 from toolfleet_contracts import FleetError, FleetUnavailable, ResultTimeout, TurnTooLarge
 from toolfleet_contracts.messages import REQUESTS_TASK, Header, Reply, Request, Submit, Watch
+from toolfleet_contracts.text import chance
 from toolfleet_producers.broker import Broker, Listener, Publisher, envelope
 
 FIRST_PAUSE = 1.0
@@ -154,7 +154,7 @@ class Line:
                 else:
                     request = request.model_copy(update={"confirm": True})
             payloads.append(request.model_dump_json())
-            pending.again_at = now + min(pending.pause * random.uniform(1, 1.5), self._patience)
+            pending.again_at = now + min(pending.pause * chance.uniform(1, 1.5), self._patience)
             pending.pause = min(pending.pause * 1.5, LONGEST_PAUSE)
         if payloads:
             self._publisher.send(self._intake, REQUESTS_TASK, payloads, self._header)

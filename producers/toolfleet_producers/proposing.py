@@ -45,7 +45,7 @@ def propose(
         for key, earlier in after.items():
             if isinstance(earlier, str):
                 raise InvalidRequest(f"after[{key!r}] must be a list of calls, not one string.")
-            calls[_position(key, calls)].after = sorted({_position(other, calls) for other in earlier})
+            calls[_position(key, calls)].after = tuple(sorted({_position(other, calls) for other in earlier}))
         run_order([call.after for call in calls])
     return calls
 
@@ -58,7 +58,7 @@ def _checked(call: Call, schema: Schema | None, limits: InputLimits) -> tuple[st
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"The arguments of {call.name!r} cannot be written as JSON: {error}") from None
     try:
-        values, _ = arguments.parse(text, limits)
+        values = arguments.parse(text, limits)
         if schema:
             schema.check(values)
     except Refused as refused:

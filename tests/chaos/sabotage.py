@@ -61,8 +61,8 @@ def _install_points():
 
     def before_commit(claiming):
         for turn in claiming._round.turns.values():
-            for event in turn.events:
-                point({"running": POINTS[1], "succeeded": POINTS[5]}.get(event.what, "nowhere"))
+            for _, what, _ in turn.events:
+                point({"running": POINTS[1], "succeeded": POINTS[5]}.get(what, "nowhere"))
 
     def after_commit(outgoing, round):
         if any(turn.ready and turn.news for turn in round.turns.values()):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from toolfleet_contracts.arguments import parse, to_text
+from toolfleet_contracts.arguments import canonical, parse, to_text
 from toolfleet_contracts.codes import Refused
 from toolfleet_contracts.input_limits import InputLimits
 from toolfleet_contracts.schemas import Schema
@@ -20,13 +20,13 @@ OBJECTS = st.dictionaries(st.text(), VALUES, max_size=4)
 
 def refusal(text):
     with pytest.raises(Refused) as caught:
-        parse(text, LIMITS)
+        canonical(parse(text, LIMITS))
     return caught.value.problem
 
 
 @pytest.mark.parametrize("text", ["", "  \n", "null", "{}"])
 def test_no_arguments_mean_an_empty_object(text):
-    assert parse(text, LIMITS) == ({}, "{}")
+    assert parse(text, LIMITS) == {}
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_json_is_never_repaired_or_guessed_at(text):
     assert refusal(text).code == "INVALID_JSON"
 
 
-@pytest.mark.parametrize("value", [{"a": float("nan")}, {"a": "\ud800"}])
+@pytest.mark.parametrize("value", [{"a": float("nan")}, {"a": "\ud800"}, '{"a": "\\\ud800"}'])
 def test_what_json_cannot_say_is_refused_and_not_altered(value):
     assert refusal(to_text(value)).code == "INVALID_JSON"
 
@@ -61,9 +61,8 @@ def test_the_limits_are_exact_and_named():
 
 @given(OBJECTS)
 def test_arguments_survive_and_their_order_does_not_matter(value):
-    parsed, canonical = parse(to_text(value), LIMITS)
-    assert parsed == value
-    assert parse(json.dumps(dict(reversed(value.items())), indent=1), LIMITS)[1] == canonical
+    assert parse(to_text(value), LIMITS) == value
+    assert canonical(parse(json.dumps(dict(reversed(value.items())), indent=1), LIMITS)) == canonical(value)
 
 
 @given(OBJECTS, st.data())

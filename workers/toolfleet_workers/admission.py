@@ -104,7 +104,7 @@ class Draft:
             if draft.tool:
                 call.effect, call.queue = draft.tool.options.effect, draft.tool.options.queue
             turn.calls.append(call)
-            turn.note(call, State.REQUESTED.value)
+            turn.note(call, State.REQUESTED)
             if draft.refusal:
                 turn.end(call, State.REJECTED, draft.refusal, now)
             else:
@@ -150,11 +150,12 @@ class Admission:
         call = DraftCall(storable(proposed.id), storable(proposed.name, 256))
         if proposed.after:
             call.terms["after"] = list(proposed.after)
-        parsed = None
+        parsed: dict[str, Any] | None
         try:
-            parsed, as_sent = arguments.parse(proposed.arguments, self._settings)
+            parsed = arguments.parse(proposed.arguments, self._settings)
+            as_sent = arguments.canonical(parsed)
         except Refused as refused:
-            call.refusal, as_sent = refused.problem, proposed.arguments
+            parsed, call.refusal, as_sent = None, refused.problem, proposed.arguments
         call.sent_digest = digest(as_sent)
         if theirs := proposed.refusal:
             call.refusal = Problem(storable(theirs.code, 64), storable(theirs.message, 8000), theirs.next_step)
@@ -174,7 +175,7 @@ class Admission:
                 # Nothing says which fields of a misspelled tool or argument are secret.
                 call.text = arguments.to_text(masked(parsed, parsed.keys()))
             else:
-                call.text = call.loaded.text if call.loaded else as_sent
+                call.text = call.loaded.text if call.loaded else arguments.to_text(parsed)
                 if tool and tool.secrets:
                     call.masked = arguments.to_text(masked(parsed, tool.secrets))
         return call

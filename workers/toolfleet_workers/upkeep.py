@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import random
 from collections import defaultdict
 
 from toolfleet_contracts import CallView
 from toolfleet_contracts.messages import Delivery
+from toolfleet_contracts.text import chance
 from toolfleet_workers.execution.runtime import Runtime
 from toolfleet_workers.intake.outgoing import Outgoing
 from toolfleet_workers.ledger import notices, retention, turns
@@ -86,7 +86,7 @@ async def keep_purging(runtime: Runtime, observer: Observer) -> None:
             return retention.purge(tx, runtime.fleet.name, runtime.settings.retention_days * 86400)[1]
 
     # A short-lived embedded worker gets its turn too.
-    await asyncio.sleep(random.uniform(1, 3))
+    await asyncio.sleep(chance.uniform(1, 3))
     while True:
         try:
             with contextlib.suppress(LedgerUnavailable):
@@ -94,4 +94,4 @@ async def keep_purging(runtime: Runtime, observer: Observer) -> None:
                     await asyncio.sleep(0.01)
         except Exception as error:
             observer.raised(error, Place("purge"))
-        await asyncio.sleep(min(_PURGE_EVERY, runtime.settings.retention_days * 86400) * random.uniform(0.5, 1))
+        await asyncio.sleep(min(_PURGE_EVERY, runtime.settings.retention_days * 86400) * chance.uniform(0.5, 1))

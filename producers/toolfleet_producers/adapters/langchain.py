@@ -13,7 +13,7 @@ from typing import Any, Unpack
 from toolfleet_contracts import Actor, Call, InvalidRequest, Result
 from toolfleet_producers.adapters.link import Link, OnApproval, missing_extra, turn_of_call
 from toolfleet_producers.async_client import AsyncClient, TurnOptions
-from toolfleet_producers.client import Client, _wait
+from toolfleet_producers.client import Client, block_on
 
 try:
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
@@ -76,7 +76,7 @@ class FleetMiddleware(AgentMiddleware[Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
         with _keeping_arguments():
-            return handler(_wait(self._with_tools(request)))
+            return handler(block_on(self._with_tools(request)))
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
@@ -135,7 +135,7 @@ class _Step:
         return call_of(self._message, given)
 
     def answer(self, calls: list[Call], turn: str) -> list[ToolMessage]:
-        while self._paused(results := _wait(self._send(calls, turn))):
+        while self._paused(results := block_on(self._send(calls, turn))):
             pass
         return list(map(_tool_message, results))
 

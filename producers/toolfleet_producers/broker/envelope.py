@@ -3,13 +3,13 @@
 Bodies bypass Kombu's JSON codec, which gives objects with certain keys a meaning of their own.
 """
 
-import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import orjson
 
 from toolfleet_contracts.messages import Header
+from toolfleet_contracts.text import random_hex
 
 #: RabbitMQ 4 refuses a message of more than 16 MiB.
 MAX_MESSAGE_BYTES = 15 * 1024 * 1024
@@ -41,7 +41,7 @@ def wrap(task: str, header: Header, payloads: Sequence[str]) -> dict[str, Any]:
         "headers": {
             "lang": "py",
             "task": task,
-            "id": secrets.token_hex(16),
+            "id": random_hex(16),
             "argsrepr": "",
             "kwargsrepr": "",
         },

@@ -85,7 +85,8 @@ class Broker:
         return {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": None} if self.scheme == "amqps" else None
 
     def connect(self) -> Connection:
-        connection = Connection(self.url, ssl=self.tls, transport_options=self.transport_options, connect_timeout=SOCKET_TIMEOUT)
+        options = self.transport_options
+        connection = Connection(self.url, ssl=self.tls, transport_options=options, connect_timeout=SOCKET_TIMEOUT)
         # Given to the constructor, a transport would hide what the scheme says about TLS.
         connection.transport_cls = self.transport
         return connection

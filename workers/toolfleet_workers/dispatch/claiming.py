@@ -5,13 +5,13 @@ Lanes take turns for the free slots. Each choice then has to pass the gates, and
 """
 
 import math
-import secrets
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from itertools import zip_longest
 
 from toolfleet_contracts import State
 from toolfleet_contracts.states import WAITING
+from toolfleet_contracts.text import random_hex
 from toolfleet_workers.dispatch.claims import Claim, Member
 from toolfleet_workers.dispatch.gates import Choice, Gates, Pair
 from toolfleet_workers.dispatch.lanes import Lanes, Load, Route, count_name
@@ -138,7 +138,7 @@ class Claiming:
                 members = group[start : start + size]
                 full_at = min(call.due_at or 0 for _, call in members) + route.tool.options.batch.wait
                 if len(members) == size or full_at <= self._now or any(call.waits_for for _, call in members):
-                    yield self._choice(lane, route, members, f"b{secrets.token_hex(16)}")
+                    yield self._choice(lane, route, members, f"b{random_hex(16)}")
                 elif lane in self._drained or len(groups) > 1:
                     self._gathering[lane] = min(full_at, self._gathering.get(lane, math.inf))
 
@@ -155,7 +155,7 @@ class Claiming:
                 )
                 for limit in route.narrow
             )
-        claim = Claim(secrets.token_hex(12), self._worker, lane, route.tenant, route.tool, route.step, limits)
+        claim = Claim(random_hex(12), self._worker, lane, route.tenant, route.tool, route.step, limits)
         claim.batch = batch
         return Choice(claim, members, whole=route.batch is not None)
 

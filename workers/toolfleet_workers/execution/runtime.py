@@ -50,7 +50,7 @@ class Runtime:
     def arguments(self, claim: Claim, member: Member) -> Arguments:
         """Raises `Refused` if the tool's schema has changed since admission and no longer takes them."""
         if member.loaded is None:
-            member.loaded = claim.tool.signature.load(member.arguments, arguments.parse(member.arguments, _ADMITTED)[0])
+            member.loaded = claim.tool.signature.load(member.arguments, arguments.parse(member.arguments, _ADMITTED))
         return member.loaded
 
     async def query(self, function: Callable[..., T], *args: Any) -> T:

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
+import orjson
+
 from toolfleet_contracts.messages import (
     REPLIES_TASK,
     REQUESTS_TASK,
@@ -17,7 +19,7 @@ from toolfleet_contracts.messages import (
 )
 from toolfleet_producers.broker import Broker, Publisher, envelope
 from toolfleet_workers.dispatch.round import Round
-from toolfleet_workers.lifecycle.reports import report_of
+from toolfleet_workers.lifecycle.reports import plain_report
 
 _WAKE_EVERY = 0.02
 
@@ -39,9 +41,10 @@ class Outgoing:
         payloads = defaultdict(list)
         for identity, turn in round.turns.items():
             if turn.ready and turn.watchers and (turn.news or identity in round.announce):
-                report = report_of(turn)
+                report = plain_report(turn)
                 for reply_to, request_id in turn.watchers:
-                    payloads[reply_to].append(_encoded(Reply(id=request_id, report=report)))
+                    payload = orjson.dumps({"id": request_id, "report": report}).decode()
+                    payloads[reply_to].append(payload if envelope.fits(payload) else _too_large(request_id))
         for reply_to, shared in payloads.items():
             self.publisher.send(self._replies(reply_to), REPLIES_TASK, shared)
 
@@ -72,5 +75,10 @@ def _encoded(reply: Reply) -> str:
         elif reply.failure and reply.failure.calls:
             reply.failure.calls = None
         else:
-            reply = Reply(id=reply.id, failure=Failure(error="FleetError", message="The reply is too large to send."))
+            return _too_large(reply.id)
     return payload
+
+
+def _too_large(request_id: str) -> str:
+    failure = Failure(error="FleetError", message="The reply is too large to send. Look its calls up one by one.")
+    return Reply(id=request_id, failure=failure).model_dump_json()

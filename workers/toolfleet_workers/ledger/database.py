@@ -15,7 +15,7 @@ import psycopg
 from sqlalchemy import URL, Connection, CursorResult, Engine, Executable, create_engine, exc, make_url, select
 
 from toolfleet_contracts import ConfigurationError
-from toolfleet_workers.ledger.sql import POSTGRESQL_CLOCK, Clock
+from toolfleet_workers.ledger.sql import POSTGRESQL_CLOCK, Clock, as_one
 
 # Connection, rollback, resources, locks, shutdown, and a read-only or timed-out transaction.
 _PASSING_SQLSTATES = ("08", "40", "53", "55", "57", "58", "25")
@@ -32,8 +32,11 @@ class Tx:
     def __init__(self, connection: Connection, now: float = 0.0) -> None:
         self.connection = connection
         self.now = now
+        self._writes: list[tuple[Executable, Sequence[Sequence[Any]]]] = []
 
     def run(self, statement: Executable, **parameters: Any) -> CursorResult[*tuple[Any, ...]]:
+        if self._writes:
+            self.flush()
         return self.connection.execute(statement, parameters)
 
     def bulk(self, statement: Executable, rows: Sequence[Sequence[Any]], **parameters: Any) -> Sequence[Any]:
@@ -42,6 +45,23 @@ class Tx:
             return ()
         result = self.run(statement, rows=orjson.dumps(rows).decode(), **parameters)
         return result.all() if result.returns_rows else ()
+
+    def write(self, statement: Executable, rows: Sequence[Sequence[Any]]) -> None:
+        """`bulk`, put off until the next other statement or the commit.
+
+        Writes that are put off together must touch different rows: PostgreSQL gets them as one statement.
+        """
+        if rows:
+            self._writes.append((statement, rows))
+
+    def flush(self) -> None:
+        writes, self._writes = self._writes, []
+        if self.connection.dialect.name == "sqlite":
+            for statement, rows in writes:
+                self.bulk(statement, rows)
+        elif writes:
+            parameters = {f"rows{index}": orjson.dumps(rows).decode() for index, (_, rows) in enumerate(writes)}
+            self.connection.exec_driver_sql(as_one(*(statement for statement, _ in writes)), parameters)
 
 
 class Database:
@@ -87,7 +107,8 @@ class Database:
                     cursor = driver.execute(self._begin[large], prepare=False)
                     cursor.nextset()
                     now = cursor.fetchone()[0]
-                yield Tx(connection, now)
+                yield (tx := Tx(connection, now))
+                tx.flush()
                 driver.commit()
             except (psycopg.Error, sqlite3.Error):
                 connection.invalidate()

@@ -39,7 +39,7 @@ def take(tx: Tx, wanted: Sequence[Hold], worker: str) -> set[tuple[str, int]]:
 
 def release(tx: Tx, held: Sequence[Hold]) -> None:
     """A slot that has passed to another token since is left alone."""
-    tx.bulk(_RELEASE, list(map(tuple, held)))
+    tx.write(_RELEASE, list(map(tuple, held)))
 
 
 def paused_for(tx: Tx, names: Collection[str]) -> dict[str, float]:

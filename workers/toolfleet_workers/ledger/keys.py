@@ -59,11 +59,11 @@ def find(tx: Tx, names: Collection[str]) -> dict[str, tuple[TurnRecord, CallReco
 
 def free(tx: Tx, owned: Sequence[tuple[str, str]]) -> None:
     """Each row is a key and its turn's identity."""
-    tx.bulk(_FREE, owned)
+    tx.write(_FREE, owned)
 
 
 def keep_until(tx: Tx, owned: Sequence[tuple[str, str, float]]) -> None:
-    tx.bulk(_KEEP, owned)
+    tx.write(_KEEP, owned)
 
 
 def strike(tx: Tx, names: Collection[str]) -> dict[str, int]:

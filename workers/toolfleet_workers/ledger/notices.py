@@ -36,7 +36,7 @@ _POSTPONE = update(notices).where(notices.c.id == _new["id"]).values(due_at=_new
 
 def add(tx: Tx, fleet: str, owed: Sequence[tuple[str, str, str | None]]) -> None:
     """Each is a kind, a call's ref and, for a result, its reply queue."""
-    tx.bulk(_ADD, [(fleet, kind, ref, queue, tx.now, tx.now, 0) for kind, ref, queue in owed])
+    tx.write(_ADD, [(fleet, kind, ref, queue, tx.now, tx.now, 0) for kind, ref, queue in owed])
 
 
 def take(tx: Tx, fleet: str, kind: str, count: int, pause: float) -> list[Notice]:

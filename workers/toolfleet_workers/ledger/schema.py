@@ -245,3 +245,28 @@ bad_messages = Table(
     Column("reason", Text, nullable=False),
     Column("body", Text, nullable=False),
 )
+
+#: Who may use the HTTP server.
+tokens = Table(
+    "toolfleet_tokens",
+    metadata,
+    Column("id", Name, primary_key=True),
+    Column("digest", Name, nullable=False, unique=True),
+    Column("fleet", Name, nullable=False),
+    Column("holder", Text, nullable=False),
+    Column("purpose", Text, nullable=False),
+    Column("tenants", Json),
+    Column("roles", Json, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("expires_at", Double),
+    Column("revoked_at", Double),
+)
+
+#: A session has no rights of its own: each request reads them from its token.
+sessions = Table(
+    "toolfleet_sessions",
+    metadata,
+    Column("digest", Name, primary_key=True),
+    Column("token_id", Name, nullable=False),
+    Column("expires_at", Double, nullable=False, index=True),
+)

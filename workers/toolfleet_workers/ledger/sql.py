@@ -5,10 +5,11 @@ planned once, and a transaction costs the same round trips for a thousand calls 
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, ClassVar
 
 from sqlalchemy import Boolean, Column, ColumnElement, Double, Table, Text, bindparam, select, true, tuple_
-from sqlalchemy.dialects.postgresql import Insert, insert
+from sqlalchemy.dialects.postgresql import Insert, insert, psycopg
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
@@ -100,6 +101,14 @@ def among(first: Column[Any], *others: Column[Any]) -> ColumnElement[bool]:
     fields = given(first, *others)
     found = _Among(first, select(fields[first.name]).scalar_subquery())
     return found & tuple_(first, *others).in_(select(*fields.values())).is_(true()) if others else found
+
+
+@lru_cache(maxsize=256)
+def as_one(*writes: Any) -> str:
+    """For PostgreSQL: several writes of given rows as one statement, whose parameters are rows0, rows1 and so on."""
+    texts = (str(write.compile(dialect=psycopg.dialect())) for write in writes)  # type: ignore[no-untyped-call]
+    parts = (f"write{n} AS ({text.replace('%(rows)s', f'%(rows{n})s')})" for n, text in enumerate(texts))
+    return f"WITH {', '.join(parts)} SELECT"
 
 
 def insert_rows(table: Table, names: Sequence[str]) -> Insert:

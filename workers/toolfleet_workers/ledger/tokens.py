@@ -9,37 +9,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, fields
 from enum import StrEnum
 
-from sqlalchemy import Column, Double, Table, Text, delete, func, insert, or_, select, update
+from sqlalchemy import delete, func, insert, or_, select, update
 
 from toolfleet_contracts import NotAllowed, NotFound
 from toolfleet_contracts.text import storable
 from toolfleet_workers.ledger.database import Tx
-from toolfleet_workers.ledger.schema import Json, Name, metadata
+from toolfleet_workers.ledger.schema import sessions, tokens
 from toolfleet_workers.ledger.sql import Clock
-
-tokens = Table(
-    "toolfleet_tokens",
-    metadata,
-    Column("id", Name, primary_key=True),
-    Column("digest", Name, nullable=False, unique=True),
-    Column("fleet", Name, nullable=False),
-    Column("holder", Text, nullable=False),
-    Column("purpose", Text, nullable=False),
-    Column("tenants", Json),
-    Column("roles", Json, nullable=False),
-    Column("created_at", Double, nullable=False),
-    Column("expires_at", Double),
-    Column("revoked_at", Double),
-)
-
-#: A session has no rights of its own: each request reads them from its token.
-sessions = Table(
-    "toolfleet_sessions",
-    metadata,
-    Column("digest", Name, primary_key=True),
-    Column("token_id", Name, nullable=False),
-    Column("expires_at", Double, nullable=False, index=True),
-)
 
 
 class Purpose(StrEnum):

@@ -120,10 +120,10 @@ def mutable_state(turn: TurnRecord) -> Any:
 def save(tx: Tx, created: Sequence[TurnRecord], changed: Sequence[TurnRecord], rewritten: Sequence[TurnRecord]) -> None:
     """`rewritten` are the turns whose own rows have changed since they were inserted or locked."""
     both = [*created, *changed]
-    tx.bulk(_INSERT_CALLS, [(turn.id, *_new_call_row(call)) for turn in created for call in turn.calls])
-    tx.bulk(_UPDATE_CALLS, [(turn.id, *_call_changes(call)) for turn in changed for call in turn.changed.values()])
-    tx.bulk(_UPDATE_TURNS, [_turn_changes(turn) for turn in rewritten])
-    tx.bulk(_INSERT_EVENTS, [(t.id, t.revision, tx.now, list(map(tuple, t.events))) for t in both if t.events])
+    tx.write(_INSERT_CALLS, [(turn.id, *_new_call_row(call)) for turn in created for call in turn.calls])
+    tx.write(_UPDATE_CALLS, [(turn.id, *_call_changes(call)) for turn in changed for call in turn.changed.values()])
+    tx.write(_UPDATE_TURNS, [_turn_changes(turn) for turn in rewritten])
+    tx.write(_INSERT_EVENTS, [(t.id, t.revision, tx.now, t.events) for t in both if t.events])
     for turn in both:
         for position, whole in turn.whole_outputs.items():
             tx.bulk(_INSERT_OUTPUTS, [(turn.id, position, *whole)])

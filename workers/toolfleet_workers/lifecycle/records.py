@@ -63,12 +63,8 @@ class Terms(TypedDict, total=False):
     retry_of: str
 
 
-class Event(NamedTuple):
-    """One line of the audit trail: a state that was reached, or a note. It holds no payload."""
-
-    position: int
-    what: str
-    detail: dict[str, Any] | None = None
+#: One line of the audit trail: a position, a state that was reached or a note, and details. It holds no payload.
+Event = tuple[int, str, dict[str, Any] | None]
 
 
 @dataclass(slots=True, eq=False)
@@ -220,15 +216,16 @@ class TurnRecord:
 
     def note(self, call: CallRecord, what: str, **detail: Any) -> None:
         self.changed[call.position] = call
-        known = {name: value for name, value in detail.items() if value is not None}
-        self.events.append(Event(call.position, what, known or None))
+        if None in detail.values():
+            detail = {name: value for name, value in detail.items() if value is not None}
+        self.events.append((call.position, what, detail or None))
 
     def move(self, call: CallRecord, state: State, **detail: Any) -> None:
         """The only way to change a call's state, so that none changes without its audit event."""
         if state not in TRANSITIONS[call.state]:
             raise AssertionError(f"A call cannot go from {call.state} to {state}.")
         call.state = state
-        self.note(call, state.value, **detail)
+        self.note(call, state, **detail)
 
     def end(self, call: CallRecord, state: State, problem: Problem | None, now: float, **detail: Any) -> None:
         """Give the call a result, and drop whatever was planned or claimed for it."""
@@ -240,7 +237,7 @@ class TurnRecord:
 
     def plan(self, call: CallRecord, step: Step, at: float, waits_for: str | None = None) -> None:
         """Make `step` due at `at`."""
-        kind = call.batch or (SUSPECT if call.losses >= SUSPECT_AFTER and step is Step.RUN else step.value)
+        kind = call.batch or (SUSPECT if call.losses >= SUSPECT_AFTER and step is Step.RUN else step)
         call.lane = f"{self.fleet}|{call.queue}|{call.tool}|{kind}|{self.tenant}"
         call.step, call.due_at, call.waits_for = step, at, waits_for
         call.token = call.worker = None

@@ -1,9 +1,10 @@
 """Records as applications and models see them."""
 
 from datetime import UTC, datetime
+from typing import Any
 
 from toolfleet_contracts import CallView, Result, State
-from toolfleet_contracts.input_limits import MIB
+from toolfleet_contracts.input_limits import MIB, size_of
 from toolfleet_contracts.messages import TurnReport
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
@@ -16,52 +17,52 @@ _PURGED = "The details of this call are no longer kept."
 
 
 def result_of(turn: TurnRecord, call: CallRecord) -> Result | None:
-    if call.reported is None:
-        return None
-    code, message, next_step = call.code, call.message, call.next_step
+    return Result.model_validate(_result(turn, call)) if call.reported else None
+
+
+def report_of(turn: TurnRecord, replayed: bool = False) -> TurnReport:
+    return TurnReport.model_validate(plain_report(turn) | {"replayed": replayed})
+
+
+def plain_report(turn: TurnRecord) -> dict[str, Any]:
+    """A `TurnReport` as plain data, for the replies that go out by the thousand."""
+    return {
+        "conversation": turn.conversation,
+        "turn": turn.turn,
+        "revision": turn.revision,
+        "outcome": turn.outcome,
+        "identity": turn.identity,
+        "size": len(turn.calls),
+        "format": turn.format,
+        "results": _fitted([_result(turn, call) for call in turn.calls]) if turn.ready else None,
+    }
+
+
+def _result(turn: TurnRecord, call: CallRecord) -> dict[str, Any]:
+    result: dict[str, Any] = {
+        "call_id": call.call_id,
+        "tool": call.tool,
+        "status": call.reported,
+        "output_json": call.output,
+        "ref": turn.ref(call),
+        "trace_id": turn.trace and turn.trace.get("trace_id"),
+        "attempts": call.attempts,
+    }
+    if call.started_at and call.settled_at:
+        result["duration"] = call.settled_at - call.started_at
     if call.reported is State.PENDING_APPROVAL:
-        code, message, next_step = problems.PENDING if call.state is call.reported else problems.HELD
-    elif turn.purged:
-        message = _PURGED
-    ran = call.started_at is not None and call.settled_at is not None
-    return Result.model_validate(
-        {
-            "call_id": call.call_id,
-            "tool": call.tool,
-            "status": call.reported,
-            "code": code,
-            "message": message,
-            "next_step": next_step,
-            "output_json": call.output,
+        result |= (problems.PENDING if call.state is call.reported else problems.HELD)._asdict()
+    elif call.code or call.message or turn.purged:
+        result |= {"code": call.code, "message": _PURGED if turn.purged else call.message, "next_step": call.next_step}
+    if call.images or call.truncated or call.duplicate_of or call.undo or call.request_id:
+        result |= {
             "images": call.images or (),
             "truncated": call.truncated,
             "duplicate": call.duplicate_of is not None,
             "undo": call.undo,
-            "ref": turn.ref(call),
-            "trace_id": turn.trace and turn.trace.get("trace_id"),
-            "duration": (call.settled_at or 0) - (call.started_at or 0) if ran else None,
-            "attempts": call.attempts,
             "request_id": call.request_id,
         }
-    )
-
-
-def report_of(turn: TurnRecord, replayed: bool = False) -> TurnReport:
-    results = None
-    if turn.ready:
-        results = [result for call in turn.calls if (result := result_of(turn, call))]
-        _fit(results)
-    return TurnReport(
-        conversation=turn.conversation,
-        turn=turn.turn,
-        revision=turn.revision,
-        outcome=turn.outcome,
-        identity=turn.identity,
-        size=len(turn.calls),
-        format=turn.format,
-        replayed=replayed,
-        results=results,
-    )
+    return result
 
 
 def view_of(turn: TurnRecord, call: CallRecord) -> CallView:
@@ -91,14 +92,15 @@ def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def _fit(results: list[Result]) -> None:
+def _fitted(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
     size, room = 0, _IMAGE_BUDGET
     for result in results:
-        size += len(result.output_json.encode()) if result.output_json else 0
-        if result.images and (room := room - sum(len(image.base64) for image in result.images)) < 0:
-            result.images, result.truncated = (), True
+        size += size_of(result["output_json"] or "")
+        if result.get("images") and (room := room - sum(len(image["base64"]) for image in result["images"])) < 0:
+            result |= {"images": (), "truncated": True}
     if size > _TEXT_BUDGET:
         share = _TEXT_BUDGET // len(results)
         for result in results:
-            if result.output_json and len(result.output_json.encode()) > share:
-                result.output_json, result.truncated = beginning(result.output_json, share), True
+            if size_of(result["output_json"] or "") > share:
+                result |= {"output_json": beginning(result["output_json"], share), "truncated": True}
+    return results

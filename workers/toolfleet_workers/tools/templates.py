@@ -13,11 +13,15 @@ from pydantic_core import to_jsonable_python
 
 from toolfleet_contracts.arguments import SECRET_TYPES
 
+_PLAIN = frozenset({str, int, bool, type(None)})
+
 
 def _normal(value: Any) -> Any:
     """Equal values come out equal, however the model spelled them: 10, 10.0 and "10.00"."""
-    if value is None or type(value) in (str, int, bool):
+    if type(value) in _PLAIN:
         return value
+    if type(value) is dict:
+        return {str(name): item if type(item) in _PLAIN else _normal(item) for name, item in value.items()}
     match value:
         case Enum():
             return _normal(value.value)
@@ -31,13 +35,11 @@ def _normal(value: Any) -> Any:
             return format(Decimal(f"{'-' * sign}{kept}e{exponent + len(digits) - len(kept)}"), "f")
         case datetime() if value.tzinfo:
             return value.astimezone(UTC).isoformat()
-        case Mapping():
-            return {str(name): _normal(item) for name, item in value.items()}
         case list() | tuple():
             return [_normal(item) for item in value]
         case set() | frozenset():
             return sorted(map(canonical, value))
-        case BaseModel():
+        case BaseModel() | Mapping():
             return _normal(dict(value))
     if isinstance(value, SECRET_TYPES):
         return _normal(value.get_secret_value())
@@ -46,7 +48,7 @@ def _normal(value: Any) -> Any:
     return to_jsonable_python(value, bytes_mode="hex")
 
 
-_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
 def canonical(value: Any) -> str:

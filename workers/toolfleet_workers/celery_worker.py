@@ -45,6 +45,7 @@ def celery_app(broker: Broker) -> Celery:
     app.conf.update(
         broker_url=broker.location,  # Flower shows the configuration, so it gets no credentials
         broker_transport_options=broker.transport_options,
+        broker_use_ssl=broker.tls,
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
         broker_channel_error_retry=True,

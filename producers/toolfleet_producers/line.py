@@ -69,7 +69,7 @@ class Line:
         pause: float = FIRST_PAUSE,
     ) -> Reply:
         """The first reply that is `enough` or a failure. `accepted`: the ledger is known to have the turn."""
-        payload = request.model_dump_json()
+        payload = request.model_dump_json(exclude_none=True)
         if not envelope.fits(payload):
             raise TurnTooLarge(f"Encoded, the turn is over a message's {envelope.MAX_MESSAGE_BYTES} bytes.")
         now, loop = time.monotonic(), asyncio.get_running_loop()

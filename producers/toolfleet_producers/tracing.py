@@ -1,11 +1,12 @@
 """The trace that a turn belongs to: the application's own, if it uses Sentry."""
 
 import re
-import secrets
 import sys
 import threading
 from contextvars import ContextVar
 from typing import Any
+
+from toolfleet_contracts.text import random_hex
 
 TRACE_HEADERS = ("sentry-trace", "baggage")
 
@@ -19,7 +20,7 @@ plumbing = ContextVar("toolfleet_plumbing", default=False)
 def current_trace() -> dict[str, str]:
     """`trace_id`, and the headers with which a worker continues the trace."""
     if not (client := application_sentry()):
-        return {"trace_id": secrets.token_hex(16)}
+        return {"trace_id": random_hex(16)}
     hide_plumbing(client)
     scope = sys.modules["sentry_sdk"].get_current_scope()
     headers = {

@@ -116,6 +116,7 @@ def test_workers_purge_by_themselves(start, fleet):
         (["worker", "--app", APP], {"TOOLFLEET_BROKER_URL": "redis://127.0.0.1:1"}, 2, "needs a ledger"),
         (["worker", "--app", APP], {"TOOLFLEET_LEASE_SECONDS": "soon"}, 2, "TOOLFLEET_LEASE_SECONDS"),
         (["migrate"], {"TOOLFLEET_DATABASE_URL": "mysql://u:hunter2@127.0.0.1/db"}, 2, "needs a ledger"),
+        (["migrate"], {"TOOLFLEET_DATABASE_URL": "postgres://u:a@hunter2@127.0.0.1:1/db"}, 2, "Percent-encode"),
         (["migrate"], {"TOOLFLEET_DATABASE_URL": "postgres://u:hunter2@127.0.0.1:1/db"}, 6, "Cannot use the ledger"),
     ],
 )

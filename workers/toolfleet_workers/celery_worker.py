@@ -5,6 +5,7 @@ engine and not to a pool: they are acknowledged when the ledger has them, long b
 """
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -200,6 +201,10 @@ def _consume(app: Celery, engine: Engine) -> int:
         without_heartbeat=True,  # Celery's would block this thread while the broker is away; `Events` sends them
         ready_callback=lambda _: log.info("Worker %s is ready; it serves %s.", engine.name, sorted(engine.queues)),
     )
+    # Calls in flight are many small objects without cycles. By default the collector would go over them
+    # all, and over everything imported, again and again: a third of a busy worker's time.
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
     worker.start()
     return int(worker.exitcode or 0)
 

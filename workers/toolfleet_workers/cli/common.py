@@ -23,6 +23,7 @@ from toolfleet_workers.embedded import default_ledger, sqlite_url
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import migrations
 from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.telemetry.reporting import report_nothing
 
 App = Annotated[
     str, typer.Option("--app", "-A", envvar="TOOLFLEET_APP", help="The fleet, as module:attribute, such as shop:fleet.")
@@ -50,7 +51,7 @@ class Exit(IntEnum):
     INTERRUPTED = 130
 
 
-def load_fleet(target: str) -> Fleet:
+def load_fleet(target: str, runs_tools: bool = False) -> Fleet:
     module_name, _, attribute = target.partition(":")
     if module_name.endswith(".py"):
         path = Path(module_name).resolve()
@@ -67,6 +68,8 @@ def load_fleet(target: str) -> Fleet:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
         raise ConfigurationError(f"There is no module {module_name!r} in {folder} or on the Python path.") from None
+    if not runs_tools:
+        report_nothing()
     fleet = getattr(module, attribute or "fleet", None)
     if not isinstance(fleet, Fleet):
         raise ConfigurationError(f"The module {module_name!r} has no Fleet named {attribute or 'fleet'!r}.")

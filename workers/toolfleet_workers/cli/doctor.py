@@ -14,7 +14,6 @@ from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import migrations, status
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.settings import Settings
-from toolfleet_workers.telemetry.reporting import report_nothing
 from toolfleet_workers.telemetry.servers import intake_length, rate_store, uses_rates
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
@@ -30,7 +29,6 @@ class Finding(NamedTuple):
 def doctor(app: App, as_json: AsJson = False) -> None:
     """Check the broker, the ledger, its schema, Redis and the workers, and say how to mend each."""
     fleet = load_fleet(app)
-    report_nothing()
     settings, failed = fleet.settings(), False
     for check in (_broker, _redis, _ledger):
         for finding in check(fleet, settings):

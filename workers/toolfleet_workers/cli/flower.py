@@ -11,7 +11,6 @@ from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.broker import Broker
 from toolfleet_workers.cli.common import App, load_fleet, out, plain
 from toolfleet_workers.telemetry import logs
-from toolfleet_workers.telemetry.reporting import report_nothing
 
 
 def flower(
@@ -32,7 +31,6 @@ def flower(
     from toolfleet_workers.celery_worker import celery_app
 
     fleet = load_fleet(app)
-    report_nothing()
     settings = fleet.settings()
     logs.start("info", settings, fleet.name)
     broker = Broker.shared(fleet.name, settings.broker_url)

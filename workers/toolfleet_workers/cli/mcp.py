@@ -34,7 +34,7 @@ def mcp(
     from toolfleet_workers.mcp.serving import serve_stdio, server_for
 
     start_logging()
-    user, fleet, wire = actor_of(tenant, actor, role), load_fleet(app), sys.stdout
+    user, fleet, wire = actor_of(tenant, actor, role), load_fleet(app, runs_tools=True), sys.stdout
 
     async def serve() -> None:
         async with client_of(fleet, ledger) as (client, _):

@@ -50,7 +50,7 @@ def run(
     """
     start_logging()
     user = actor_of(tenant, actor, role) if role or (tenant, actor) != (None, None) else None
-    fleet = load_fleet(app)
+    fleet = load_fleet(app, runs_tools=True)
     settings = fleet.settings()
     piped = str(turns) == "-"
     # It is never closed: the thread that reads it may be waiting for input when the run ends.

@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
 
-import sentry_sdk
 import typer
 
 from toolfleet_contracts import Actor, ConfigurationError
@@ -46,8 +45,6 @@ def serve(
 
     common.start_logging(log_level)
     fleet = load_fleet(app)
-    # If the app has started Sentry, its web integrations would send it request bodies.
-    sentry_sdk.get_global_scope().set_client(None)
     settings = fleet.settings()
     client = AsyncClient.on(Broker.shared(fleet.name, settings.broker_url), settings)
     with contextlib.ExitStack() as stack:

@@ -11,7 +11,6 @@ from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import audit
 from toolfleet_workers.ledger import status as ledger_status
 from toolfleet_workers.ledger.database import Tx
-from toolfleet_workers.telemetry.reporting import report_nothing
 from toolfleet_workers.telemetry.servers import intake_length, limits_of
 
 
@@ -20,7 +19,6 @@ def status(
 ) -> None:
     """Show the workers, the queues, the limits, and what needs a person."""
     fleet = load_fleet(app)
-    report_nothing()
     with open_ledger(fleet, ledger) as database, database.direct() as tx:
         report = _gather(tx, fleet)
     if not ledger and (url := fleet.settings().broker_url):

@@ -47,7 +47,7 @@ def worker(
     """Run a worker. SIGTERM lets it finish what it is running."""
     from toolfleet_workers.celery_worker import work
 
-    fleet = load_fleet(app)
+    fleet = load_fleet(app, runs_tools=True)
     options = {"concurrency": concurrency, "http_port": http_port}
     settings = fleet.settings(**{name: value for name, value in options.items() if value is not None})
     logs.start(log_level, settings, fleet.name)

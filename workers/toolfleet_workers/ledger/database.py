@@ -233,6 +233,8 @@ def _passes(error: BaseException) -> bool:
 def _parse(given: str | URL | None) -> URL:
     with contextlib.suppress(exc.ArgumentError, ValueError):
         url = make_url(given or "")
+        if "@" in (url.host or "") + (url.database or "") and url.get_backend_name() != "sqlite":
+            raise ConfigurationError("TOOLFLEET_DATABASE_URL is not a valid URL. Percent-encode its password.")
         if url.get_backend_name() in ("postgresql", "postgres"):
             return url.set(drivername="postgresql+psycopg")
         if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):

@@ -39,7 +39,7 @@ class Reporting:
 
 
 def report_nothing() -> None:
-    """For a command that imports an application only to learn of its fleet. Its locals hold passwords."""
+    """For a command that imports an application only to learn of its fleet. Locals and requests hold secrets."""
     if application_sentry():
         import sentry_sdk
 

@@ -69,7 +69,7 @@ def _install_points():
             point(POINTS[6])
 
     _before(Desk, "_admit", lambda *_: point(POINTS[0]))
-    _before(Claiming, "update_hints", before_commit)
+    _before(Claiming, "next_due", before_commit)
     _before(Runner, "start", lambda *_: point(POINTS[2]))
     _before(Outgoing, "announce", after_commit)
     _before(envelope, "wrap", lambda task, header, payloads: '"succeeded"' in "".join(payloads) and point(POINTS[7]))

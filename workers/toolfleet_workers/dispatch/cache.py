@@ -22,6 +22,7 @@ class TurnCache:
 
     def put(self, turn: TurnRecord) -> None:
         size = sum(_A_CALL + 3 * len(call.arguments or "") + len(call.output or "") for call in turn.calls)
+        self.take(turn.identity, turn.revision)
         self._turns[turn.identity] = (turn, size)
         self._size += size
         while self._size > _ROOM and len(self._turns) > 1:

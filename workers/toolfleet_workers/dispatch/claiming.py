@@ -63,10 +63,14 @@ class Claiming:
                 chosen.append(choice)
         return [self._start(choice) for choice in self._gates.let_through(round, chosen)]
 
-    def update_hints(self) -> set[str]:
-        """After the round is saved. Returns the lanes in which it leaves calls due."""
+    def next_due(self) -> dict[str, float | None]:
+        """After the round is saved: when the lanes that it drained are due again."""
+        return backlog.next_due(self._round.tx, self._drained)
+
+    def update_hints(self, next_due: dict[str, float | None]) -> set[str]:
+        """After the commit. Returns the lanes in which it leaves calls due."""
         round, lanes, now = self._round, self._lanes, self._now
-        for lane, at in backlog.next_due(round.tx, self._drained).items():
+        for lane, at in next_due.items():
             if at is None:
                 lanes.due.pop(lane, None)
             else:

@@ -2,8 +2,10 @@
 
 Whatever is waiting when it comes round shares one transaction, which also claims what there is
 room for. Nothing waits for a transaction to fill: they grow by themselves when the worker is busy.
+While the database writes a large one, a second thread gets on with the next.
 """
 
+import contextlib
 import logging
 import math
 import threading
@@ -28,8 +30,8 @@ from toolfleet_workers.telemetry.observer import Observer, Place
 
 log = logging.getLogger("toolfleet")
 
-ROUND_WEIGHT = 1000
-_LARGE = 300
+ROUND_WEIGHT = 800
+_LARGE = 150
 #: The backstop for work that no message told of.
 LOOK_EVERY = 0.5
 #: How long calls wait for a tool that no live worker has.
@@ -72,7 +74,9 @@ class Recorder:
         # Endings go first: they free slots, and people wait for them.
         self._endings: deque[Operation] = deque()
         self._others: deque[Operation] = deque()
-        self._nudged = threading.Event()
+        self._nudged, self._swamped = threading.Event(), threading.Event()
+        #: Held for everything but the writing of a large round. It guards the lanes, the gates and the cache.
+        self._deciding = threading.Lock()
         #: The database's clock minus the monotonic clock.
         self._skew = 0.0
         self._look_at = self._sweep_at = 0.0
@@ -81,14 +85,18 @@ class Recorder:
         self._timer_at = math.inf
         self._abandoned: list[str] = []
         self._strange_since: dict[str, float] = {}
-        self._stopping = self._in_round = False
+        self._stopping = False
+        self._rounds = 0
         #: Why the ledger could not be used the last time.
         self.trouble: str | None = None
         self.beat_at = time.monotonic()
-        self._thread = threading.Thread(target=self._run, name="toolfleet-recorder", daemon=True)
+        self._threads = [
+            threading.Thread(target=work, name="toolfleet-recorder", daemon=True) for work in (self._run, self._help)
+        ]
 
     def start(self) -> None:
-        self._thread.start()
+        for thread in self._threads:
+            thread.start()
 
     def submit(self, *operations: Operation) -> None:
         for operation in operations:
@@ -106,22 +114,39 @@ class Recorder:
 
     @property
     def idle(self) -> bool:
-        return not (self._in_round or self._lanes.claims or self._endings or self._others)
+        return not (self._rounds or self._lanes.claims or self._endings or self._others)
 
     def stop(self) -> None:
         self._stopping = True
         self._nudged.set()
-        self._thread.join(5)
+        self._swamped.set()
+        for thread in self._threads:
+            thread.join(5)
 
     def _run(self) -> None:
         while not self._stopping:
             self._nudged.clear()
             self.beat_at = time.monotonic()
+            self._attempt(self._turn_once)
+            if not (self._endings or self._others):
+                with self._deciding:
+                    wake_at = min(self._look_at, self._sweep_at, self._work_at() - self._skew)
+                self._nudged.wait(max(wake_at - time.monotonic(), 0))
+
+    def _help(self) -> None:
+        while self._swamped.wait() and not self._stopping:
+            self._swamped.clear()
+            self._attempt(self._record)
+            self._nudged.set()
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        with self._deciding:
             try:
-                self._turn_once()
+                work()
                 if self.trouble:
                     log.info("The ledger is back.")
                     self.trouble = None
+                return
             except Exception as error:
                 if not isinstance(error, LedgerUnavailable):
                     self._observer.raised(error, Place("recorder"))
@@ -130,10 +155,7 @@ class Recorder:
                 self.trouble = type(error).__name__
                 # If a commit went through after all, the ledger has claims that nobody here knows of.
                 self._sweep_at, self._sweep_holds = 0.0, True
-                time.sleep(0.2)
-            if not (self._endings or self._others):
-                wake_at = min(self._look_at, self._sweep_at, self._work_at() - self._skew)
-                self._nudged.wait(max(wake_at - time.monotonic(), 0))
+        time.sleep(0.2)
 
     def _work_at(self) -> float:
         """On the database's clock."""
@@ -147,13 +169,16 @@ class Recorder:
             self._look()
         if time.monotonic() >= self._sweep_at:
             self._sweep()
-        self._in_round = True
+        self._record()
+
+    def _record(self) -> None:
+        self._rounds += 1
         try:
             operations = self._next_operations()
             if operations or self._abandoned or self._work_at() <= time.monotonic() + self._skew:
                 self._commit(operations)
         finally:
-            self._in_round = False
+            self._rounds -= 1
 
     def _next_operations(self) -> list[Operation]:
         operations = []
@@ -193,22 +218,33 @@ class Recorder:
             (self._endings if isinstance(operation, Settle) else self._others).appendleft(operation)
 
     def _round(self, operations: Sequence[Operation], claiming: bool) -> None:
-        worker, claims = self._lease.id, []
-        with self._database.transaction(large=sum(operation.weight for operation in operations) > _LARGE) as tx:
-            self._skew = tx.now - time.monotonic()
-            round = Round(tx, self._fleet, self._settings, self._cache)
-            timers = claiming and self._timer_at <= tx.now
-            round.apply(operations, timers)
-            choosing = Claiming(round, self._lanes, self._gates, worker)
-            if claiming and self._may_claim():
-                claims = choosing.claim(self._abandoned)
-            saved = round.save(worker)
-            left = choosing.update_hints()
+        worker, mine, weight = self._lease.id, self._lanes.claims, sum(operation.weight for operation in operations)
+        claims: list[Claim] = []
+        # The stack unwinds after the transaction has ended, so no database lock is held while waiting to decide again.
+        with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as writing:
+            with self._database.transaction(large=weight > _LARGE) as tx:
+                self._skew = tx.now - time.monotonic()
+                round = Round(tx, self._fleet, self._settings, self._cache)
+                timers = claiming and self._timer_at <= tx.now
+                round.apply(operations, timers)
+                choosing = Claiming(round, self._lanes, self._gates, worker)
+                if claiming and self._may_claim():
+                    claims = choosing.claim(self._abandoned)
+                # Before the commit, so that a sweep never takes them for claims that nobody here knows of.
+                mine.update((claim.token, claim) for claim in claims)
+                on_failure.callback(lambda: [mine.pop(claim.token) for claim in claims])
+                if weight > _LARGE and not self._database.is_sqlite:
+                    self._deciding.release()
+                    writing.callback(self._deciding.acquire)
+                    self._swamped.set()
+                saved = round.save(worker)
+                next_due = choosing.next_due()
+            on_failure.pop_all()
         # From here on nothing may raise: the operations must not be applied again as if they had failed.
+        left = choosing.update_hints(next_due)
         self._abandoned = []
         for token in round.exited:
-            self._lanes.claims.pop(token, None)
-        self._lanes.claims.update((claim.token, claim) for claim in claims)
+            mine.pop(token, None)
         if claims:
             self._outlets.start(claims)
         if timers:

@@ -15,7 +15,7 @@ import psycopg
 from sqlalchemy import URL, Connection, CursorResult, Engine, Executable, create_engine, exc, make_url, select
 
 from toolfleet_contracts import ConfigurationError
-from toolfleet_workers.ledger.sql import POSTGRESQL_CLOCK, Clock, as_one
+from toolfleet_workers.ledger.sql import POSTGRESQL_CLOCK, Clock, as_one, for_postgresql
 
 # Connection, rollback, resources, locks, shutdown, and a read-only or timed-out transaction.
 _PASSING_SQLSTATES = ("08", "40", "53", "55", "57", "58", "25")
@@ -43,8 +43,13 @@ class Tx:
         """Run a statement that reads `sql.given` rows, unless there are none."""
         if not rows:
             return ()
-        result = self.run(statement, rows=orjson.dumps(rows).decode(), **parameters)
-        return result.all() if result.returns_rows else ()
+        self.flush()
+        parameters["rows"] = orjson.dumps(rows).decode()
+        if self.connection.dialect.name == "sqlite":
+            result = self.run(statement, **parameters)
+            return result.all() if result.returns_rows else ()
+        text, names, constants = for_postgresql(statement)
+        return self._send(text, [parameters.get(name, constants[name]) for name in names])
 
     def write(self, statement: Executable, rows: Sequence[Sequence[Any]]) -> None:
         """`bulk`, put off until the next other statement or the commit.
@@ -60,8 +65,20 @@ class Tx:
             for statement, rows in writes:
                 self.bulk(statement, rows)
         elif writes:
-            parameters = {f"rows{index}": orjson.dumps(rows).decode() for index, (_, rows) in enumerate(writes)}
-            self.connection.exec_driver_sql(as_one(*(statement for statement, _ in writes)), parameters)
+            self._send(
+                as_one(*(statement for statement, _ in writes)), [orjson.dumps(rows).decode() for _, rows in writes]
+            )
+
+    def _send(self, text: str, parameters: Sequence[Any]) -> Sequence[Any]:
+        """Straight to the driver: these statements are most of an idle fleet's round trip."""
+        driver: Any = self.connection.connection.driver_connection
+        try:
+            cursor = psycopg.RawCursor(driver).execute(text, parameters)
+        except psycopg.Error:
+            if driver.broken:
+                self.connection.invalidate()
+            raise
+        return cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else ()
 
 
 class Database:

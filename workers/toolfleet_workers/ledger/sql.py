@@ -104,10 +104,16 @@ def among(first: Column[Any], *others: Column[Any]) -> ColumnElement[bool]:
 
 
 @lru_cache(maxsize=256)
+def for_postgresql(statement: Any) -> tuple[str, list[str], dict[str, Any]]:
+    """Its text, the names of $1, $2 and so on, and the values of those that are constants."""
+    compiled = statement.compile(dialect=psycopg.dialect(paramstyle="numeric_dollar"))  # type: ignore[no-untyped-call]
+    return str(compiled), compiled.positiontup, compiled.params
+
+
+@lru_cache(maxsize=256)
 def as_one(*writes: Any) -> str:
-    """For PostgreSQL: several writes of given rows as one statement, whose parameters are rows0, rows1 and so on."""
-    texts = (str(write.compile(dialect=psycopg.dialect())) for write in writes)  # type: ignore[no-untyped-call]
-    parts = (f"write{n} AS ({text.replace('%(rows)s', f'%(rows{n})s')})" for n, text in enumerate(texts))
+    """For PostgreSQL: writes that each take only their rows, as one statement with a parameter for each."""
+    parts = (f"write{n} AS ({for_postgresql(write)[0].replace('$1', f'${n}')})" for n, write in enumerate(writes, 1))
     return f"WITH {', '.join(parts)} SELECT"
 
 

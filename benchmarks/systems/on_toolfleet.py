@@ -21,8 +21,7 @@ async def touch(order_id: str, note: str, wait: float) -> str:
 
 
 def worker(waits: bool) -> list[str]:
-    at_once = AT_ONCE if waits else 1000
-    return [sys.executable, "-m", "toolfleet_workers", "worker", "--app", f"{__name__}:fleet", "-c", str(at_once)]
+    return [sys.executable, "-m", "toolfleet_workers", "worker", "--app", f"{__name__}:fleet", "-c", str(AT_ONCE)]
 
 
 class Driver:

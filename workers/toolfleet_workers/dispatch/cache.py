@@ -5,12 +5,12 @@ from collections import OrderedDict
 from toolfleet_contracts.input_limits import MIB
 from toolfleet_workers.lifecycle.records import TurnRecord
 
-_ROOM = 8 * MIB
 _A_CALL = 2000
 
 
 class TurnCache:
-    def __init__(self) -> None:
+    def __init__(self, concurrency: int = 0) -> None:
+        self._room = 16 * MIB + 2 * _A_CALL * concurrency
         self._turns: OrderedDict[str, tuple[TurnRecord, int]] = OrderedDict()
         self._size = 0
 
@@ -25,5 +25,5 @@ class TurnCache:
         self.take(turn.identity, turn.revision)
         self._turns[turn.identity] = (turn, size)
         self._size += size
-        while self._size > _ROOM and len(self._turns) > 1:
+        while self._size > self._room and len(self._turns) > 1:
             self._size -= self._turns.popitem(last=False)[1][1]

@@ -69,7 +69,7 @@ class Recorder:
         self._gates = gates
         self._observer = observer
         self._outlets = outlets
-        self._cache = TurnCache()
+        self._cache = TurnCache(settings.concurrency)
         self._notice_kinds = (notices.RESULT, *fleet.listeners)
         # Endings go first: they free slots, and people wait for them.
         self._endings: deque[Operation] = deque()

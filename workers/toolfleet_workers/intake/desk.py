@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -18,6 +17,7 @@ from toolfleet_workers.dispatch.operations import Change
 from toolfleet_workers.dispatch.round import Operation
 from toolfleet_workers.execution.runtime import Runtime
 from toolfleet_workers.intake import changes, lookups
+from toolfleet_workers.intake.door import Countdown, Door
 from toolfleet_workers.intake.outgoing import Outgoing
 from toolfleet_workers.ledger import audit, notices
 from toolfleet_workers.ledger.database import LedgerUnavailable, Tx
@@ -31,22 +31,6 @@ Answer = Reply | Exception | None
 Done = Callable[[Answer], None]
 
 
-class _Countdown:
-    """Acknowledges a message once each request in it has been recorded or answered."""
-
-    def __init__(self, count: int, acknowledge: Callable[[], None]) -> None:
-        self._left = count
-        self._acknowledge = acknowledge
-        self._lock = threading.Lock()
-
-    def tick(self) -> None:
-        with self._lock:
-            self._left -= 1
-            last = self._left == 0
-        if last:
-            self._acknowledge()
-
-
 class Desk:
     def __init__(self, runtime: Runtime, outgoing: Outgoing, observer: Observer, on_wake: Callable[[], None]) -> None:
         self._runtime = runtime
@@ -55,8 +39,10 @@ class Desk:
         self._observer = observer
         self._on_wake = on_wake
         self._readers = ThreadPoolExecutor(4, "toolfleet-lookup")
+        self._door = Door()
 
     def close(self) -> None:
+        self._door.close()
         self._readers.shutdown(wait=False, cancel_futures=True)
 
     def receive(self, task: object, body: bytes | str, acknowledge: Callable[[], None]) -> None:
@@ -75,14 +61,15 @@ class Desk:
         elif header.version != wire.VERSION:
             self._pass_on(header, payloads, "unknown version", acknowledge)
         else:
-            countdown = _Countdown(len(payloads), acknowledge)
-            ready = [operation for payload in payloads if (operation := self._take(header, payload, countdown.tick))]
-            self._runtime.record(*ready)
+            self._door.let_in(payloads, acknowledge, partial(self._take_all, header, payloads))
 
     def set_aside(self, reason: str, body: object, then: Callable[[], None] = lambda: None) -> None:
         text = body.decode(errors="replace") if isinstance(body, bytes) else str(body)
         self._observer.set_aside(reason)
         self._read(lambda tx: audit.set_aside(tx, self._fleet.name, reason, text), lambda _: then())
+
+    def _take_all(self, header: Header, payloads: Sequence[str], finished: Callable[[], None]) -> None:
+        self._runtime.record(*(operation for each in payloads if (operation := self._take(header, each, finished))))
 
     def _take(self, header: Header, payload: str, finished: Callable[[], None]) -> Operation | None:
         """Start on one request. Returns its operation, if it has one already."""
@@ -167,7 +154,7 @@ class Desk:
         if header.hops < MAX_HOPS:
             self._runtime.loop.submit(later())
         elif reason:
-            countdown = _Countdown(len(payloads), then)
+            countdown = Countdown(len(payloads), then)
             for payload in payloads:
                 self.set_aside(reason, payload, countdown.tick)
         else:

@@ -33,7 +33,9 @@ class _Pending:
     asked_at: float
     again_at: float
     pause: float
+    #: Whether a worker is known to have it; and whether one has replied to this very request.
     answered: bool
+    heard: bool = False
     revision: int = 0
 
 
@@ -48,7 +50,8 @@ class Line:
         self._intake = broker.intake()
         self._ids = itertools.count()
         self._pending: dict[str, _Pending] = {}
-        self._heard_at = 0.0
+        #: When the last reply came, and the last that was its request's first.
+        self._heard_at = self._moved_at = 0.0
         #: When the newest request that has been answered was first sent.
         self._answered_up_to = 0.0
         self._listening = False
@@ -108,7 +111,9 @@ class Line:
             reply = Reply.model_validate_json(payload)
             if not (pending := self._pending.get(reply.id)):
                 continue
-            pending.answered = True
+            if not pending.heard:
+                self._moved_at = self._heard_at
+            pending.answered = pending.heard = True
             self._answered_up_to = max(self._answered_up_to, pending.asked_at)
             if reply.report and not reply.failure:
                 if reply.report.revision < pending.revision:
@@ -123,7 +128,7 @@ class Line:
         while not self._closed.wait(0.1):
             now = time.monotonic()
             # While replies to earlier requests still come in, later ones are only queued behind them.
-            moving = now - self._heard_at < FIRST_PAUSE
+            moving = now - self._moved_at < FIRST_PAUSE
             overdue = [
                 pending
                 for pending in self._pending.copy().values()
@@ -132,7 +137,7 @@ class Line:
             self._finish([(pending, self._unavailable()) for pending in overdue if self._hopeless(pending, now)])
             if self._listening:
                 self._send_again([pending for pending in overdue if not self._hopeless(pending, now)])
-            if moving or not self._pending:
+            if now - self._heard_at < FIRST_PAUSE or not self._pending:
                 unanswered_since = None
             elif overdue and unanswered_since is None:
                 unanswered_since = now
@@ -141,7 +146,7 @@ class Line:
                 self._listener.reconnect()
 
     def _hopeless(self, pending: _Pending, now: float) -> bool:
-        last_sign = max(pending.asked_at, self._heard_at if pending.asked_at > self._answered_up_to else 0)
+        last_sign = max(pending.asked_at, self._moved_at if pending.asked_at > self._answered_up_to else 0)
         return not pending.answered and now - last_sign >= self._patience
 
     def _send_again(self, overdue: list[_Pending]) -> None:

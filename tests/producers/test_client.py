@@ -1,3 +1,4 @@
+import asyncio
 import os
 import subprocess
 import sys
@@ -7,9 +8,9 @@ import pytest
 from tests.conftest import running
 from tests.support.processes import environment
 from tests.support.servers import Redis, free_port, program
-from tests.support.turns import USER, call, one
+from tests.support.turns import USER, call, one, where
 from toolfleet_contracts import ConfigurationError, FleetUnavailable
-from toolfleet_producers import Client
+from toolfleet_producers import Client, line
 
 APP = "tests.apps.counter:fleet"
 
@@ -34,8 +35,8 @@ def test_a_client_survives_a_fork_and_imports_no_sql(deploy):
     fleet.worker()
     script = """
 import os, sys
-from tests.support.turns import call, one
-from toolfleet_producers import Client
+from tests.support.turns import call, one, where
+from toolfleet_producers import Client, line
 client = Client(os.environ["FLEET"])
 assert one(client, call("read", name="parent")).ok
 if (child := os.fork()) == 0:
@@ -67,3 +68,18 @@ def test_a_brokers_certificate_is_checked(deploy):
         assert one(fleet.client(), call("read", name="a")).ok
         with pytest.raises(FleetUnavailable, match="Cannot reach"):
             fleet.client(broker_url=url, patience_seconds=1).tools(USER)
+
+
+async def test_a_lost_request_is_sent_again_while_older_ones_are_being_polled(fleet, monkeypatch):
+    fleet.add_tool(name="ask", description="Ask.", schema={}, handler=print, approval=True)
+    async with fleet.testing() as client:
+        handle = await client.submit([call("ask")], **where())
+        monkeypatch.setattr(line, "LONGEST_PAUSE", 0.2)
+        polling = asyncio.create_task(client.call(handle.refs[0], actor=USER, until="decided"))
+        await handle.peek()
+        with monkeypatch.context() as losing:
+            losing.setattr(client._line._publisher, "send", lambda *_: None)
+            lost = asyncio.create_task(client.run([call("nothing")], **where(timeout=20)))
+            await asyncio.sleep(0)
+        assert (await lost).outcome == "failed"
+        polling.cancel()

@@ -131,3 +131,19 @@ def test_a_dry_run_counts_the_items_and_runs_none(start, fleet):
     crm = Crm(fleet)
     result = one(start(), call("tag_all"), dry_run=True)
     assert (result.code, result.output[:16], crm.tagged) == ("DRY_RUN", "600 calls to tag", [])
+
+
+def test_the_deadline_stops_the_items_that_have_not_started(start, fleet):
+    Crm(fleet, 10, child={"limits": [Limit("slow", rate="1/h", burst=4)]})
+    summary = one(start(), call("tag_all"), deadline=2).output
+    assert (summary["succeeded"], summary["failures"]["DEADLINE_PASSED"]["count"]) == (4, 6)
+
+
+def test_a_check_that_breaks_after_the_list_is_frozen_ends_the_call(start, fleet):
+    crm, answers = Crm(fleet, 10, retries=1), [True]
+    crm.parent.check(lambda ctx, args: answers.pop())
+    client = start()
+    result = one(client, call("tag_all"))
+    assert (result.status, result.code, crm.tagged) == ("failed", "CHECK_UNAVAILABLE", [])
+    with pytest.raises(NotAllowed, match="never ran"):
+        client.retry_failed(result.ref, actor=USER)

@@ -7,9 +7,9 @@ import threading
 import pytest
 
 from tests.support.servers import wait_until
-from tests.support.turns import USER, call, codes, one, run, statuses, submit
+from tests.support.turns import BOSS, USER, call, codes, one, run, statuses, submit
 from toolfleet_contracts import follow_up
-from toolfleet_workers import Context, Retry, ToolError
+from toolfleet_workers import Context, Fleet, Retry, ToolError
 
 HANG = "hang"
 
@@ -172,3 +172,29 @@ def test_a_check_that_has_passed_is_not_failed_by_the_calls_own_effect(start, fl
     act, entries = scripted(fleet, ConnectionError(), "ok", effect="idempotent")
     act.check(lambda ctx, args: not entries)
     assert codes(run(start(), call("act"))) == [None]
+
+
+def test_a_tool_redeployed_as_a_write_is_entered_as_one(fleet, database_url):
+    scripted(fleet, KeyError(), effect="idempotent", approval=True)
+    with fleet.testing(database_url=database_url) as client:
+        ref = one(client, call("act")).ref
+    corrected = Fleet(fleet.name)
+    _, entries = scripted(corrected, KeyError(), effect="write", approval=True)
+    with corrected.testing(database_url=database_url) as client:
+        client.approve(ref, approver=BOSS)
+        assert (client.call(ref, actor=USER, until="decided", timeout=30).state, len(entries)) == ("unknown", 1)
+
+
+def test_a_success_that_comes_while_the_retry_runs_is_not_lost(start, fleet):
+    retrying = threading.Event()
+
+    @fleet.tool(effect="idempotent", timeout=1.5)
+    def upsert(ctx: Context):
+        """Upsert."""
+        if ctx.attempt == 1:
+            return retrying.wait(60) and "done"
+        retrying.set()
+        wait_until(lambda: len(start.embedded.engine.lanes.claims) == 1)
+        raise ToolError("CONFLICT", "This key is in use.")
+
+    assert one(start(), call("upsert")).output == "done"

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -120,3 +121,38 @@ def test_one_tenants_backlog_of_slow_calls_leaves_room_for_another_and_stays_in_
     upstream.open = True
     assert {handle.result(60).outcome for handle in backlog} == {"complete"}
     assert upstream.most["all"] <= 10
+
+
+def test_a_check_that_outlasts_a_grant_neither_starves_its_call_nor_wastes_the_rate(start, fleet, upstream, rates):
+    limited(fleet, upstream, Limit("api", rate="1/h", burst=2))
+    fleet.tools["act"].check(lambda ctx, args: time.sleep(0.3))
+    assert statuses(run(start(**rates), *[call("act")] * 3, deadline=1)) == ["succeeded"] * 2 + ["cancelled"]
+
+
+def test_a_cancelled_backlog_delays_nobody(start, fleet, upstream, rates):
+    limited(fleet, upstream, Limit("api", rate="5/s", per="actor"))
+    client = start(**rates)
+    backlog = submit(client, *[call("act")] * 900)
+    backlog.cancel()
+    backlog.result(30)
+    assert statuses(run(client, *[call("act")] * 3, deadline=20)) == ["succeeded"] * 3
+
+
+def test_one_tenants_slow_hooks_leave_room_for_anothers(start, fleet, upstream):
+    limited(fleet, upstream)
+    asked, upstream.open = [], False
+
+    @fleet.tools["act"].authorize
+    async def slow_for_some(ctx, args):
+        asked.append(1)
+        while args.wait and not upstream.open:
+            await asyncio.sleep(0.01)
+        return True
+
+    client = start(concurrency=10, hook_timeout_seconds=120)
+    with ThreadPoolExecutor(1) as thread:
+        slow = thread.submit(run, client, *[call("act", wait=True)] * 100)
+        wait_until(lambda: len(asked) >= 10)
+        assert one(client, call("act"), actor=STRANGER, timeout=20).ok
+        upstream.open = True
+    assert slow.result().outcome == "complete"

@@ -1,4 +1,6 @@
 import asyncio
+import threading
+import time
 
 import pytest
 
@@ -267,3 +269,36 @@ def test_cancelling_a_finished_turn_changes_nothing(start, stage):
     before = handle.result(30)
     handle.cancel()
     assert (handle.result(30).results, stage.undone) == (before.results, [])
+
+
+def test_all_or_nothing_with_the_same_call_twice(start, fleet, stage):
+    fleet.tool(name="guarded", key="{name}", approval=True)(stage.act).undo(stage.undo)
+    client = start()
+    handle = submit(client, *[call("guarded", name="a")] * 2, call("book", name="b", do="fail"), merge="all_or_nothing")
+    assert statuses(handle.result(30)) == ["pending_approval"] * 3
+    client.approve(handle.refs[0], approver=BOSS)
+    assert [result.undone for result in handle.result(30, until="decided").results] == [True, True, False]
+    assert stage.undone == [("a", "A")]
+
+
+def test_all_or_nothing_waits_for_the_approval_of_a_call_that_it_repeats(start, stage):
+    client = start()
+    first = submit(client, call("book_big", name="a"))
+    second = submit(client, call("book", name="b"), call("book_big", name="a"), merge="all_or_nothing")
+    assert statuses(second.result(30)) == ["pending_approval"] * 2
+    client.deny(first.refs[0], approver=BOSS)
+    assert (second.result(30, until="decided").outcome, stage.log) == ("failed", [])
+
+
+def test_nothing_starts_past_its_deadline_after_a_restart(fleet, database_url, stage):
+    fleet.tool(name="held", resource="one")(stage.act)
+    with fleet.testing(database_url=database_url) as client:
+        handles = [submit(client, waits("held", "first"))]
+        stage.started("first")
+        handles += [submit(client, call("held", name=str(n)), deadline=6) for n in range(130)]
+        sent = time.monotonic()
+        threading.Timer(0.2, stage.let_go.add, ["first"]).start()
+    wait_until(lambda: time.monotonic() > sent + 8)
+    with fleet.testing(database_url=database_url) as client:
+        ended = {client.call(handle.refs[0], actor=USER, until="ready").result.code for handle in handles[1:]}
+    assert (ended, stage.log) == ({"DEADLINE_PASSED"}, ["first"])

@@ -128,3 +128,26 @@ def test_secret_arguments_reach_the_handler_alone_and_are_then_erased(start, fle
     stored = everything_stored(start.embedded)
     assert "receipt" in stored
     assert not [secret for secret in ("4242-7777", "pin-8842", "sess-9931") if secret in stored]
+
+
+def test_undo_gets_an_outputs_secrets_and_they_are_then_erased(start, fleet):
+    got = []
+
+    @fleet.tool(secret={"token"})
+    def hold():
+        """Hold."""
+        return {"token": "tok-5521", "card": Card(holder="A", number="4242-1111")}
+
+    hold.undo(lambda ctx, args, output: got.append(output))
+    hold_then_fail = [call("hold"), call("refuse")]
+    fleet.add_tool(name="refuse", description="No.", schema={}, handler=lambda ctx, args: 1 / 0, effect="read")
+    result = run(start(), *hold_then_fail, merge="all_or_nothing").results[0]
+    assert got == [{"token": "tok-5521", "card": {"holder": "A", "number": "4242-1111"}}]
+    assert result.undone
+    assert "tok-5521" not in result.text() + everything_stored(start.embedded)
+
+
+def test_a_preview_that_is_not_text_hides_secrets_too(start, fleet):
+    tool = fleet.add_tool(name="pay", description="Pay.", schema={}, handler=print, secret={"pin"})
+    tool.preview(lambda ctx, args: {"with": args["pin"]})
+    assert one(start(), call("pay", pin='a"b\\c'), dry_run=True).output == '{"with":"**********"}'

@@ -7,6 +7,7 @@ Duplicates and approval need the ledger, and follow when the turn is recorded.
 import asyncio
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 from toolfleet_contracts import Actor, Code, Effect, State, arguments
 from toolfleet_contracts.calls import ProposedCall
@@ -118,7 +119,8 @@ class Admission:
         self._settings = settings
         self._hooks = hooks
         # Taken before a hook's timeout starts, so that a burst of turns cannot time its own hooks out.
-        self._room = asyncio.Semaphore(settings.concurrency)
+        self._room = asyncio.Semaphore(2 * settings.concurrency)
+        self._room_of_tenant: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     def screen(self, request: Submit, covered: bool = False, page: bool = False) -> Draft:
         """Raises `InvalidRequest` for a turn that cannot be recorded at all.
@@ -202,7 +204,8 @@ class Admission:
         assert tool is not None and loaded is not None
         ref = make_ref(draft.identity, position)
         ctx = Context(request.actor, self._hooks.deps, ref, conversation=request.conversation, dry_run=request.dry_run)
-        async with self._room:
+        share = self._room_of_tenant.setdefault(request.actor.tenant, asyncio.Semaphore(self._settings.concurrency))
+        async with share, self._room:
             call.refusal = await self._hooks.refusal(tool, ("authorize",), ctx, loaded)
             if call.refusal or "approval_ttl" not in call.terms:
                 return

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from itertools import zip_longest
 
-from toolfleet_contracts import State
+from toolfleet_contracts import Effect, State
 from toolfleet_contracts.states import WAITING
 from toolfleet_contracts.text import random_hex
 from toolfleet_workers.dispatch.claims import Claim, Member
@@ -110,6 +110,8 @@ class Claiming:
             self._round.adopt({identity: revision for identity, revision, _ in picked})
             for identity, _, position in picked:
                 turn = self._round.turns[identity]
+                if turn.wake_at is not None and turn.wake_at <= self._now:  # its deadline may have passed
+                    advance(turn, self._now)
                 call = turn.calls[position]
                 # A call that was woken is due in the ledger, and not yet in a cached record.
                 if call.lane == lane and call.due_at is not None and (call.due_at <= self._now or call.waits_for):
@@ -164,8 +166,10 @@ class Claiming:
         return Choice(claim, members, whole=route.batch is not None)
 
     def _start(self, choice: Choice) -> Claim:
-        claim = choice.claim
+        claim, effect = choice.claim, choice.claim.tool.options.effect
         for turn, call in choice.members:
+            if call.effect is not effect:  # redeployed since admission; the stricter holds
+                call.effect = max(call.effect, effect, key=list(Effect).index)
             ticket = settling.start(turn, call, claim.token, claim.worker, self._now)
             call.batch = claim.batch
             claim.members.append(Member(turn, call, ticket))

@@ -36,7 +36,7 @@ class Member:
         self.loaded: Arguments | None = call.loaded
         call.loaded = None
         self.approved, self.checked, self.in_doubt = call.approver is not None, call.checked, call.doubts > 0
-        self.output, self.truncated = call.output, call.truncated
+        self.output, self.truncated = call.unmasked or call.output, call.truncated and not call.unmasked
         self.frozen, self.items, self.retry_of = call.frozen, call.items, call.terms.get("retry_of")
 
 

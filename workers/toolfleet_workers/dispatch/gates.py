@@ -13,7 +13,7 @@ from toolfleet_workers.dispatch.claims import Claim
 from toolfleet_workers.dispatch.lanes import Lanes
 from toolfleet_workers.dispatch.rates import Rate, Rates
 from toolfleet_workers.dispatch.round import Round
-from toolfleet_workers.ledger import holds
+from toolfleet_workers.ledger import backlog, holds
 from toolfleet_workers.ledger.holds import Hold
 from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
 from toolfleet_workers.telemetry.observer import Observer
@@ -42,10 +42,13 @@ class Gates:
         self._observer = observer
         #: For each thing waited for, when the last call that this worker put off is due.
         self._tails: dict[str, float] = {}
+        #: The same for rates and pauses, within one round.
+        self._ends: dict[str, float] = {}
 
     def let_through(self, round: Round, chosen: list[Choice]) -> list[Choice]:
         if not chosen:
             return chosen
+        self._ends = {}
         limited = {name for choice in chosen for _, name in choice.claim.limits}
         if limited:
             chosen = self._unpaused(round, chosen, limited)
@@ -132,8 +135,13 @@ class Gates:
 
         One that has waited for a rate keeps its place. One that waits to be woken keeps it anyway.
         """
-        if woken or members[0][1].waits_for != name:
+        if woken:
             until = self._tails[name] = max(until, self._tails.get(name, 0) + spacing)
+        elif members[0][1].waits_for != name:
+            # Nothing would wake it early, so the queue's end is the ledger's, where cancelled calls have left it.
+            if name not in self._ends:
+                self._ends[name] = backlog.last_due(round.tx, name)
+            until = self._ends[name] = max(until, self._ends[name] + spacing)
         for turn, call in members:
             assert call.step is not None
             turn.plan(call, call.step, until, waits_for=name)

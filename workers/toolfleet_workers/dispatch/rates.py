@@ -1,14 +1,16 @@
 """Rate limits: one interface over Redis, for a fleet, and aiolimiter, for one process.
 
-A worker reserves entries a moment ahead, claims that many calls, and enters each at its own time.
-Reserving ahead keeps the rate up whatever a transaction takes; a grant that is used late expires,
-so late entries cannot bunch up.
+Each rate is counted twice. The gate lets calls be claimed, a moment ahead of their time, so that the
+rate is kept up whatever a transaction takes. The pacer spaces their entries, after their checks, and
+its permission expires quickly, so that late entries cannot bunch up. Since both run at one rate, a call
+waits at the pacer only for as long as it has caught up with the one before.
 """
 
 import asyncio
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 import redis
@@ -21,6 +23,7 @@ HORIZON = 0.1
 #: How late a grant may still be used.
 GRACE = 0.06
 _WHILE_AWAY = 0.5
+_LONGEST_PACING = 10.0
 
 # The generic cell rate algorithm, on the server's clock. Each key holds the time at which its
 # limit is next idle. An entry is granted under every key or under none.
@@ -59,7 +62,7 @@ class Rate(NamedTuple):
 
 class Grant(Protocol):
     async def wait(self) -> None:
-        """Until the entry's time."""
+        """Until the entry's time. If it has then expired, this may be tried again."""
 
     @property
     def expired(self) -> bool: ...
@@ -79,17 +82,27 @@ class Rates(Protocol):
     def close(self) -> None: ...
 
 
-class _Slot(NamedTuple):
-    not_before: float
-    not_after: float
+class _RedisGrant:
+    def __init__(self, store: "RedisRates", rates: Sequence[Rate]) -> None:
+        self._store = store
+        self._rates = rates
+        self._not_after = 0.0
 
     async def wait(self) -> None:
-        if (early := self.not_before - time.monotonic()) > 0:
-            await asyncio.sleep(early)
+        intervals = [rate.interval for rate in self._rates]
+        horizon = 1 + min(max(intervals), _LONGEST_PACING)
+        asked = time.monotonic()
+        loop = asyncio.get_running_loop()
+        offsets, _, _ = await loop.run_in_executor(
+            self._store.threads, self._store.count, "pacer", self._rates, 1, horizon
+        )
+        if offsets:
+            self._not_after = asked + offsets[0] + max(GRACE, min(intervals) / 20)
+            await asyncio.sleep(offsets[0])
 
     @property
     def expired(self) -> bool:
-        return time.monotonic() > self.not_after
+        return time.monotonic() > self._not_after
 
 
 class RedisRates:
@@ -100,29 +113,31 @@ class RedisRates:
         )
         self._reserve = self._redis.register_script(_RESERVE)
         self._away_until = 0.0
+        self.threads = ThreadPoolExecutor(8, "toolfleet-rates")
 
     def reserve(self, rates: Sequence[Rate], count: int, horizon: float = HORIZON) -> Reservation:
-        asked = time.monotonic()
-        if asked < self._away_until:
-            return Reservation((), rates[0].name, self._away_until - asked)
-        numbers = [number for rate in rates for number in (rate.interval, (rate.burst - 1) * rate.interval)]
-        try:
-            answer = self._reserve([f"toolfleet.rate.{rate.name}" for rate in rates], [count, horizon, *numbers])
-        except redis.RedisError:
-            self._away_until = time.monotonic() + _WHILE_AWAY
-            return Reservation((), rates[0].name, _WHILE_AWAY)
-        wait, slowest, *offsets = map(float, answer)
-        answered, grace = time.monotonic(), max(GRACE, min(rate.interval for rate in rates) / 20)
-        grants = [_Slot(answered + offset, asked + offset + grace) for offset in offsets]
-        return Reservation(grants, rates[int(slowest)].name, max(wait - horizon / 2, 0))
+        offsets, slowest, wait = self.count("gate", rates, count, horizon)
+        return Reservation([_RedisGrant(self, rates) for _ in offsets], slowest, max(wait - horizon / 2, 0.005))
+
+    def count(self, at: str, rates: Sequence[Rate], count: int, horizon: float) -> tuple[list[float], str, float]:
+        """Seconds until each entry that fits the horizon; and if not all do, the slowest rate and its wait."""
+        if time.monotonic() >= self._away_until:
+            numbers = [number for rate in rates for number in (rate.interval, (rate.burst - 1) * rate.interval)]
+            try:
+                answer = self._reserve([f"toolfleet.{at}.{rate.name}" for rate in rates], [count, horizon, *numbers])
+            except redis.RedisError:
+                self._away_until = time.monotonic() + _WHILE_AWAY
+            else:
+                wait, slowest, *offsets = map(float, answer)
+                return offsets, rates[int(slowest)].name, wait
+        return [], rates[0].name, _WHILE_AWAY + horizon / 2
 
     def close(self) -> None:
+        self.threads.shutdown(wait=False, cancel_futures=True)
         self._redis.close()
 
 
 class _Bucket:
-    """Two leaky buckets at one rate: the gate lets entries in a little early, and the pacer spaces them."""
-
     def __init__(self, rate: Rate) -> None:
         self.rate = rate
         self.gate = self._limiter(HORIZON)

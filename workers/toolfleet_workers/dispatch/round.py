@@ -15,6 +15,7 @@ from toolfleet_workers.ledger import backlog, holds, keys, notices, turns
 from toolfleet_workers.ledger.database import LedgerUnavailable, Tx
 from toolfleet_workers.lifecycle import approval, duplicates, problems
 from toolfleet_workers.lifecycle.advance import advance
+from toolfleet_workers.lifecycle.order import in_order
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.settings import Settings
 
@@ -163,7 +164,7 @@ class Round:
 
     def _admit(self, new: Sequence[TurnRecord]) -> None:
         """The last steps of admission: duplicates, then approval."""
-        keyed = [(turn, call) for turn in new for call in turn.calls if call.key]
+        keyed = [(turn, call) for turn in new for call in in_order(turn.calls) if call.key]
         firsts: dict[str, tuple[TurnRecord, CallRecord]] = {}
         for turn, call in keyed:
             if not turn.dry_run:
@@ -171,11 +172,13 @@ class Round:
         if keyed:
             firsts |= keys.take(self.tx, {key: turn.identity for key, (turn, _) in firsts.items()})
             firsts |= keys.find(self.tx, {call.key or "" for turn, call in keyed if turn.dry_run})
+        joined = []
         for turn, call in keyed:
             first_turn, first = firsts.get(call.key or "", (turn, call))
             # Identical calls in one turn are meant, unless the tool has a key that says otherwise.
             if first is not call and (first_turn is not turn or "key_ttl" in call.terms):
                 duplicates.join(turn, call, first_turn, first, self.now)
+                joined.append((turn, call, first))
             elif turn.dry_run:
                 call.key = None
         for turn in new:
@@ -183,6 +186,10 @@ class Round:
                 asks = "approval_ttl" in call.terms and not (turn.dry_run or call.terms.get("bulk"))
                 if asks and call.state is State.REQUESTED and not call.duplicate_of:
                     approval.request(turn, call, self.now)
+        # An all_or_nothing turn must know of an approval that it waits for before anything in it starts.
+        for turn, call, first in joined:
+            if call.duplicate_of and State.PENDING_APPROVAL in (first.state, first.reported):
+                turn.move(call, State.PENDING_APPROVAL)
 
     def _count_failures(self) -> None:
         """Tell a model that keeps sending the same failing call to stop."""
@@ -223,7 +230,7 @@ class Round:
 
 def _done_with(call: CallRecord) -> bool:
     """A bulk call's arguments are checked again if its failed items are retried."""
-    return not (call.frozen and (call.mixed or call.state is not State.SUCCEEDED))
+    return not (call.frozen and call.output and (call.mixed or call.state is not State.SUCCEEDED))
 
 
 def _notices(turn: TurnRecord) -> Iterable[tuple[str, str, str | None]]:

@@ -23,7 +23,7 @@ Endings = Sequence[tuple[Member, Ending]]
 
 
 class _NotEntered(Exception):
-    """The lease or the grant ran out while the call waited for a thread."""
+    """The lease, the grant or the time ran out while the call waited for a thread."""
 
 
 class Attempt:
@@ -35,7 +35,7 @@ class Attempt:
         self.entered = False
         self.pauses: dict[str, float] = {}
         self._task: asyncio.Task[Any] | None = None
-        self._cancellable = self._cancelled = False
+        self._cancellable = self._cancelled = self._timed_out = False
 
     def all(self, ending: Ending) -> Endings:
         return [(member, ending) for member in self.members]
@@ -58,7 +58,7 @@ class Attempt:
         so_far: the calls' endings if the timeout strikes, given the one for calls without an answer.
         """
         runtime, claim = self.runtime, self.claim
-        if claim.grant and not await runtime.pacing.enter(claim):
+        if claim.grant and not await runtime.pacing.enter(claim.grant):
             return Ending(How.NOT_ENTERED)
         seconds, loop = claim.tool.options.timeout, runtime.loop.loop
         ctx.deadline = time.monotonic() + seconds
@@ -66,7 +66,9 @@ class Attempt:
         timer = loop.call_later(seconds, self._time_out, ctx, so_far or self.all)
         try:
             pending: Awaitable[Any] | Any
-            pending = self._guarded(call) if on_loop else await runtime.hooks.in_thread(self._guarded, call)
+            pending = (
+                self._guarded(call) if on_loop else await runtime.hooks.in_thread(self._guarded, call, kind="handler")
+            )
             if not inspect.isawaitable(pending):
                 return pending
             self._cancellable = True
@@ -89,12 +91,13 @@ class Attempt:
     def _guarded(self, call: Callable[[], Any]) -> Any:
         """As late as can be: nothing stands between this check and the handler's first line."""
         claim = self.claim
-        if not self.runtime.lease.holds(claim.worker) or (claim.grant and claim.grant.expired):
+        if self._timed_out or not self.runtime.lease.holds(claim.worker) or (claim.grant and claim.grant.expired):
             raise _NotEntered
         self.entered = True
         return call()
 
     def _time_out(self, ctx: Context, so_far: Callable[[Ending], Endings]) -> None:
+        self._timed_out = True
         endings = so_far(Ending(How.TIMED_OUT, problems.TIMED_OUT, request_id=request_id(ctx)))
         self.runtime.record(Settle(self.claim, endings, exited=False))
         self.interrupt()

@@ -28,6 +28,7 @@ from toolfleet_workers.execution.vetting import vet
 from toolfleet_workers.ledger import bulk, turns
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.lifecycle.advance import CALLED_OFF
 from toolfleet_workers.lifecycle.endings import Ending, How
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.masking import masked
@@ -100,7 +101,11 @@ async def _generated(attempt: Attempt, member: Member, ctx: Context) -> AsyncIte
     runtime, tool = attempt.runtime, attempt.claim.tool
     pages = tool.signature.bind(tool.handler, ctx, runtime.arguments(attempt.claim, member))()
     while True:
-        page = await (anext(pages, _END) if inspect.isasyncgen(pages) else runtime.hooks.in_thread(next, pages, _END))
+        page = await (
+            anext(pages, _END)
+            if inspect.isasyncgen(pages)
+            else runtime.hooks.in_thread(next, pages, _END, kind="handler")
+        )
         if page is _END:
             return
         if isinstance(page, Mapping | BaseModel | str) or not isinstance(page, Iterable):
@@ -122,7 +127,7 @@ async def _failed_items(runtime: Runtime, ref: str) -> AsyncIterator[str]:
 async def gather(attempt: Attempt) -> Endings:
     runtime, claim, member = attempt.runtime, attempt.claim, attempt.claim.members[0]
     admitted = await runtime.query(bulk.page_turns, member.ref)
-    stop = Code.CANCELLED if member.stop == Code.CANCELLED else None
+    stop = Code(member.stop) if member.stop in CALLED_OFF else None
     if not admitted and not stop and (refusal := await vet(runtime, claim, member, runtime.context(claim, member))):
         return attempt.all(refusal)
     stop = stop or next((Code(page.stop) for page in admitted.values() if page.stop), None)
@@ -177,8 +182,8 @@ def _summary(attempt: Attempt, progress: Progress, stop: Code | None) -> Ending:
     if progress.total and not progress.succeeded:
         if progress.unknown:
             problem = problems.UNKNOWN
-        elif stop is Code.CANCELLED:
-            problem = problems.cancelled(Code.CANCELLED)
+        elif stop in CALLED_OFF:
+            problem = problems.cancelled(stop)
         else:
             problem = Problem(Code.ALL_ITEMS_FAILED, "No item succeeded. Nothing changed.", NextStep.ASK_USER)
     summary = progress.model_dump(exclude={"remaining"}, exclude_none=True)

@@ -69,7 +69,7 @@ def main() -> None:
     except BaseException as error:
         pipe.exchange(_raised(error))
         sys.exit(1)
-    secrets, *sizes = setup["encoding"]
+    secrets, *options = setup["encoding"]
     answer: dict[str, Any] = {}
     with asyncio.Runner() as runner:
         while True:
@@ -82,7 +82,7 @@ def main() -> None:
                 )()
                 if inspect.iscoroutine(returned):
                     returned = runner.run(returned)
-                answer = {"output": encode(returned, frozenset(secrets), *sizes)}
+                answer = {"output": encode(returned, frozenset(secrets), *options)}
             except ToolError as error:
                 answer = {"refused": [error.code, error.message, error.next_step]}
             except Retry as error:

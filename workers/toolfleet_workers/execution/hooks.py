@@ -32,13 +32,15 @@ class Hooks:
         self._observer = observer
         self._show_exceptions = show_exceptions
         self.deps: Any = None
-        # Slots bound the handlers. The rest is for hooks, and for threads that outlive their timeouts.
-        self._threads = ThreadPoolExecutor(settings.concurrency * 4 + 64, "toolfleet-tool")
+        # Apart, so that hooks that hang past their timeouts starve neither handlers nor the worker's own work.
+        sizes = {"handler": 2 * settings.concurrency, "hook": 4 * settings.concurrency + 64, "own": 16}
+        self._threads = {kind: ThreadPoolExecutor(size, f"toolfleet-{kind}") for kind, size in sizes.items()}
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in self._threads.values():
+            threads.shutdown(wait=False, cancel_futures=True)
 
-    def in_thread(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+    def in_thread(self, function: Callable[..., T], *args: Any, kind: str = "own") -> asyncio.Future[T]:
         def run() -> T:
             try:
                 return function(*args)
@@ -47,7 +49,7 @@ class Hooks:
                     raise
                 raise Escaped(type(error).__name__) from error
 
-        return asyncio.get_running_loop().run_in_executor(self._threads, contextvars.copy_context().run, run)
+        return asyncio.get_running_loop().run_in_executor(self._threads[kind], contextvars.copy_context().run, run)
 
     async def call(self, hook: Callable[..., Any], *args: Any) -> Any:
         seconds = self._settings.hook_timeout_seconds
@@ -55,7 +57,9 @@ class Hooks:
             args[0].deadline = time.monotonic() + seconds
         try:
             async with asyncio.timeout(seconds):
-                answer = hook(*args) if inspect.iscoroutinefunction(hook) else await self.in_thread(hook, *args)
+                answer = (
+                    hook(*args) if inspect.iscoroutinefunction(hook) else await self.in_thread(hook, *args, kind="hook")
+                )
                 return await answer if inspect.isawaitable(answer) else answer
         except (SystemExit, KeyboardInterrupt) as error:
             raise Escaped(type(error).__name__) from error
@@ -106,7 +110,8 @@ class Hooks:
         return storable(describe(error, with_text=True)[-4000:]) if self._show_exceptions else None
 
     def output(self, tool: Tool[..., Any], value: Any) -> Output:
-        return encode(value, tool.secrets, self._settings.max_shown_bytes, self._settings.max_output_bytes)
+        settings = self._settings
+        return encode(value, tool.secrets, settings.max_shown_bytes, settings.max_output_bytes, "undo" in tool.hooks)
 
 
 def told(error: ToolError, tool: Tool[..., Any], loaded: Arguments | None) -> Problem:

@@ -71,8 +71,8 @@ class Child:
             raise Retry(answer["retry"][0], self._limit(answer["retry"][1]))
         if "raised" in answer:
             raise RemoteError(*answer["raised"])
-        shown, whole, images = answer["output"]
-        return Output(shown, whole and Whole(*whole), images)
+        shown, whole, *rest = answer["output"]
+        return Output(shown, whole and Whole(*whole), *rest)
 
     async def exchange(self, message: dict[str, Any]) -> dict[str, Any]:
         assert self._process.stdin and self._process.stdout
@@ -145,7 +145,12 @@ class Children:
             "name": tool.handler.__qualname__,
             "signature": type(tool.signature).__name__,
             "memory_mb": tool.options.memory_mb,
-            "encoding": [sorted(tool.secrets), settings.max_shown_bytes, settings.max_output_bytes],
+            "encoding": [
+                sorted(tool.secrets),
+                settings.max_shown_bytes,
+                settings.max_output_bytes,
+                "undo" in tool.hooks,
+            ],
         }
         child = None
         try:

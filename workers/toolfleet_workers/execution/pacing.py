@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from toolfleet_workers.dispatch.claims import Claim
-from toolfleet_workers.dispatch.rates import Rate, Rates
+from toolfleet_workers.dispatch.rates import Grant, Rate, Rates
 from toolfleet_workers.execution.hooks import Hooks
 from toolfleet_workers.ledger import holds
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
@@ -20,19 +20,12 @@ class Pacing:
         self._database = database
         self._hooks = hooks
 
-    async def enter(self, claim: Claim) -> bool:
-        """Wait for the claim's grant, or for a new one if it has expired. False: give the claim back."""
+    async def enter(self, grant: Grant) -> bool:
+        """Wait for the grant's time. False: give the claim back."""
         for _ in range(3):
-            if claim.grant is None:
+            await grant.wait()
+            if not grant.expired:
                 return True
-            await claim.grant.wait()
-            if not claim.grant.expired:
-                return True
-            assert self._rates is not None
-            reservation = await self._hooks.in_thread(self._rates.reserve, claim.rates, 1, _HORIZON)
-            if not reservation.grants:
-                break
-            claim.grant = reservation.grants[0]
         return False
 
     async def acquire(self, claim: Claim, only: Limit | None) -> None:
@@ -46,10 +39,8 @@ class Pacing:
                 return
             if not wait and self._rates:
                 grants, _, wait = await self._hooks.in_thread(self._rates.reserve, rates, 1, _HORIZON)
-                if grants:
-                    await grants[0].wait()
-                    if not grants[0].expired:
-                        return
+                if grants and await self.enter(grants[0]):
+                    return
             await asyncio.sleep(wait)
 
     def _paused_for(self, names: Sequence[str]) -> float:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from toolfleet_contracts import Code
+from toolfleet_contracts import Code, Effect
 from toolfleet_contracts.codes import Refused
 from toolfleet_workers.dispatch.claims import Claim, Member
 from toolfleet_workers.execution.hooks import told
@@ -27,6 +27,8 @@ _CONNECTION_ERRORS = frozenset(
 async def vet(runtime: Runtime, claim: Claim, member: Member, ctx: Context) -> Ending | None:
     """None if the handler may be entered."""
     tool = claim.tool
+    if member.in_doubt and tool.options.effect is Effect.WRITE:  # it was idempotent when last entered
+        return Ending(How.REFUSED, problems.UNKNOWN)
     try:
         loaded = runtime.arguments(claim, member)
     except Refused as refused:

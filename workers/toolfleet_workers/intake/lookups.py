@@ -45,6 +45,8 @@ def retry_of(tx: Tx, fleet: str, request: RetryFailed) -> tuple[Submit, str]:
         raise NotAllowed("This bulk call has not ended yet.")
     if turn.purged or call.arguments is None:
         raise NotAllowed("The items of this bulk call are no longer kept.")
+    if call.output is None or not call.frozen or not (call.mixed or call.code):
+        raise NotAllowed("This bulk call has no failed items: either all succeeded, or it never ran.")
     ref = turn.ref(call)
     again = ProposedCall(id=call.call_id, name=call.tool, arguments=call.arguments)
     submit = Submit(

@@ -83,6 +83,12 @@ _WAKE = (
     .values(due_at=bindparam("now"))
     .returning(calls.c.lane)
 )
+_LAST_DUE = (
+    select(calls.c.due_at)
+    .where(calls.c.waits_for == bindparam("name"))
+    .order_by(calls.c.turn_id.desc(), calls.c.position.desc())
+    .limit(1)
+)
 _BATCH_SIZE = select(func.count()).where(calls.c.batch == bindparam("batch"))
 
 
@@ -115,6 +121,11 @@ def wake(tx: Tx, names: Mapping[str, int]) -> Sequence[str]:
     """
     awaited = tx.bulk(_AWAITED, [(name,) for name in names])
     return [lane for (name,) in awaited for (lane,) in tx.run(_WAKE, name=name, now=tx.now, count=names[name])]
+
+
+def last_due(tx: Tx, name: str) -> float:
+    """When the newest call that waits for this is due; 0 if there is none."""
+    return tx.run(_LAST_DUE, name=name).scalar() or 0.0
 
 
 def batch_size(tx: Tx, batch: str) -> int:

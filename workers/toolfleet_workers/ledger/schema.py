@@ -105,6 +105,7 @@ calls = Table(
     Column("message", Text),
     Column("next_step", Text),
     Column("output", Text),
+    Column("unmasked", Text),
     Column("truncated", Boolean, nullable=False),
     Column("images", Json),
     Column("evidence", Text),

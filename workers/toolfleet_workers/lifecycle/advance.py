@@ -22,7 +22,9 @@ def advance(turn: TurnRecord, now: float) -> None:
             turn.stop = merge.reason_to_stop(tally(turn))
         if turn.stop:
             _stop(turn, turn.stop, now)
-        all_held = merge.atomic and any(call.state is State.PENDING_APPROVAL for call in turn.calls)
+        all_held = merge.atomic and any(
+            call.state is State.PENDING_APPROVAL and not turn.repeats_own(call) for call in turn.calls
+        )
         held, again = order.release(turn, now, all_held)
     if merge.atomic and turn.stop:
         _undo_next(turn, now)
@@ -32,14 +34,22 @@ def advance(turn: TurnRecord, now: float) -> None:
     _set_timers(turn, now)
     if turn.outcome is not Outcome.PENDING and not counts.unknown and turn.closed_at is None:
         turn.closed_at = now
+        for call in turn.calls:
+            if call.unmasked:
+                call.unmasked = None
+                turn.touch(call)
 
 
 def cancel(turn: TurnRecord, now: float) -> None:
     if turn.outcome is Outcome.PENDING:
-        turn.stop = Code.CANCELLED
-        for call in turn.calls:
-            if call.step is Step.GATHER and call.state is State.RUNNING and call.due_at:
-                turn.plan(call, Step.GATHER, now)
+        _call_off(turn, Code.CANCELLED, now)
+
+
+def _call_off(turn: TurnRecord, reason: Code, now: float) -> None:
+    turn.stop = reason
+    for call in turn.calls:
+        if call.step is Step.GATHER and call.state is State.RUNNING and call.due_at:
+            turn.plan(call, Step.GATHER, now)  # so that it stops its items
 
 
 def tally(turn: TurnRecord) -> Tally:
@@ -67,7 +77,7 @@ def _expire(turn: TurnRecord, now: float) -> None:
     if turn.deadline_at is not None and turn.deadline_at <= now:
         turn.deadline_at = None
         if turn.stop != Code.CANCELLED:
-            turn.stop = Code.DEADLINE_PASSED
+            _call_off(turn, Code.DEADLINE_PASSED, now)
 
 
 def _expiry(call: CallRecord) -> float | None:

@@ -60,7 +60,7 @@ def release(turn: TurnRecord, now: float, all_held: bool) -> tuple[set[int], boo
     bars = _Bars(turn.parent is not None)
     left: dict[int, int] = {}
     held, cancelled = set(), False
-    for call in _in_order(turn.calls):
+    for call in in_order(turn.calls):
         if call.state in FINAL:
             continue
         if call.state is State.UNKNOWN:
@@ -96,7 +96,7 @@ def _first_step(turn: TurnRecord, call: CallRecord) -> Step:
     return Step.REHEARSE if turn.dry_run and (call.writes or "approval_ttl" in call.terms) else Step.RUN
 
 
-def _in_order(calls: list[CallRecord]) -> Sequence[CallRecord]:
+def in_order(calls: list[CallRecord]) -> Sequence[CallRecord]:
     if len(calls) == 1 or not any("after" in call.terms for call in calls):
         return calls
     return [calls[position] for position in run_order([call.terms.get("after", ()) for call in calls])]

@@ -116,6 +116,8 @@ class CallRecord:
     message: str | None = None
     next_step: str | None = None
     output: str | None = None
+    #: The output with its secrets, for as long as `undo` may need it.
+    unmasked: str | None = None
     truncated: bool = False
     images: list[dict[str, str]] | None = None
     evidence: str | None = None
@@ -210,6 +212,9 @@ class TurnRecord:
 
     def ref(self, call: CallRecord) -> str:
         return make_ref(self.identity, call.position)
+
+    def repeats_own(self, call: CallRecord) -> bool:
+        return (call.duplicate_of or "").startswith(self.identity)
 
     def touch(self, call: CallRecord) -> None:
         self.changed[call.position] = call

@@ -8,10 +8,11 @@ import zlib
 from dataclasses import dataclass
 
 from toolfleet_contracts import Code, Effect, State
+from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.results import Undo
 from toolfleet_contracts.states import FINAL, NO_EFFECT, WAITING
 from toolfleet_workers.lifecycle import approval, problems
-from toolfleet_workers.lifecycle.advance import doubt
+from toolfleet_workers.lifecycle.advance import CALLED_OFF, doubt
 from toolfleet_workers.lifecycle.endings import HARMLESS, Ending, How
 from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
 
@@ -21,7 +22,7 @@ MAX_READ_BACKS = 12
 LONGEST_BACKOFF = 60.0
 GATHER_BACKSTOP = 1.0
 
-_SUMMED_UP: dict[str, State] = {Code.OUTCOME_UNKNOWN: State.UNKNOWN, Code.CANCELLED: State.CANCELLED}
+_SUMMED_UP: dict[str, State] = {Code.OUTCOME_UNKNOWN: State.UNKNOWN, **dict.fromkeys(CALLED_OFF, State.CANCELLED)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +71,8 @@ def _attempt(turn: TurnRecord, call: CallRecord, ticket: Ticket, ending: Ending,
     call.stopped_at = None if how in (How.TIMED_OUT, How.LOST) else now
     if how is How.SUCCEEDED:
         _succeed(turn, call, ending, now, request_id=ending.request_id)
+    elif call.output is not None:
+        turn.end(call, State.SUCCEEDED, None, now, by="late_result")
     elif how is How.REHEARSED:
         _keep_output(turn, call, ending)
         turn.end(call, State.CANCELLED, problems.rehearsed("approval_ttl" in call.terms), now)
@@ -156,6 +159,8 @@ def _keep_output(turn: TurnRecord, call: CallRecord, ending: Ending) -> None:
             bool(output.whole),
             list(output.images) or None,
         )
+        if output.unmasked and Merge.parse(turn.merge).atomic:
+            call.unmasked = output.unmasked
         if output.whole:
             turn.whole_outputs[call.position] = output.whole
 
@@ -170,6 +175,9 @@ def _late(turn: TurnRecord, call: CallRecord, ticket: Ticket, ending: Ending, no
     if how is How.SUCCEEDED:
         if call.state is State.UNKNOWN or (call.state in WAITING and not call.batch):
             _succeed(turn, call, ending, now, by="late_result", attempt=ticket.attempt)
+        elif call.writes and call.state is State.RUNNING and not call.batch:
+            _keep_output(turn, call, ending)  # it stands, whatever the attempt that now runs comes to
+            turn.note(call, "late_success", attempt=ticket.attempt, request_id=ending.request_id)
         elif call.writes and call.state in NO_EFFECT:
             turn.note(call, "contradicted", attempt=ticket.attempt, request_id=ending.request_id)
     elif call.doubts and call.state not in FINAL and ticket.token == call.last_token and call.stopped_at is None:
@@ -238,12 +246,19 @@ def _undone(turn: TurnRecord, call: CallRecord, undo: Undo, ending: Ending) -> N
     turn.unplan(call)
     turn.note(call, f"undo_{undo}", code=ending.problem and ending.problem.code, error=ending.error)
     turn.news.append(call)
+    for other in turn.calls:
+        if other.duplicate_of == turn.ref(call) and other.state is State.SUCCEEDED:
+            other.undo = undo
+            turn.touch(other)
+            turn.news.append(other)
 
 
 def _gather(turn: TurnRecord, call: CallRecord, ending: Ending, now: float) -> None:
     """Gathering keeps no state of its own, so after any mishap it simply starts again."""
     if ending.how is How.REFUSED:
         turn.end(call, State.REJECTED, ending.problem, now)
+    elif ending.problem and ending.problem.code == Code.CHECK_UNAVAILABLE and not _spend(call, ending.how):
+        turn.end(call, State.FAILED, ending.problem, now)  # `check` runs only while no item has been admitted
     elif ending.how is How.SUCCEEDED:
         _keep_output(turn, call, ending)
         call.mixed = ending.mixed

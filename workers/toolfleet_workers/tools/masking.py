@@ -1,5 +1,6 @@
 """Keeping secret fields out of what people and models see."""
 
+import json
 from collections.abc import Iterator, Set
 from typing import Any
 
@@ -16,7 +17,7 @@ def masked(value: Any, secrets: Set[str]) -> Any:
 def scrubbed(text: str, arguments: Any, secrets: Set[str]) -> str:
     """`text` without the secret values among the arguments, for a message that may quote them."""
     for secret in sorted(set(_secret_values(arguments, secrets, False)), key=len, reverse=True):
-        text = text.replace(secret, MASK)
+        text = text.replace(secret, MASK).replace(json.dumps(secret, ensure_ascii=False)[1:-1], MASK)
     return text
 
 

@@ -1,5 +1,6 @@
 """Turning whatever a handler returned into JSON. This never fails: the handler's work is done."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence, Set
@@ -9,9 +10,10 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 
 from toolfleet_contracts import Image
+from toolfleet_contracts.arguments import SECRET_TYPES
 from toolfleet_contracts.input_limits import size_of
 from toolfleet_contracts.text import storable
-from toolfleet_workers.tools.masking import masked
+from toolfleet_workers.tools.masking import MASK, masked
 
 _DEEPEST = 100
 
@@ -29,13 +31,15 @@ class Output(NamedTuple):
     #: Only if `shown` was cut.
     whole: Whole | None = None
     images: Sequence[dict[str, str]] = ()
+    #: For `undo`, if it has secrets.
+    unmasked: str | None = None
 
     @property
     def size(self) -> int:
         return len(self.whole.body if self.whole else self.shown) + sum(len(i["base64"]) for i in self.images)
 
 
-def encode(value: Any, secrets: Set[str], shown_bytes: int, kept_bytes: int) -> Output:
+def encode(value: Any, secrets: Set[str], shown_bytes: int, kept_bytes: int, for_undo: bool = False) -> Output:
     images: list[dict[str, str]] = []
     if isinstance(value, Image):
         value = _lift(value, images, kept_bytes)
@@ -44,10 +48,14 @@ def encode(value: Any, secrets: Set[str], shown_bytes: int, kept_bytes: int) -> 
     text = _to_json(value)
     if secrets:
         text = _to_json(masked(json.loads(text), secrets))
+    unmasked = None
+    if for_undo and MASK in text and size_of(text) <= kept_bytes:
+        with contextlib.suppress(Exception):
+            unmasked = _dump(_repaired(value, (), reveal=True))
     if size_of(text) <= shown_bytes:
-        return Output(text, None, images)
+        return Output(text, None, images, unmasked)
     whole = Whole(text, False) if size_of(text) <= kept_bytes else Whole(beginning(text, kept_bytes), True)
-    return Output(beginning(text, shown_bytes), whole, images)
+    return Output(beginning(text, shown_bytes), whole, images, unmasked)
 
 
 def beginning(json_text: str, size: int) -> str:
@@ -85,17 +93,19 @@ def _to_json(value: Any) -> str:
             return _dump(_unserialisable(value))
 
 
-def _repaired(value: Any, parents: tuple[int, ...]) -> Any:
+def _repaired(value: Any, parents: tuple[int, ...], reveal: bool = False) -> Any:
     """A copy without lone surrogates, cycles and bottomless nesting."""
     if id(value) in parents or len(parents) > _DEEPEST:
         return _unserialisable(value)
     parents = (*parents, id(value))
+    if reveal and isinstance(value, SECRET_TYPES):
+        value = value.get_secret_value()
     if isinstance(value, BaseModel):
         value = value.model_dump(by_alias=True)
     elif dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {storable(str(name)): _repaired(item, parents) for name, item in value.items()}
+        return {storable(str(name)): _repaired(item, parents, reveal) for name, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [_repaired(item, parents) for item in value]
+        return [_repaired(item, parents, reveal) for item in value]
     return storable(value) if isinstance(value, str) else value

@@ -99,6 +99,7 @@ def upgrade() -> None:
         Column("message", Text),
         Column("next_step", Text),
         Column("output", Text),
+        Column("unmasked", Text),
         Column("truncated", Boolean, nullable=False),
         Column("images", Json),
         Column("evidence", Text),

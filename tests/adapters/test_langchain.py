@@ -122,6 +122,8 @@ async def test_only_the_fleets_approval_resumes_a_pause_and_no_checkpoint_repeat
         ({"finish_reason": "length"}, "INCOMPLETE_CALL"),
         ({"stop_reason": "max_tokens"}, "INCOMPLETE_CALL"),
         ({"model_provider": "openai"}, "INCOMPLETE_CALL"),
+        ({"finish_reason": "tool_calls", "native_finish_reason": "length"}, "INCOMPLETE_CALL"),
+        ({"finish_reason": "eos"}, None),
         ({"model_provider": "openai", "finish_reason": "tool_callstool_calls"}, None),
     ],
 )

@@ -21,11 +21,12 @@ def act(ctx: Context, how: str = "", folder: str = ""):
     """Act."""
     print("noise on standard output")
     ctx.request_id = "req-1"
-    if how == "spin":
+    if how in ("spin", "abandon"):
         helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
         Path(folder, "pids").write_text(f"{os.getpid()} {helper.pid}")
-        while True:
+        while how == "spin":
             time.time()
+        os._exit(3)
     if how == "hog":
         return len(bytearray(512 * 2**20))
     if how == "die":

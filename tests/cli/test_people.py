@@ -112,6 +112,7 @@ def test_workers_purge_by_themselves(start, fleet):
     [
         (["tools", "--app", "nowhere:fleet"], {}, 2, "no module 'nowhere'"),
         (["tools", "--app", "tests.apps.counter:entries"], {}, 2, "no Fleet named 'entries'"),
+        (["calls", "--app", APP, "--ledger", __file__], {}, 2, "not a SQLite database"),
         (["worker", "--app", APP], {}, 2, "needs Redis or RabbitMQ"),
         (["worker", "--app", APP], {"TOOLFLEET_BROKER_URL": "redis://127.0.0.1:1"}, 2, "needs a ledger"),
         (["worker", "--app", APP], {"TOOLFLEET_LEASE_SECONDS": "soon"}, 2, "TOOLFLEET_LEASE_SECONDS"),

@@ -212,3 +212,9 @@ def test_with_a_broker_workers_run_the_file_and_a_killed_run_loses_nothing(tmp_p
     (tmp_path / "gate").touch()
     assert deployment.cli("run", "turns.jsonl").returncode == 0
     assert [(entry["name"], entry["pid"]) for entry in entries(tmp_path)] == [(f"n{n}", worker.pid) for n in range(10)]
+
+
+def test_a_response_that_was_cut_off_before_any_call_is_not_a_success(tmp_path):
+    write(tmp_path, line("a", response={"choices": [{"finish_reason": "length", "message": {"content": "I will"}}]}))
+    done = run(tmp_path)
+    assert (done.returncode, done.records[0]["cut_off"]) == (4, "length")

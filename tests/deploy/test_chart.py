@@ -1,13 +1,15 @@
 """The chart as Helm and Kubernetes see it."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 
 from tests.deploy.programs import ApiServer, Etcd, helm, lacking, output, render
 from tests.support.processes import ROOT
 
-KEDA = ROOT.parent / "shared/keda"
+KEDA = Path(os.environ.get("KEDA_FOLDER") or ROOT.parent / "shared/keda")
 EVERYTHING = {
     "autoscaling": {"enabled": True},
     "serve": {"enabled": True},

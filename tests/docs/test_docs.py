@@ -21,10 +21,12 @@ def samples(page):
 
 @pytest.mark.parametrize("page", sorted(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_a_pages_samples_run_in_order(page, tmp_path):
-    for _, code in samples(page):
+    for title, code in samples(page):
+        if name := re.search(r"\w+\.py", title):
+            (tmp_path / name[0]).write_text(code)
         compile(code, page.name, "exec", flags=0x2000)  # top-level await is allowed in a sketch
     (script := tmp_path / "page.py").write_text(
-        "\n".join(code for title, code in samples(page) if "sketch" not in title)
+        "\n".join(code for title, code in samples(page) if "title=" not in title)
     )
     offline = {"PYDANTIC_AI_NO_VERSION_CHECK": 1, "OPENAI_AGENTS_DISABLE_TRACING": 1, "LANGSMITH_TRACING": "false"}
     done = subprocess.run(

@@ -163,3 +163,15 @@ def test_half_a_thought_and_empty_text_are_kept_out_of_the_history():
     blocks = [{"type": "text", "text": ""}, {"type": "thinking", "thinking": "Hm", "signature": ""}]
     events = [{"type": "content_block_start", "index": n, "content_block": block} for n, block in enumerate(blocks)]
     assert formats.read([start, *events]).said == []
+
+
+@pytest.mark.parametrize(("format", "key"), [("openai-chat", "id"), ("gemini", "responseId")])
+def test_a_retrys_finish_does_not_cover_the_calls_of_a_stream_that_dropped(format, key):
+    dropped, retried = ([event | {key: name} for event in stream(format, PAY)] for name in "AB")
+    with pytest.raises(UnrecognisedResponse, match="more than one response"):
+        formats.read([*dropped[:-1], *retried])
+
+
+def test_a_server_may_give_each_chunk_an_id_of_its_own():
+    proposal = formats.read([event | {"id": str(n)} for n, event in enumerate(stream("openai-chat", PAY), 1)])
+    assert (len(proposal.calls), proposal.cut_off) == (len(PAY), None)

@@ -5,8 +5,8 @@ from decimal import Decimal
 
 import pytest
 
-from tests.server.site import ACTOR, call, submission
-from toolfleet_contracts import Actor, formats
+from tests.server.site import ACTOR, Site, call, submission
+from toolfleet_contracts import Actor, Image, formats
 from toolfleet_producers import AsyncClient
 from toolfleet_producers.broker import Broker
 
@@ -161,3 +161,16 @@ def test_without_a_worker_the_answer_says_to_send_it_again(new_site):
         client.close_now()
     assert (response.status_code, response.headers["retry-after"]) == (503, "5")
     assert "memory://" not in json.dumps(response.json())
+
+
+def test_a_response_that_was_cut_off_before_any_call_says_so(site):
+    assert site.post(response=anthropic(stop_reason="max_tokens"))["cut_off"] == "max_tokens"
+    assert site.submitter.post("/v1/turns", json=submission(response=[])).is_client_error
+
+
+def test_an_image_for_bedrock_is_written_as_base64(fleet, tmp_path):
+    image = Image.from_bytes(b"\x89PNG")
+    fleet.add_tool(name="draw", description="Draw.", schema={}, handler=lambda ctx, args: image)
+    with Site(fleet, f"sqlite:///{tmp_path}/ledger.db") as site:
+        answer = site.submitter.post("/v1/turns", params={"format": "bedrock"}, json=submission(call("draw")))
+    assert image.base64 in json.dumps(answer.json()["messages"])

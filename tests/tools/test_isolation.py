@@ -42,8 +42,9 @@ def test_endings_cross_the_process_boundary(client, how, status, told):
     assert one(client, call("act")).ok
 
 
-def test_the_timeout_kills_the_child_and_its_own_children(client, tmp_path):
-    assert one(client, call("act", how="spin", folder=str(tmp_path))).status == "unknown"
+@pytest.mark.parametrize("how", ["spin", "abandon"])
+def test_what_a_child_started_outlives_neither_its_timeout_nor_its_crash(client, tmp_path, how):
+    assert one(client, call("act", how=how, folder=str(tmp_path))).status == "unknown"
     wait_until(lambda: all(map(gone, (tmp_path / "pids").read_text().split())))
 
 

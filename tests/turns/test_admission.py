@@ -53,8 +53,9 @@ def test_a_typed_tool_gets_its_own_types(start, entered):
 
 def test_an_amount_is_never_rounded_on_its_way(start, entered):
     amount, text = "12345678901234567.89", '{"to": {"city": "Oslo"}, "count": null, "price": %s}'
-    turn = run(start(), Call("ship", text % amount), Call("ship", text % f'"{amount}"'))
-    assert codes(turn) == ["INVALID_ARGUMENTS", None]
+    parsed_on_the_way = call("ship", to={"city": "Oslo"}, price=99999999999999.99)
+    turn = run(start(), Call("ship", text % amount), Call("ship", text % f'"{amount}"'), parsed_on_the_way)
+    assert codes(turn) == ["INVALID_ARGUMENTS", None, "INVALID_ARGUMENTS"]
     assert [price for _, _, price, _, _ in entered] == [Decimal(amount)]
 
 

@@ -61,7 +61,8 @@ class Embedded:
         url: str | URL | None = settings.database_url
         if self._ledger or not url:
             path = Path(self._ledger or default_ledger(fleet.name))
-            path.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(OSError):  # opening the ledger then says what is wrong
+                path.parent.mkdir(parents=True, exist_ok=True)
             url = sqlite_url(path)
         database, broker = worker_database(url, settings), Broker.private(fleet.name)
         stack.callback(database.close)

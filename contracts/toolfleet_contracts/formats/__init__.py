@@ -43,10 +43,12 @@ def read(response: Any, *, choice: int | None = None, hand_back: Collection[str]
     choice: the index of the choice or candidate to run, if the response has several.
     hand_back: the names of tools that the application runs itself.
     """
-    if isinstance(response, Proposal):
-        return response
     if isinstance(response, list | tuple) and all(isinstance(item, Call) for item in response):
-        return Proposal(None, list(response))
+        response = Proposal(None, list(response))
+    if isinstance(response, Proposal):
+        if hand_back:
+            raise InvalidRequest("hand_back applies to a provider's response; leave your own calls out of a list.")
+        return response
     proposal = _read(response, choice)
     if hand_back:
         own = {hand_back} if isinstance(hand_back, str) else hand_back

@@ -19,6 +19,7 @@ from toolfleet_contracts.formats.base import (
     as_value,
     call_of,
     chosen,
+    only_one,
     unclean,
 )
 from toolfleet_contracts.results import Result
@@ -48,6 +49,7 @@ class Gemini:
 
     def read_stream(self, events: Sequence[Json], choice: int | None) -> Proposal:
         candidates: defaultdict[int, _Candidate] = defaultdict(_Candidate)
+        only_one(len({_get(event, "responseId") for event in events} - {None, ""}))
         for event in events:
             for place, each in enumerate(event.get("candidates") or ()):
                 candidates[each.get("index") or place].add(each)

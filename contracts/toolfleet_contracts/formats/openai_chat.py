@@ -16,12 +16,13 @@ from toolfleet_contracts.formats.base import (
     chosen,
     data_url,
     for_history,
+    only_one,
     unclean,
 )
 from toolfleet_contracts.results import Result
 
 #: OpenAI's own, and those that gateways pass on from other providers.
-_CLEAN = frozenset({"tool_calls", "stop", "function_call", "tool_use", "end_turn", "eos"})
+CLEAN = frozenset({"tool_calls", "stop", "function_call", "tool_use", "end_turn", "eos"})
 #: A gateway may say `tool_calls` of a response that it knows was cut off, with the truth in another field.
 NATIVE_CUTS = frozenset(
     {
@@ -61,6 +62,7 @@ class OpenAIChat:
     def read_stream(self, events: Sequence[Json], choice: int | None) -> Proposal:
         streams: defaultdict[int, _Stream] = defaultdict(_Stream)
         chunks = [event["chunk"] if event.get("type") == "chunk" else event for event in events]
+        only_one(_responses_in(chunks))
         for chunk in chunks:
             for each in chunk.get("choices") or ():
                 streams[each.get("index") or 0].add(each)
@@ -109,11 +111,19 @@ class OpenAIChat:
         return {"role": "user", "content": text}
 
 
+def _responses_in(chunks: Sequence[Json]) -> int:
+    """By the ids of the chunks that say something; unless, as on some servers, every chunk has an id of its own."""
+    named = [chunk for chunk in chunks if chunk.get("id")]
+    if len({chunk["id"] for chunk in named}) == len(named):
+        return 1
+    return len({c["id"] for c in named for each in c.get("choices") or () if any((each.get("delta") or {}).values())})
+
+
 def _cut_off(choice: Json) -> str | None:
     if choice.get("error"):
         return STREAM_ERROR
     native = str(choice.get("native_finish_reason")).lower()
-    return native if native in NATIVE_CUTS else unclean([choice.get("finish_reason")], _CLEAN)
+    return native if native in NATIVE_CUTS else unclean([choice.get("finish_reason")], CLEAN)
 
 
 class _Stream:

@@ -15,11 +15,13 @@ from langchain_core.outputs import LLMResult
 
 from toolfleet_contracts import Call
 from toolfleet_contracts.formats.base import NO_FINISH
+from toolfleet_contracts.formats.openai_chat import CLEAN, NATIVE_CUTS
 
 _KEPT = "toolfleet_arguments"
 _REASONS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
 #: LangChain joins the chunks' metadata, so a reason that came twice is there twice.
-_CLEAN = re.compile(r"(tool_calls|tool_call|tool_use|stop|completed|complete)+", re.IGNORECASE)
+_CLEAN = re.compile(f"({'|'.join([*sorted(CLEAN), 'tool_call', 'completed', 'complete'])})+", re.IGNORECASE)
+_NATIVE_CUT = re.compile(f"({'|'.join(sorted(NATIVE_CUTS))})+", re.IGNORECASE)
 
 
 class ExactArguments(BaseCallbackHandler):
@@ -54,6 +56,8 @@ def call_of(message: AIMessage, given: Mapping[str, Any]) -> Call:
 
 def cut_off(message: AIMessage) -> str | None:
     metadata = message.response_metadata
+    if _NATIVE_CUT.fullmatch(native := str(metadata.get("native_finish_reason"))):
+        return native
     reasons = [str(metadata[name]) for name in _REASONS if metadata.get(name)]
     if not reasons:  # a provider's message says how it ended; one that code made need not
         return NO_FINISH if metadata.get("model_provider") else None

@@ -82,7 +82,7 @@ class _Job:
         self._results = results
         self._parallel = parallel
         self._size = size
-        self._turns = self._replayed = self._bad_lines = 0
+        self._turns = self._replayed = self._cut_off = self._bad_lines = 0
         self._calls: Counter[State] = Counter()
         self._ledger = ""
         #: The newest turn in flight of each conversation.
@@ -130,7 +130,8 @@ class _Job:
             return Exit.BAD_LINES
         if self._calls[State.UNKNOWN] or self._calls[State.PENDING_APPROVAL]:
             return Exit.CALLS_OPEN
-        return Exit.OK if self._calls[State.SUCCEEDED] == self._calls.total() else Exit.CALLS_FAILED
+        all_well = self._calls[State.SUCCEEDED] == self._calls.total() and not self._cut_off
+        return Exit.OK if all_well else Exit.CALLS_FAILED
 
     def _shows_bar(self) -> bool:
         """Not among results that go to the same screen, where it would write over them."""
@@ -181,12 +182,14 @@ class _Job:
         else:
             self._turns += 1
             self._replayed += turn.replayed
+            self._cut_off += turn.cut_off is not None
             self._calls.update(result.status for result in turn.results)
             record |= {
                 "conversation": turn.conversation,
                 "turn": turn.turn,
                 "outcome": turn.outcome,
                 "replayed": turn.replayed,
+                "cut_off": turn.cut_off,
                 "results": [result.to_dict() for result in turn.results],
                 "messages": turn.messages() if turn.format else None,
                 "handed_back": turn.handed_back,

@@ -119,6 +119,8 @@ def _fill(line: TurnLine, value: Any, actor: Actor | None) -> None:
         raise ValueError("; ".join(_explained(fault["loc"], fault["msg"]) for fault in faults)) from None
     if (parsed.response is None) == (parsed.calls is None):
         raise ValueError("needs either `response` or `calls`")
+    if parsed.response == []:
+        raise ValueError("the response is a stream with no events")
     calls = [Call(call.name, call.arguments, call.id) for call in parsed.calls or ()]
     line.response = calls if parsed.response is None else parsed.response
     line.options = {name: value for name, value in parsed if name not in ("response", "calls")}

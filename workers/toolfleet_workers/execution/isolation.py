@@ -84,9 +84,8 @@ class Child:
 
     async def kill(self) -> None:
         """With every process that it started."""
-        if self.alive:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
         if self._process.stdin:
             self._process.stdin.close()
         with contextlib.suppress(TimeoutError):

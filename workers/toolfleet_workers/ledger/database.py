@@ -151,6 +151,8 @@ class Database:
                         yield connection
         except (exc.DBAPIError, exc.TimeoutError, psycopg.Error, sqlite3.Error) as error:
             cause = getattr(error, "orig", error)
+            if getattr(cause, "sqlite_errorname", None) == "SQLITE_NOTADB":
+                raise ConfigurationError(f"{self.location} is not a SQLite database.") from None
             if not _passes(cause):
                 raise
             reason = str(cause).strip().partition("\n")[0]

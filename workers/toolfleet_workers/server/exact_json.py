@@ -1,5 +1,6 @@
 """JSON that is read and written without changing what it says."""
 
+import base64
 import json
 import re
 from collections import Counter
@@ -11,7 +12,8 @@ MAX_DEPTH = 200
 
 _ALL_BUT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
 _STEPS = {"[": 1, "{": 1, "]": -1, "}": -1}
-_scalar = json.JSONEncoder(ensure_ascii=False).encode
+# The only bytes are images for Bedrock.
+_scalar = json.JSONEncoder(ensure_ascii=False, default=lambda image: base64.b64encode(image).decode()).encode
 
 
 class _Number(float):

@@ -1,16 +1,16 @@
 """One definition of a tool's arguments, for the model's declaration and for the validator alike."""
 
-import contextlib
 import copy
 import inspect
 import json
+import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
@@ -18,6 +18,8 @@ from toolfleet_contracts.arguments import to_text
 from toolfleet_contracts.schemas import Schema, field_name, invalid_arguments
 from toolfleet_workers.tools.batch import BatchItem
 from toolfleet_workers.tools.context import Context
+
+_ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 class Arguments(NamedTuple):
@@ -82,9 +84,11 @@ class ModelSignature(PlainSignature):
         self._has_decimals = any(node.get("type") == "decimal" for node in _nodes(model.__pydantic_core_schema__))
 
     def load(self, text: str, parsed: dict[str, Any]) -> Arguments:
-        if self._has_decimals and parsed:
-            json.loads(text, parse_float=_refuse_if_rounded)
-        return super().load(text, parsed)
+        loaded = super().load(text, parsed)
+        doubtful = _long_fractions(text) if self._has_decimals and parsed else None
+        if doubtful and not doubtful.isdisjoint(_decimals(_ANY.dump_python(loaded.values))):
+            raise invalid_arguments(["A number has too many digits to be read exactly; write it as a string"])
+        return loaded
 
     @property
     def names(self) -> set[str]:
@@ -140,12 +144,27 @@ def batch_signature(function: Callable[..., Any]) -> ModelSignature:
     raise ValueError("a batch handler takes (ctx, items: list[BatchItem[M]]), where M is a pydantic model")
 
 
-def _refuse_if_rounded(number: str) -> None:
-    """pydantic reads a JSON fraction through a double, which would change an amount without a word."""
-    with contextlib.suppress(ArithmeticError):
-        if Decimal(number) == Decimal(repr(float(number))):
-            return
-    raise invalid_arguments(["A number has too many digits to be read exactly; write it as a string"])
+def _long_fractions(text: str) -> set[Decimal]:
+    """As a double reads them, the numbers with more digits than a double is sure to keep.
+
+    Such an amount may have been rounded already, by pydantic or by whatever parsed the model's response.
+    """
+    found = set()
+
+    def note(number: str) -> None:
+        if len(number.lower().partition("e")[0].replace(".", "").strip("-0")) > sys.float_info.dig:
+            found.add(Decimal(repr(float(number))))
+
+    json.loads(text, parse_float=note)
+    return found
+
+
+def _decimals(value: object) -> Iterator[Decimal]:
+    if isinstance(value, Decimal):
+        yield value
+    elif isinstance(value, dict | list | tuple | set | frozenset):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _decimals(item)
 
 
 def _hints(function: Callable[..., Any]) -> dict[str, Any]:

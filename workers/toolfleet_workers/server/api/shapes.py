@@ -123,6 +123,7 @@ class TurnBody(BaseModel):
     history: list[dict[str, Any]] | None = Field(
         description="The model's own message, then `messages`. Only with results, in answer to a posted `response`."
     )
+    cut_off: str | None = Field(description="How the posted response ended, if not cleanly. Then nothing ran.")
     handed_back: list[dict[str, Any]] = Field(description="Items of the response that are yours to answer.")
 
 

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
-from toolfleet_contracts import Actor, Call, FleetUnavailable, Outcome, ResultTimeout, Turn, formats
+from toolfleet_contracts import Actor, Call, FleetUnavailable, InvalidRequest, Outcome, ResultTimeout, Turn, formats
 from toolfleet_contracts.formats import Proposal
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.input_limits import InputLimits
@@ -110,6 +110,8 @@ def cancel_turn(access: Granted, id: TurnId) -> Response:
 
 def _proposal(body: Submission, limits: InputLimits) -> Proposal:
     """The calls with their arguments as text, so that each number keeps the digits that the model wrote."""
+    if body.response == []:
+        raise InvalidRequest("The response is a stream with no events.")
     plain = [Call(call.name, call.arguments, call.id) for call in body.calls or ()]
     sent = formats.read(plain if body.response is None else body.response, choice=body.choice, hand_back=body.hand_back)
     limits.check_count(len(sent.calls))
@@ -145,6 +147,7 @@ def _answer(turn: Turn, refs: list[str], query: Reading, sent: Proposal | None =
         "results": [result.to_dict() for result in turn.results] if ready else None,
         "messages": turn.messages(query.format) if ready and (query.format or turn.format or not refs) else None,
         "history": turn.history(sent) if ready and sent and sent.format else None,
+        "cut_off": sent.cut_off if sent else None,
         "handed_back": turn.handed_back,
     }
     # What is echoed keeps its digits, and a lone surrogate goes back as the escape that it came as.

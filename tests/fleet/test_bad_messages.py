@@ -103,7 +103,7 @@ def test_what_is_not_even_a_message_is_set_aside_and_counted(deploy, redis_serve
     with redis.Redis.from_url(redis_server.url) as server:
         server.lpush(queue, *NOT_MESSAGES * 5)
         assert_survived(fleet, worker, len(NOT_MESSAGES) * 5)
-        assert not server.exists(queue, f"toolfleet.{fleet.name}.unacked")
+        assert not server.exists(queue)
 
 
 def test_a_bad_request_does_not_harm_those_that_share_its_message(deploy):

@@ -69,12 +69,9 @@ class Broker:
             "socket_keepalive": True,
             "health_check_interval": 3,  # how soon a blocking read that has gone silent is noticed
             "priority_steps": [0],
-            # Kombu's default keys are shared by every Celery app on the server, and the shortest
-            # visibility timeout among them would apply to all.
-            "visibility_timeout": 60,
-            "unacked_key": f"{self.prefix}.unacked",
-            "unacked_index_key": f"{self.prefix}.unacked_index",
-            "unacked_mutex_key": f"{self.prefix}.unacked_mutex",
+            # Kombu would copy each message to a hash until it is acknowledged, at two more round trips. That
+            # still loses messages, and brings the rest back long after their producers have sent them again.
+            "ack_emulation": False,
         }
 
     @property

@@ -50,7 +50,7 @@ class RedisChannel(redis.Channel):  # type: ignore[misc]
 
     def close(self) -> None:
         # With messages unacknowledged and the server gone, stock Kombu raises an AttributeError here,
-        # which ends the worker. Those messages come back when their visibility timeout runs out.
+        # which ends the worker. Their producers send those requests again.
         with contextlib.suppress(Exception):
             super().close()
 

@@ -182,9 +182,10 @@ class Recorder:
 
     def _next_operations(self) -> list[Operation]:
         operations = []
-        for waiting in (self._endings, self._others):
+        # More may end than begin, or wide turns would be admitted faster than they can leave.
+        for waiting, most in ((self._endings, 3 * ROUND_WEIGHT), (self._others, ROUND_WEIGHT)):
             weight = 0
-            while waiting and weight < ROUND_WEIGHT:
+            while waiting and weight < most:
                 operations.append(waiting.popleft())
                 weight += operations[-1].weight
         return operations

@@ -71,7 +71,7 @@ class _App(Celery):  # type: ignore[misc]
 
     def _connection(self, url: Any, *args: Any, **options: Any) -> Any:
         connection = super()._connection(self.fleet_broker.url, *args, **options)
-        connection.transport_cls = self.fleet_broker.transport or connection.transport_cls
+        connection.transport_cls = self.fleet_broker.transport
         return connection
 
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, StrictBool, StrictInt, StrictStr, Va
 
 from toolfleet_contracts import Actor, Call
 from toolfleet_workers.cli.batch_apis import as_turn
+from toolfleet_workers.server.exact_json import without_repeats
 
 
 class _PlainCall(BaseModel):
@@ -79,7 +80,7 @@ def _parse(text: str) -> Any:
     try:
         if b"\x00" in text.encode():
             raise UnicodeError
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=without_repeats)
     except UnicodeError:
         raise ValueError("not UTF-8 text; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -88,14 +89,6 @@ def _parse(text: str) -> Any:
         ) from None
     except RecursionError:
         raise ValueError("nested too deeply") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
-        seen: set[str] = set()
-        repeated = next(name for name, _ in pairs if name in seen or seen.add(name))  # type: ignore[func-returns-value]
-        raise ValueError(f"the key {repeated[:80]!r} appears twice in one object")
-    return members
 
 
 def _explained(place: tuple[int | str, ...], message: str) -> str:

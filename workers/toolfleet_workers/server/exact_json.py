@@ -33,7 +33,7 @@ def loads(text: str) -> Any:
     depths = accumulate(map(_STEPS.__getitem__, _ALL_BUT_BRACKETS.sub("", text)))
     if any(map(MAX_DEPTH.__lt__, depths)):
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
-    return json.loads(text, object_pairs_hook=_object, parse_float=_Number, parse_constant=_constant)
+    return json.loads(text, object_pairs_hook=without_repeats, parse_float=_Number, parse_constant=_constant)
 
 
 def dumps(value: Any, indent: str | None = None) -> str:
@@ -51,7 +51,7 @@ def dumps(value: Any, indent: str | None = None) -> str:
     return f"{ends[0]}{first}{f',{first}'.join(members)}{last}{ends[1]}"
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(members := dict(pairs)) < len(pairs):
         ((repeated, _),) = Counter(name for name, _ in pairs).most_common(1)
         raise ValueError(f"the key {repeated[:80]!r} appears twice in one object")

@@ -1,5 +1,8 @@
 import asyncio
+import sqlite3
 
+import psycopg
+import pytest
 from sqlalchemy import text
 
 from tests.support.turns import call, where
@@ -59,3 +62,17 @@ async def test_a_write_whose_output_cannot_be_stored_is_still_recorded_as_done(f
     turns, entered = await send_together(fleet, url, [1, "poison", 2])
     assert [turn.results[0].output for turn in turns] == [{"n": 1}, "[the output could not be stored]", {"n": 2}]
     assert len(entered) == 3
+
+
+@pytest.mark.parametrize("closed", ["while in use", "before use"])
+def test_closing_leaves_no_connection_open_even_if_a_thread_was_still_at_work(database_url, closed):
+    database = Database(database_url)
+    if closed == "before use":
+        database.close()
+    with database.direct() as tx:
+        driver = tx.connection.connection.driver_connection
+        if closed == "while in use":
+            database.close()
+        driver.execute("SELECT 1")
+    with pytest.raises((psycopg.OperationalError, sqlite3.ProgrammingError), match="closed"):
+        driver.execute("SELECT 1")

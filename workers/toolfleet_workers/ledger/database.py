@@ -91,6 +91,7 @@ class Database:
         self.url = _parse(url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self._patience = patience
+        self._closed = False
         # SQLite's own lock makes waiters sleep and poll, and so starves them.
         self._turnstile = threading.RLock() if self.is_sqlite else contextlib.nullcontext()
         self._watchdog = _Watchdog()
@@ -136,8 +137,10 @@ class Database:
                 raise
 
     def close(self) -> None:
-        self._writer.dispose()
-        self._reader.dispose()
+        """A connection that a thread is still using is closed when that thread is done with it."""
+        self._closed = True
+        self._writer.pool.dispose()
+        self._reader.pool.dispose()
 
     @contextlib.contextmanager
     def _connection(self, engine: Engine, patience: float | None) -> Iterator[Connection]:
@@ -157,6 +160,9 @@ class Database:
                 raise
             reason = str(cause).strip().partition("\n")[0]
             raise LedgerUnavailable(f"Cannot use the ledger at {self.location}: {reason}") from None
+        finally:
+            if self._closed:
+                self.close()
 
     def _engine(self, prepare_threshold: int | None) -> Engine:
         if self.is_sqlite:

@@ -123,8 +123,10 @@ class AsyncClient:
         sent, request = self._submission(response, actor, conversation, turn, options)
         if not request.calls:
             return to_turn(_empty(request), sent, ())
-        reply = await self._line.ask(request, _READY, timeout)
-        return to_turn(part(reply, reply.report), sent, [call.id for call in request.calls])
+        asked, ids = self._line.ask(request, _READY, timeout), [call.id for call in request.calls]
+        del request  # the line has its text, and thousands of turns may wait at once
+        reply = await asked
+        return to_turn(part(reply, reply.report), sent, ids)
 
     async def submit(
         self,

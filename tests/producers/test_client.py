@@ -10,7 +10,7 @@ from tests.support.processes import environment
 from tests.support.servers import Redis, free_port, program
 from tests.support.turns import USER, call, one, where
 from toolfleet_contracts import ConfigurationError, FleetUnavailable
-from toolfleet_producers import Client, line
+from toolfleet_producers import Client, waiting
 
 APP = "tests.apps.counter:fleet"
 
@@ -36,7 +36,7 @@ def test_a_client_survives_a_fork_and_imports_no_sql(deploy):
     script = """
 import os, sys
 from tests.support.turns import call, one, where
-from toolfleet_producers import Client, line
+from toolfleet_producers import Client
 client = Client(os.environ["FLEET"])
 assert one(client, call("read", name="parent")).ok
 if (child := os.fork()) == 0:
@@ -74,7 +74,7 @@ async def test_a_lost_request_is_sent_again_while_older_ones_are_being_polled(fl
     fleet.add_tool(name="ask", description="Ask.", schema={}, handler=print, approval=True)
     async with fleet.testing() as client:
         handle = await client.submit([call("ask")], **where())
-        monkeypatch.setattr(line, "LONGEST_PAUSE", 0.2)
+        monkeypatch.setattr(waiting, "LONGEST_PAUSE", 0.2)
         polling = asyncio.create_task(client.call(handle.refs[0], actor=USER, until="decided"))
         await handle.peek()
         with monkeypatch.context() as losing:

@@ -70,7 +70,7 @@ def test_closing_leaves_no_connection_open_even_if_a_thread_was_still_at_work(da
     if closed == "before use":
         database.close()
     with database.direct() as tx:
-        driver = tx.connection.connection.driver_connection
+        driver = tx.driver
         if closed == "while in use":
             database.close()
         driver.execute("SELECT 1")

@@ -4,8 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+import orjson
 from kombu.transport import memory, pyamqp, redis
 from kombu.utils.json import dumps
+
+from toolfleet_contracts.messages import REPLIES_TASK, REQUESTS_TASK
 
 REPLY_QUEUE_SECONDS = 300
 
@@ -39,14 +42,21 @@ class AmqpsTransport(pyamqp.SSLTransport):  # type: ignore[misc]
 
 
 class RedisChannel(redis.Channel):  # type: ignore[misc]
+    _sender: Any = None
+
     def _put(self, queue: str, message: Any, **options: Any) -> None:
-        if queue.rsplit(".", 2)[-2:-1] != ["replies"]:
+        if message["headers"].get("task") not in (REQUESTS_TASK, REPLIES_TASK):
             super()._put(queue, message, **options)
             return
-        # Replies to a client that has gone would otherwise stay for ever.
-        with self.conn_or_acquire() as client:
-            pipeline = client.pipeline(transaction=False)
-            pipeline.lpush(queue, dumps(message)).expire(queue, REPLY_QUEUE_SECONDS).execute()
+        # Kombu would build a client for each message, which takes longer than sending it.
+        if self._sender is None or self._sender.connection_pool is not self.pool:
+            self._sender = self._create_client()
+        if message["headers"]["task"] == REPLIES_TASK:
+            # Replies to a client that has gone would otherwise stay for ever.
+            pipeline = self._sender.pipeline(transaction=False)
+            pipeline.lpush(queue, orjson.dumps(message)).expire(queue, REPLY_QUEUE_SECONDS).execute()
+        else:
+            self._sender.lpush(queue, orjson.dumps(message))
 
     def close(self) -> None:
         # With messages unacknowledged and the server gone, stock Kombu raises an AttributeError here,

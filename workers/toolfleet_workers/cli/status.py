@@ -10,7 +10,7 @@ from toolfleet_workers.cli.common import App, Ledger, load_fleet, open_ledger, o
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import audit
 from toolfleet_workers.ledger import status as ledger_status
-from toolfleet_workers.ledger.database import Tx
+from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.telemetry.servers import intake_length, limits_of
 
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection
 
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import leases
-from toolfleet_workers.ledger.database import Database, LedgerUnavailable, Tx
+from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.ledger.leases import Peer
+from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.telemetry.observer import Observer, Place
 

@@ -12,7 +12,8 @@ from toolfleet_contracts.text import digest
 from toolfleet_workers.dispatch.cache import TurnCache
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import backlog, holds, keys, notices, turns
-from toolfleet_workers.ledger.database import LedgerUnavailable, Tx
+from toolfleet_workers.ledger.database import LedgerUnavailable
+from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle import approval, duplicates, problems
 from toolfleet_workers.lifecycle.advance import advance
 from toolfleet_workers.lifecycle.order import in_order

@@ -20,7 +20,8 @@ from toolfleet_workers.intake import changes, lookups
 from toolfleet_workers.intake.door import Countdown, Door
 from toolfleet_workers.intake.outgoing import Outgoing
 from toolfleet_workers.ledger import audit, notices
-from toolfleet_workers.ledger.database import LedgerUnavailable, Tx
+from toolfleet_workers.ledger.database import LedgerUnavailable
+from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.telemetry.observer import Observer, Place
 
 #: A request that nobody has taken after this many hops is dropped. Its producer still has it.

@@ -17,7 +17,7 @@ from toolfleet_contracts.messages import (
 from toolfleet_contracts.states import FINAL
 from toolfleet_producers.broker import envelope
 from toolfleet_workers.ledger import audit, bulk, turns
-from toolfleet_workers.ledger.database import Tx
+from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of
 

@@ -10,10 +10,10 @@ from sqlalchemy import Select, func, insert, select, text, tuple_
 from toolfleet_contracts import Actor, State
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.text import storable
-from toolfleet_workers.ledger.database import Tx
 from toolfleet_workers.ledger.schema import bad_messages, calls, events, turns
 from toolfleet_workers.ledger.sql import Clock
 from toolfleet_workers.ledger.turns import WITH_TURNS, pair
+from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.approval import objection
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import moment

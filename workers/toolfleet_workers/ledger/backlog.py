@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Text, bindparam, exists, func, literal, null, select, tuple_, union_all, update
 
-from toolfleet_workers.ledger.database import Tx
 from toolfleet_workers.ledger.schema import calls, notices, turns
 from toolfleet_workers.ledger.sql import Clock, given
+from toolfleet_workers.ledger.tx import Tx
 
 LANES_A_LOOK = 512
 

@@ -9,9 +9,9 @@ from sqlalchemy import func, insert, select
 from toolfleet_contracts import Outcome, Progress, State
 from toolfleet_contracts.states import NO_EFFECT
 from toolfleet_contracts.views import Cause
-from toolfleet_workers.ledger.database import Tx
 from toolfleet_workers.ledger.schema import calls, pages, turns
 from toolfleet_workers.ledger.turns import WITH_TURNS, pair
+from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 
 PAGE_ITEMS = 250

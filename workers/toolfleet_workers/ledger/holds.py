@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from sqlalchemy import case, delete, select
 
-from toolfleet_workers.ledger.database import Tx
 from toolfleet_workers.ledger.schema import holds, pauses
 from toolfleet_workers.ledger.sql import Clock, among, insert_rows
+from toolfleet_workers.ledger.tx import Tx
 
 
 class Hold(NamedTuple):

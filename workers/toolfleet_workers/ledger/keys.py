@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 from sqlalchemy import bindparam, case, delete, update
 
-from toolfleet_workers.ledger.database import Tx
 from toolfleet_workers.ledger.schema import calls, keys, strikes, turns
 from toolfleet_workers.ledger.sql import among, given, insert_rows
 from toolfleet_workers.ledger.turns import WITH_TURNS, pair
+from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 
 STRIKE_SECONDS = 3600

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from sqlalchemy import delete, exists, insert, select, update
 
-from toolfleet_workers.ledger.database import Tx
 from toolfleet_workers.ledger.holds import Hold
 from toolfleet_workers.ledger.schema import calls, holds, turns, workers
 from toolfleet_workers.ledger.sql import Clock
+from toolfleet_workers.ledger.tx import Tx
 
 
 class Peer(NamedTuple):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, delete, select, update
 
-from toolfleet_workers.ledger.database import Tx
 from toolfleet_workers.ledger.schema import notices
 from toolfleet_workers.ledger.sql import given, insert_rows
+from toolfleet_workers.ledger.tx import Tx
 
 APPROVAL, SETTLED, RESULT = "approval", "settled", "result"
 LONGEST_PAUSE = 900

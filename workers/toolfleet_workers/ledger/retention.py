@@ -5,7 +5,6 @@ from typing import Any
 from sqlalchemy import Column, Table, delete, select, text, tuple_, update
 
 from toolfleet_contracts.identity import make_ref
-from toolfleet_workers.ledger.database import Tx
 from toolfleet_workers.ledger.schema import (
     bad_messages,
     calls,
@@ -17,6 +16,7 @@ from toolfleet_workers.ledger.schema import (
     strikes,
     turns,
 )
+from toolfleet_workers.ledger.tx import Tx
 
 STEP = 500
 

@@ -5,11 +5,10 @@ planned once, and a transaction costs the same round trips for a thousand calls 
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, ClassVar
 
 from sqlalchemy import Boolean, Column, ColumnElement, Double, Table, Text, bindparam, select, true, tuple_
-from sqlalchemy.dialects.postgresql import Insert, insert, psycopg
+from sqlalchemy.dialects.postgresql import Insert, insert
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
@@ -101,20 +100,6 @@ def among(first: Column[Any], *others: Column[Any]) -> ColumnElement[bool]:
     fields = given(first, *others)
     found = _Among(first, select(fields[first.name]).scalar_subquery())
     return found & tuple_(first, *others).in_(select(*fields.values())).is_(true()) if others else found
-
-
-@lru_cache(maxsize=256)
-def for_postgresql(statement: Any) -> tuple[str, list[str], dict[str, Any]]:
-    """Its text, the names of $1, $2 and so on, and the values of those that are constants."""
-    compiled = statement.compile(dialect=psycopg.dialect(paramstyle="numeric_dollar"))  # type: ignore[no-untyped-call]
-    return str(compiled), compiled.positiontup, compiled.params
-
-
-@lru_cache(maxsize=256)
-def as_one(*writes: Any) -> str:
-    """For PostgreSQL: writes that each take only their rows, as one statement with a parameter for each."""
-    parts = (f"write{n} AS ({for_postgresql(write)[0].replace('$1', f'${n}')})" for n, write in enumerate(writes, 1))
-    return f"WITH {', '.join(parts)} SELECT"
 
 
 def insert_rows(table: Table, names: Sequence[str]) -> Insert:

@@ -8,9 +8,9 @@ from sqlalchemy import func, select
 
 from toolfleet_contracts import State
 from toolfleet_workers.ledger.audit import FOR_PEOPLE
-from toolfleet_workers.ledger.database import Tx
 from toolfleet_workers.ledger.schema import calls, holds, notices, pauses, turns, workers
 from toolfleet_workers.ledger.sql import Clock
+from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import Lane
 
 

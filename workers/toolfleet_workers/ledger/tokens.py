@@ -13,9 +13,9 @@ from sqlalchemy import delete, func, insert, or_, select, update
 
 from toolfleet_contracts import NotAllowed, NotFound
 from toolfleet_contracts.text import storable
-from toolfleet_workers.ledger.database import Tx
 from toolfleet_workers.ledger.schema import sessions, tokens
 from toolfleet_workers.ledger.sql import Clock
+from toolfleet_workers.ledger.tx import Tx
 
 
 class Purpose(StrEnum):

@@ -9,9 +9,9 @@ from sqlalchemy import bindparam, select, update
 
 from toolfleet_contracts import Effect, NotFound, Outcome, State
 from toolfleet_contracts.identity import split_ref
-from toolfleet_workers.ledger.database import Tx
 from toolfleet_workers.ledger.schema import calls, events, outputs, turns
 from toolfleet_workers.ledger.sql import among, given, insert_rows
+from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
 from toolfleet_workers.tools.outputs import Whole
 

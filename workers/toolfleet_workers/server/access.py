@@ -16,8 +16,9 @@ from toolfleet_workers.dispatch.operations import Change, carry_out, on_call
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import audit, bulk, turns
 from toolfleet_workers.ledger.audit import Entry, Filter, Found
-from toolfleet_workers.ledger.database import Database, Tx
+from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tokens import Purpose, Token
+from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle import advance, approval
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of

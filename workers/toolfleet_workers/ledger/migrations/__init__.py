@@ -7,7 +7,8 @@ from sqlalchemy import column, func, inspect, select, table
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_workers.ledger import tokens  # noqa: F401  (its tables are part of `schema.metadata`)
-from toolfleet_workers.ledger.database import Database, Tx
+from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.ledger.tx import Tx
 
 VERSION_TABLE = "toolfleet_schema"
 #: Every revision in `versions/`, oldest first. A test keeps this true; it saves workers importing Alembic.

@@ -1,0 +1,95 @@
+"""The ledger in PostgreSQL.
+
+The statements on every call's path go through psycopg's `pq` layer. A cursor would give up the GIL
+several times for each, and take twice as long over a small one.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import Transformer
+from sqlalchemy import Connection, Executable
+from sqlalchemy.dialects.postgresql.psycopg import dialect
+
+from toolfleet_workers.ledger.sql import POSTGRESQL_CLOCK
+from toolfleet_workers.ledger.tx import Tx
+
+_WENT_WELL = (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK)
+
+
+class PostgresqlTx(Tx):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._pq: pq.abc.PGconn = self.driver.pgconn
+        #: The name of each prepared statement. Outside a transaction, nothing would keep their plans sound.
+        self._prepared: dict[bytes, bytes] | None = None
+
+    def begin(self, large: bool, stall: float) -> None:
+        self.now = float(self._checked(self._pq.exec_(_begin(large, stall))).get_value(0, 0) or b"")
+        self._prepared = self.connection.info.setdefault("toolfleet_prepared", {})
+
+    def end(self, commit: bool) -> None:
+        self._checked(self._pq.exec_(b"COMMIT" if commit else b"ROLLBACK"))
+
+    def _bulk(self, statement: Executable, rows: bytes, parameters: dict[str, Any]) -> Sequence[Any]:
+        text, names, constants = _compiled(statement)
+        values = [rows if name == "rows" else str(parameters.get(name, constants[name])).encode() for name in names]
+        result = self._send(text, values)
+        if not result.ntuples:
+            return ()
+        loader = Transformer(self.driver)
+        loader.set_pgresult(result)
+        return loader.load_rows(0, result.ntuples, tuple)
+
+    def _write(self, statements: Sequence[Executable], rows: Sequence[bytes]) -> None:
+        self._send(_as_one(*statements), rows)
+
+    def _send(self, text: bytes, values: Sequence[bytes]) -> pq.abc.PGresult:
+        if self._prepared is None:
+            return self._checked(self._pq.exec_params(text, values))
+        if not (name := self._prepared.get(text)):
+            name = b"toolfleet_%d" % len(self._prepared)
+            self._checked(self._pq.prepare(name, text))
+            self._prepared[text] = name
+        return self._checked(self._pq.exec_prepared(name, values))
+
+    def _checked(self, result: pq.abc.PGresult) -> pq.abc.PGresult:
+        if result.status in _WENT_WELL:
+            return result
+        # Without a state, it is libpq's own word that the connection has failed.
+        if result.error_field(pq.DiagnosticField.SQLSTATE):
+            raise psycopg.errors.error_from_result(result)
+        raise psycopg.OperationalError(result.get_error_message())
+
+
+@lru_cache
+def _begin(large: bool, stall: float) -> bytes:
+    """One round trip that begins, reads the clock, and sets what lasts only for this transaction.
+
+    Every statement here finds its rows through an index. A prepared one keeps its plan, and if that
+    was made while a table was empty, it would otherwise go on scanning the table as it grows.
+    """
+    settings = {
+        **dict.fromkeys(["enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"], "off"),
+        "plan_cache_mode": "force_custom_plan" if large else "force_generic_plan",
+        "idle_in_transaction_session_timeout": str(int(stall * 1000)),
+    }
+    local = ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
+    return f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {POSTGRESQL_CLOCK}, {local}".encode()
+
+
+@lru_cache(maxsize=256)
+def _compiled(statement: Any) -> tuple[bytes, list[str], dict[str, Any]]:
+    """Its text, the names of $1, $2 and so on, and the values of those that are constants."""
+    compiled = statement.compile(dialect=dialect(paramstyle="numeric_dollar"))  # type: ignore[no-untyped-call]
+    return str(compiled).encode(), compiled.positiontup, compiled.params
+
+
+@lru_cache(maxsize=256)
+def _as_one(*writes: Any) -> bytes:
+    """Writes that each take only their rows, as one statement with a parameter for each."""
+    texts = (_compiled(write)[0].replace(b"$1", b"$%d" % n) for n, write in enumerate(writes, 1))
+    return b"WITH %s SELECT" % b", ".join(b"write%d AS (%s)" % part for part in enumerate(texts))

@@ -1,0 +1,40 @@
+"""The ledger in a SQLite file."""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Executable, select
+
+from toolfleet_workers.ledger.sql import Clock
+from toolfleet_workers.ledger.tx import Tx
+
+_NOW = select(Clock())
+
+
+class SqliteFile(sqlite3.Connection):
+    def __init__(self, database: str, *args: Any, **kwargs: Any) -> None:
+        # The ledger holds arguments and results, so it is its owner's alone.
+        with contextlib.suppress(OSError):
+            os.close(os.open(database, os.O_CREAT | os.O_EXCL, 0o600))
+        super().__init__(database, *args, **kwargs)
+        self.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON")
+
+
+class SqliteTx(Tx):
+    def begin(self, large: bool, stall: float) -> None:
+        self.driver.execute("BEGIN IMMEDIATE")
+        self.now = self.connection.execute(_NOW).scalar_one()
+
+    def end(self, commit: bool) -> None:
+        self.driver.commit() if commit else self.driver.rollback()
+
+    def _bulk(self, statement: Executable, rows: bytes, parameters: dict[str, Any]) -> Sequence[Any]:
+        result = self.connection.execute(statement, {**parameters, "rows": rows.decode()})
+        return result.all() if result.returns_rows else ()
+
+    def _write(self, statements: Sequence[Executable], rows: Sequence[bytes]) -> None:
+        for statement, its_rows in zip(statements, rows, strict=True):
+            self._bulk(statement, its_rows, {})

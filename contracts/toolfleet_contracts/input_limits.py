@@ -27,6 +27,8 @@ class InputLimits(BaseModel):
 
     def check_turn(self, calls: Sequence[ProposedCall]) -> None:
         self.check_count(len(calls))
-        size = sum(size_of(call.arguments) for call in calls)
+        size = 0
+        for call in calls:
+            size += size_of(call.arguments)
         if size > self.max_turn_bytes:
             raise TurnTooLarge(f"The arguments take {size} bytes; max_turn_bytes is {self.max_turn_bytes}.")

@@ -20,6 +20,7 @@ chance = random.Random()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=chance.seed)
 
+_HASHER = hashlib.blake2b(digest_size=16)
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 
@@ -46,4 +47,6 @@ def random_hex(size: int) -> str:
 
 def digest(*parts: str) -> str:
     """128 bits that identify a sequence of strings, none of which holds NUL."""
-    return hashlib.blake2b("\x00".join(parts).encode(errors="surrogatepass"), digest_size=16).hexdigest()
+    hasher = _HASHER.copy()
+    hasher.update("\x00".join(parts).encode("utf-8", "surrogatepass"))
+    return hasher.hexdigest()

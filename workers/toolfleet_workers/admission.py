@@ -5,7 +5,7 @@ Duplicates and approval need the ledger, and follow when the turn is recorded.
 """
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -33,7 +33,8 @@ class DraftCall:
     call_id: str
     name: str
     #: Of the arguments as sent.
-    sent_digest: str = ""
+    sent_digest: str
+    terms: Terms
     tool: Tool[..., Any] | None = None
     loaded: Arguments | None = None
     #: What the audit trail may keep of the arguments, if not all of them.
@@ -41,7 +42,6 @@ class DraftCall:
     text: str | None = None
     digest: str = ""
     key: str | None = None
-    terms: Terms = field(default_factory=Terms)
     preview: str | None = None
     refusal: Problem | None = None
 
@@ -54,6 +54,8 @@ class Draft:
     identity: str
     fingerprint: str
     calls: list[DraftCall]
+    #: Its share of a transaction, roughly in calls.
+    weight: int
     #: For a page of a bulk call's items.
     parent: str | None = None
     first_item: int | None = None
@@ -61,47 +63,24 @@ class Draft:
     #: The reply queue and request id of whoever waits for it.
     watcher: list[str] | None = None
 
-    @property
-    def weight(self) -> int:
-        """Its share of a transaction, roughly in calls."""
-        return sum(1 + len(call.text or "") // 8192 for call in self.calls)
-
     def record(self, fleet: Fleet, now: float) -> TurnRecord:
         """A fresh record each time, since a transaction that fails is built again."""
         request, actor = self.request, self.request.actor
-        turn = TurnRecord(
-            identity=self.identity,
-            fleet=fleet.name,
-            tenant=actor.tenant,
-            conversation=request.conversation,
-            turn=request.turn,
-            actor_id=actor.id,
-            roles=sorted(actor.roles),
-            fingerprint=self.fingerprint,
-            created_at=now,
-            merge=request.merge,
-            dry_run=request.dry_run,
-            format=request.format,
-            reply_queue=request.reply_queue,
-            listeners=None if self.parent or request.dry_run else list(fleet.listeners) or None,
-            trace=request.trace or None,
-            request_id=request.id,
-            parent=self.parent,
-            first_item=self.first_item,
-            revision=1,
-            stop=self.stop,
-            deadline_at=request.deadline and now + request.deadline,
-            watchers=[self.watcher] if self.watcher else None,
-            known_actor=actor,
-        )
+        who = (actor.tenant, request.conversation, request.turn, actor.id, sorted(actor.roles))
+        turn = TurnRecord(self.identity, fleet.name, *who, self.fingerprint, now)
+        turn.merge, turn.dry_run, turn.format = request.merge, request.dry_run, request.format
+        turn.reply_queue, turn.trace, turn.request_id = request.reply_queue, request.trace or None, request.id
+        turn.parent, turn.first_item, turn.stop = self.parent, self.first_item, self.stop
+        turn.revision, turn.known_actor = 1, actor
+        if request.deadline:
+            turn.deadline_at = now + request.deadline
+        if fleet.listeners and not (self.parent or request.dry_run):
+            turn.listeners = list(fleet.listeners)
+        if self.watcher:
+            turn.watchers = [self.watcher]
         for position, draft in enumerate(self.calls):
-            call = CallRecord(position, draft.call_id, draft.name, digest=draft.digest or draft.sent_digest)
-            call.terms, call.arguments, call.masked, call.preview = (
-                draft.terms,
-                draft.text,
-                draft.masked,
-                draft.preview,
-            )
+            call = CallRecord(position, draft.call_id, draft.name, draft.digest or draft.sent_digest, draft.terms)
+            call.arguments, call.masked, call.preview = draft.text, draft.masked, draft.preview
             if draft.tool:
                 call.effect, call.queue = draft.tool.options.effect, draft.tool.options.queue
             turn.calls.append(call)
@@ -130,15 +109,15 @@ class Admission:
         if not page:
             self._settings.check_turn(request.calls)
         merge = Merge.parse(request.merge)
-        if any(call.after for call in request.calls):
-            run_order([call.after for call in request.calls])
-        actor = request.actor
-        calls = [self._screen_call(request, proposed, merge, covered) for proposed in request.calls]
-        parts = (
-            f"{call.name}/{d.sent_digest}/{list(call.after)}" for call, d in zip(request.calls, calls, strict=True)
-        )
+        if any(after := [call.after for call in request.calls]):
+            run_order(after)
+        actor, calls, parts, weight = request.actor, [], [], 0
+        for proposed in request.calls:
+            calls.append(call := self._screen_call(request, proposed, merge, covered))
+            parts.append(f"{proposed.name}/{call.sent_digest}/{call.terms.get('after', '')}")
+            weight += 1 + len(call.text or "") // 8192
         identity = turn_identity(self._fleet.name, actor.tenant, request.conversation, request.turn, request.dry_run)
-        return Draft(request, identity, digest(actor.id, request.merge, *parts), calls)
+        return Draft(request, identity, digest(actor.id, request.merge, *parts), calls, weight)
 
     def has_questions(self, draft: Draft) -> bool:
         return any(map(_has_questions, draft.calls))
@@ -149,16 +128,15 @@ class Admission:
 
     def _screen_call(self, request: Submit, proposed: ProposedCall, merge: Merge, covered: bool) -> DraftCall:
         tool = self._fleet.find(proposed.name)
-        call = DraftCall(storable(proposed.id), storable(proposed.name, 256))
-        if proposed.after:
-            call.terms["after"] = list(proposed.after)
         parsed: dict[str, Any] | None
         try:
-            parsed = arguments.parse(proposed.arguments, self._settings)
+            parsed, refusal = arguments.parse(proposed.arguments, self._settings), None
             as_sent = arguments.canonical(parsed)
         except Refused as refused:
-            parsed, call.refusal, as_sent = None, refused.problem, proposed.arguments
-        call.sent_digest = digest(as_sent)
+            parsed, refusal, as_sent = None, refused.problem, proposed.arguments
+        terms: Terms = {"after": list(proposed.after)} if proposed.after else {}
+        call = DraftCall(storable(proposed.id), storable(proposed.name, 256), digest(as_sent), terms)
+        call.refusal = refusal
         if theirs := proposed.refusal:
             call.refusal = Problem(storable(theirs.code, 64), storable(theirs.message, 8000), theirs.next_step)
         if tool is None or not tool.visible_to(request.actor):
@@ -239,11 +217,10 @@ def _against(merge: Merge, rule: str, tool: Tool[..., Any]) -> Problem | None:
 
 def _terms(fleet: str, tool: Tool[..., Any], actor: Actor, loaded: Arguments) -> Terms:
     options = tool.options
-    terms = Terms(retries=options.retries)
+    terms: Terms = {"retries": options.retries}
     if tool.resource:
         terms["resource"] = digest(fleet, actor.tenant, tool.resource.render(loaded.values, loaded.args))
-    narrow = [limit for limit in options.limits if limit.narrow]
-    if narrow:
+    if options.limits and (narrow := [limit for limit in options.limits if limit.narrow]):
         terms["scopes"] = {limit.name: limit.scope_of_call(actor, loaded.values) for limit in narrow}
     if tool.key:
         terms["key_ttl"] = options.key_ttl

@@ -47,16 +47,20 @@ class Settle(Operation):
         self.exited = exited
         self._pauses = pauses
         self._done = done
-        self.identities = [member.identity for member, _ in endings]
-        self.weight = sum(1 + (ending.output.size // 8192 if ending.output else 0) for _, ending in endings)
+        identities, weight = [], 0
+        for member, ending in endings:
+            identities.append(member.identity)
+            weight += 1 + (ending.output.size // 8192 if ending.output else 0)
+        self.identities, self.weight = identities, weight
 
     def apply(self, round: Round) -> None:
         for member, ending in self.endings:
             if turn := round.turns.get(member.identity):
                 call = turn.calls[member.position]
                 settling.settle(turn, call, member.ticket, ending, round.now, round.settings.backoff_seconds)
-        for name, seconds in (self._pauses or {}).items():
-            round.pauses[name] = max(round.now + seconds, round.pauses.get(name, 0))
+        if self._pauses:
+            for name, seconds in self._pauses.items():
+                round.pauses[name] = max(round.now + seconds, round.pauses.get(name, 0))
         if self.exited:
             round.released += self.claim.holds
             round.exited.add(self.claim.token)

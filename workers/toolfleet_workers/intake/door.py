@@ -36,7 +36,7 @@ class Door:
         self, payloads: Sequence[str], acknowledge: Callable[[], None], take: Callable[[Callable[[], None]], None]
     ) -> None:
         """Call `take` now if there is room, and else later, in order. It gets what to call after each request."""
-        weight = sum(max(payload.count('"arguments":'), 1) + len(payload) // 8192 for payload in payloads)
+        weight = sum([(payload.count('"arguments":') or 1) + len(payload) // 8192 for payload in payloads])
 
         def leave() -> None:
             with self._changed:

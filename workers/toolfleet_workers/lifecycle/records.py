@@ -72,13 +72,13 @@ class CallRecord:
     position: int
     call_id: str
     tool: str
+    #: Equal for equal arguments.
+    digest: str
+    terms: Terms
     effect: Effect = Effect.READ
     queue: str = ""
-    #: Equal for equal arguments.
-    digest: str = ""
     #: What a repeat of this call would share with it.
     key: str | None = None
-    terms: Terms = field(default_factory=Terms)
     arguments: str | None = None
     #: The arguments with their secrets hidden, if they have any.
     masked: str | None = None
@@ -220,21 +220,14 @@ class TurnRecord:
         self.changed[call.position] = call
 
     def note(self, call: CallRecord, what: str, **detail: Any) -> None:
-        self.changed[call.position] = call
-        if None in detail.values():
-            detail = {name: value for name, value in detail.items() if value is not None}
-        self.events.append((call.position, what, detail or None))
+        self._note(call, what, detail)
 
     def move(self, call: CallRecord, state: State, **detail: Any) -> None:
-        """The only way to change a call's state, so that none changes without its audit event."""
-        if state not in TRANSITIONS[call.state]:
-            raise AssertionError(f"A call cannot go from {call.state} to {state}.")
-        call.state = state
-        self.note(call, state, **detail)
+        self._move(call, state, detail)
 
     def end(self, call: CallRecord, state: State, problem: Problem | None, now: float, **detail: Any) -> None:
         """Give the call a result, and drop whatever was planned or claimed for it."""
-        self.move(call, state, code=problem and problem.code, **detail)
+        self._move(call, state, {"code": problem.code, **detail} if problem else detail)
         call.code, call.message, call.next_step = problem or (None, None, None)
         call.settled_at = now
         call.batch = call.loaded = None
@@ -251,3 +244,16 @@ class TurnRecord:
     def unplan(self, call: CallRecord) -> None:
         call.step = call.lane = call.due_at = call.waits_for = call.token = call.worker = None
         self.changed[call.position] = call
+
+    def _move(self, call: CallRecord, state: State, detail: dict[str, Any]) -> None:
+        """The only way to change a call's state, so that none changes without its audit event."""
+        if state not in TRANSITIONS[call.state]:
+            raise AssertionError(f"A call cannot go from {call.state} to {state}.")
+        call.state = state
+        self._note(call, state, detail)
+
+    def _note(self, call: CallRecord, what: str, detail: dict[str, Any]) -> None:
+        self.changed[call.position] = call
+        if detail and None in detail.values():
+            detail = {name: value for name, value in detail.items() if value is not None}
+        self.events.append((call.position, what, detail or None))

@@ -25,7 +25,7 @@ GATHER_BACKSTOP = 1.0
 _SUMMED_UP: dict[str, State] = {Code.OUTCOME_UNKNOWN: State.UNKNOWN, **dict.fromkeys(CALLED_OFF, State.CANCELLED)}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Ticket:
     """Which claim an ending belongs to."""
 

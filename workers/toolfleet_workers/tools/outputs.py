@@ -36,7 +36,10 @@ class Output(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.whole.body if self.whole else self.shown) + sum(len(i["base64"]) for i in self.images)
+        size = len(self.whole.body if self.whole else self.shown)
+        for image in self.images:
+            size += len(image["base64"])
+        return size
 
 
 def encode(value: Any, secrets: Set[str], shown_bytes: int, kept_bytes: int, for_undo: bool = False) -> Output:

@@ -95,12 +95,18 @@ class ModelSignature(PlainSignature):
         return set(self._names.values())
 
     def _typed(self, text: str, parsed: dict[str, Any]) -> Arguments:
+        model = self._validated(text)
+        return Arguments(text, self._values(model), model)
+
+    def _values(self, model: BaseModel) -> dict[str, Any]:
+        return {self._names[name]: value for name, value in model.__dict__.items()}
+
+    def _validated(self, text: str) -> BaseModel:
         try:
-            model = self._model.model_validate_json(text, strict=False)
+            return self._model.model_validate_json(text, strict=False)
         except ValidationError as error:
             faults = [f"{field_name(fault['loc'])} is invalid: {fault['msg']}" for fault in error.errors()]
             raise invalid_arguments(faults) from None
-        return Arguments(text, {self._names[name]: value for name, value in model.__dict__.items()}, model)
 
 
 class FunctionSignature(ModelSignature):
@@ -128,7 +134,7 @@ class FunctionSignature(ModelSignature):
         return lambda: handler(**values)
 
     def _typed(self, text: str, parsed: dict[str, Any]) -> Arguments:
-        values = super()._typed(text, parsed).values
+        values = self._values(self._validated(text))
         return Arguments(text, values, SimpleNamespace(**values))
 
 

@@ -20,13 +20,15 @@ def _normal(value: Any) -> Any:
     """Equal values come out equal, however the model spelled them: 10, 10.0 and "10.00"."""
     if type(value) in _PLAIN:
         return value
+    if type(value) is float:
+        return int(value) if value.is_integer() else value
     if type(value) is dict:
         return {str(name): item if type(item) in _PLAIN else _normal(item) for name, item in value.items()}
     match value:
         case Enum():
             return _normal(value.value)
         case float():
-            return int(value) if value.is_integer() else value
+            return _normal(float(value))
         case Decimal():
             sign, digits, exponent = value.as_tuple()
             kept = "".join(map(str, digits)).rstrip("0")
@@ -70,7 +72,10 @@ class Template:
         """Equal across tools that name the same thing, whatever they call their arguments."""
         if self._function:
             return _text(self._function(args))
-        return "".join(text + ("" if name is None else _text(values.get(name))) for text, name in self._parts)
+        rendered = ""
+        for text, name in self._parts:
+            rendered += text if name is None else text + _text(values.get(name))
+        return rendered
 
     def identify(self, values: Mapping[str, Any], args: object) -> str:
         """Like `render`, and different whenever a field differs: `{a}{b}` tells 1, 23 from 12, 3."""

@@ -94,3 +94,11 @@ def test_celery_settings_in_the_environment_are_not_this_workers(deploy):
     fleet = deploy(APP, CELERY_BROKER_URL="memory://", CELERY_RESULT_BACKEND="nonsense://")
     fleet.worker()
     assert one(fleet.client(), call("read", name="a")).ok
+
+
+def test_what_tools_leave_in_reference_cycles_is_freed_however_few_objects_it_is(deploy):
+    fleet = deploy("tests.apps.littering:fleet")
+    fleet.worker()
+    client = fleet.client()
+    assert one(client, call("download")).output == 1
+    wait_until(lambda: one(client, call("uncollected")).output == 0, what="the cycle to be collected")

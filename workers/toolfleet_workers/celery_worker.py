@@ -5,7 +5,6 @@ engine and not to a pool: they are acknowledged when the ledger has them, long b
 """
 
 import contextlib
-import gc
 import logging
 import os
 import signal
@@ -21,6 +20,7 @@ from celery.worker.consumer import Consumer
 from toolfleet_contracts import ConfigurationError, FleetError
 from toolfleet_producers.broker import Broker
 from toolfleet_workers.engine import Engine
+from toolfleet_workers.garbage import collect_by_the_clock
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.telemetry.events import Events
 from toolfleet_workers.telemetry.health import Health
@@ -201,10 +201,7 @@ def _consume(app: Celery, engine: Engine) -> int:
         without_heartbeat=True,  # Celery's would block this thread while the broker is away; `Events` sends them
         ready_callback=lambda _: log.info("Worker %s is ready; it serves %s.", engine.name, sorted(engine.queues)),
     )
-    # Calls in flight are many small objects without cycles. By default the collector would go over them
-    # all, and over everything imported, again and again: a third of a busy worker's time.
-    gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
+    collect_by_the_clock()
     worker.start()
     return int(worker.exitcode or 0)
 

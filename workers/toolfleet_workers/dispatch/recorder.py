@@ -20,10 +20,11 @@ from toolfleet_workers.dispatch.claims import Claim
 from toolfleet_workers.dispatch.gates import Gates
 from toolfleet_workers.dispatch.lanes import Lanes
 from toolfleet_workers.dispatch.lease import Lease
-from toolfleet_workers.dispatch.operations import Recover, Settle
+from toolfleet_workers.dispatch.lookout import Lookout
+from toolfleet_workers.dispatch.operations import Settle
 from toolfleet_workers.dispatch.round import Operation, Round
 from toolfleet_workers.fleet import Fleet
-from toolfleet_workers.ledger import backlog, leases, notices
+from toolfleet_workers.ledger.backlog import Outlook
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.telemetry.observer import Observer, Place
@@ -32,11 +33,6 @@ log = logging.getLogger("toolfleet")
 
 ROUND_WEIGHT = 800
 _LARGE = 150
-#: The backstop for work that no message told of.
-LOOK_EVERY = 0.5
-#: How long calls wait for a tool that no live worker has.
-ABANDON_AFTER = 600.0
-_INTERRUPT_EVERY = 0.5
 
 
 class Outlets(Protocol):
@@ -70,7 +66,7 @@ class Recorder:
         self._observer = observer
         self._outlets = outlets
         self._cache = TurnCache(settings.concurrency)
-        self._notice_kinds = (notices.RESULT, *fleet.listeners)
+        self._lookout = Lookout(fleet, database, lease, lanes)
         # Endings go first: they free slots, and people wait for them.
         self._endings: deque[Operation] = deque()
         self._others: deque[Operation] = deque()
@@ -79,12 +75,8 @@ class Recorder:
         self._deciding = threading.Lock()
         #: The database's clock minus the monotonic clock.
         self._skew = 0.0
-        self._look_at = self._sweep_at = 0.0
-        self._sweep_holds = True
-        self._cursor: str | None = None
+        #: When the next deadline or approval runs out, on the database's clock.
         self._timer_at = math.inf
-        self._abandoned: list[str] = []
-        self._strange_since: dict[str, float] = {}
         self._stopping = False
         self._rounds = 0
         #: Why the ledger could not be used the last time.
@@ -105,11 +97,11 @@ class Recorder:
             self._nudged.set()
 
     def look_now(self) -> None:
-        self._look_at = 0.0
+        self._lookout.look_soon()
         self._nudged.set()
 
     def sweep_now(self) -> None:
-        self._sweep_at, self._sweep_holds = 0.0, True
+        self._lookout.sweep_all()
         self._nudged.set()
 
     @property
@@ -130,7 +122,7 @@ class Recorder:
             self._attempt(self._turn_once)
             if not (self._endings or self._others):
                 with self._deciding:
-                    wake_at = min(self._look_at, self._sweep_at, self._work_at() - self._skew)
+                    wake_at = min(self._lookout.look_at, self._lookout.sweep_at, self._work_at() - self._skew)
                 self._nudged.wait(max(wake_at - time.monotonic(), 0))
 
     def _help(self) -> None:
@@ -154,7 +146,7 @@ class Recorder:
                     log.warning("%s", error)
                 self.trouble = type(error).__name__
                 # If a commit went through after all, the ledger has claims that nobody here knows of.
-                self._sweep_at, self._sweep_holds = 0.0, True
+                self._lookout.sweep_all()
         time.sleep(0.2)
 
     def _work_at(self) -> float:
@@ -165,17 +157,27 @@ class Recorder:
         return not self._lease.draining and self._lease.holds(self._lease.id)
 
     def _turn_once(self) -> None:
-        if time.monotonic() >= self._look_at:
-            self._look()
-        if time.monotonic() >= self._sweep_at:
-            self._sweep()
+        if time.monotonic() >= self._lookout.look_at:
+            self._heed(self._lookout.look())
+        if time.monotonic() >= self._lookout.sweep_at:
+            unwanted, recover = self._lookout.sweep()
+            self._outlets.interrupt(unwanted)
+            if recover:
+                self._round([recover], claiming=False)
         self._record()
+
+    def _heed(self, outlook: Outlook) -> None:
+        self._skew = outlook.now - time.monotonic()
+        self._timer_at = math.inf if outlook.next_timer is None else outlook.next_timer
+        if outlook.next_notice is not None and outlook.next_notice <= outlook.now:
+            self._outlets.deliver_notices()
+        self._gates.tidy(outlook.now)
 
     def _record(self) -> None:
         self._rounds += 1
         try:
             operations = self._next_operations()
-            if operations or self._abandoned or self._work_at() <= time.monotonic() + self._skew:
+            if operations or self._lookout.abandoned or self._work_at() <= time.monotonic() + self._skew:
                 self._commit(operations)
         finally:
             self._rounds -= 1
@@ -230,7 +232,7 @@ class Recorder:
                 round.apply(operations, timers)
                 choosing = Claiming(round, self._lanes, self._gates, worker)
                 if claiming and self._may_claim():
-                    claims = choosing.claim(self._abandoned)
+                    claims = choosing.claim(self._lookout.abandoned)
                 # Before the commit, so that a sweep never takes them for claims that nobody here knows of.
                 mine.update((claim.token, claim) for claim in claims)
                 on_failure.callback(lambda: [mine.pop(claim.token) for claim in claims])
@@ -243,13 +245,14 @@ class Recorder:
             on_failure.pop_all()
         # From here on nothing may raise: the operations must not be applied again as if they had failed.
         left = choosing.update_hints(next_due)
-        self._abandoned = []
+        self._lookout.abandoned = []
         for token in round.exited:
             mine.pop(token, None)
         if claims:
             self._outlets.start(claims)
         if timers:
-            self._timer_at, self._look_at = math.inf, min(self._look_at, time.monotonic() + 0.02)
+            self._timer_at = math.inf
+            self._lookout.look_soon(0.02)
         self._timer_at = min([self._timer_at, *(turn.wake_at for turn in saved if turn.wake_at)])
         for operation in operations:
             self._guarded(operation.committed, round, operation)
@@ -269,10 +272,7 @@ class Recorder:
     def _follow_up(self, round: Round, left: Iterable[str]) -> None:
         if round.has_notices:
             self._outlets.deliver_notices()
-        if any(turn.stop and turn.news for turn in round.turns.values()) and self._lanes.claims:
-            self._sweep_at = 0.0  # a read that runs here may just have been cancelled
-        elif self._sweep_at == math.inf and any(claim.interruptible for claim in self._lanes.claims.values()):
-            self._sweep_at = time.monotonic() + _INTERRUPT_EVERY
+        self._lookout.after(round)
         if left and self._lease.peers:
             lanes, load = self._lanes, self._lanes.load()
             routes = {lane: lanes.route(lane) for lane in left}
@@ -283,47 +283,3 @@ class Recorder:
                     if not (self._may_claim() and lanes.serves(route) and load.admits(lane, route))
                 }
             )
-
-    def _look(self) -> None:
-        self._look_at = time.monotonic() + LOOK_EVERY
-        with self._database.direct() as tx:
-            outlook = backlog.look(tx, self._fleet.name, self._cursor, self._notice_kinds)
-        now, lanes = outlook.now, self._lanes
-        self._skew = now - time.monotonic()
-        more = len(outlook.lanes) == backlog.LANES_A_LOOK
-        if more or self._cursor:
-            lanes.due |= outlook.lanes
-        else:
-            lanes.due = outlook.lanes
-        self._cursor = max(outlook.lanes, key=str.encode) if more else None
-        if more:
-            self._look_at = time.monotonic() + LOOK_EVERY / 10
-        self._timer_at = math.inf if outlook.next_timer is None else outlook.next_timer
-        if outlook.next_notice is not None and outlook.next_notice <= now:
-            self._outlets.deliver_notices()
-        lanes.tidy(now)
-        self._gates.tidy(now)
-        self._lease.held_lanes = lanes.held(now)
-        known = {tool for peer in self._lease.peers for tool in peer.tools}.union(self._fleet.tools)
-        strange = (lane for lane, at in lanes.due.items() if at <= now and lanes.route(lane).tool_name not in known)
-        self._strange_since = {lane: self._strange_since.get(lane, now) for lane in strange}
-        self._abandoned = [
-            lane for lane, since in self._strange_since.items() if now - since > ABANDON_AFTER and lanes.of_mine(lane)
-        ]
-
-    def _sweep(self) -> None:
-        """Compare the ledger's claims with those that this worker is acting on."""
-        me, mine = self._lease.id, self._lanes.claims
-        with_holds, self._sweep_holds = self._sweep_holds, False
-        self._sweep_at = math.inf
-        with self._database.direct() as tx:
-            claims = leases.claims_to_check(tx, self._fleet.name, me)
-            holds = leases.holds_to_check(tx, self._fleet.name, me) if with_holds else []
-        open_tokens = {claim.token for claim in claims}
-        if interruptible := [token for token, claim in mine.items() if claim.interruptible]:
-            self._sweep_at = min(self._sweep_at, time.monotonic() + _INTERRUPT_EVERY)
-            self._outlets.interrupt([token for token in interruptible if token not in open_tokens])
-        claims = [claim for claim in claims if claim.worker != me or claim.token not in mine]
-        stale = [hold for hold, worker in holds if worker != me or hold.token not in mine]
-        if claims or stale:
-            self._round([Recover(claims, stale, me)], claiming=False)

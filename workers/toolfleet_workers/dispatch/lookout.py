@@ -1,0 +1,97 @@
+"""Finding in the ledger what no message told of: work that is due, and claims that nobody is acting on."""
+
+import math
+import time
+from typing import NamedTuple
+
+from toolfleet_workers.dispatch.lanes import Lanes
+from toolfleet_workers.dispatch.lease import Lease
+from toolfleet_workers.dispatch.operations import Recover
+from toolfleet_workers.dispatch.round import Round
+from toolfleet_workers.fleet import Fleet
+from toolfleet_workers.ledger import backlog, leases, notices
+from toolfleet_workers.ledger.database import Database
+
+LOOK_EVERY = 0.5
+#: How long calls wait for a tool that no live worker has.
+ABANDON_AFTER = 600.0
+_INTERRUPT_EVERY = 0.5
+
+
+class Swept(NamedTuple):
+    #: The tokens of harmless steps that run here, and that the ledger no longer wants.
+    unwanted: list[str]
+    recover: Recover | None
+
+
+class Lookout:
+    """It has no thread: the recorder calls `look` and `sweep` between rounds, when their times have come."""
+
+    def __init__(self, fleet: Fleet, database: Database, lease: Lease, lanes: Lanes) -> None:
+        self._fleet = fleet
+        self._database = database
+        self._lease = lease
+        self._lanes = lanes
+        self._notice_kinds = (notices.RESULT, *fleet.listeners)
+        self._cursor: str | None = None
+        self._sweep_holds = True
+        self._strange_since: dict[str, float] = {}
+        #: On the monotonic clock.
+        self.look_at = self.sweep_at = 0.0
+        #: The lanes whose tool no worker has had for too long.
+        self.abandoned: list[str] = []
+
+    def look_soon(self, seconds: float = 0.0) -> None:
+        self.look_at = min(self.look_at, time.monotonic() + seconds)
+
+    def sweep_all(self) -> None:
+        self.sweep_at, self._sweep_holds = 0.0, True
+
+    def after(self, round: Round) -> None:
+        mine = self._lanes.claims
+        if mine and any(turn.stop and turn.news for turn in round.turns.values()):
+            self.sweep_at = 0.0  # a read that runs here may just have been cancelled
+        elif self.sweep_at == math.inf and any(claim.interruptible for claim in mine.values()):
+            self.sweep_at = time.monotonic() + _INTERRUPT_EVERY
+
+    def look(self) -> backlog.Outlook:
+        """Bring the lanes up to date."""
+        self.look_at = time.monotonic() + LOOK_EVERY
+        with self._database.direct() as tx:
+            outlook = backlog.look(tx, self._fleet.name, self._cursor, self._notice_kinds)
+        lanes, more = self._lanes, len(outlook.lanes) == backlog.LANES_A_LOOK
+        if more or self._cursor:
+            lanes.due |= outlook.lanes
+        else:
+            lanes.due = outlook.lanes
+        self._cursor = max(outlook.lanes, key=str.encode) if more else None
+        if more:
+            self.look_soon(LOOK_EVERY / 10)
+        lanes.tidy(outlook.now)
+        self._lease.held_lanes = lanes.held(outlook.now)
+        self._find_abandoned(outlook.now)
+        return outlook
+
+    def sweep(self) -> Swept:
+        """Compare the ledger's claims with those that this worker is acting on."""
+        me, mine = self._lease.id, self._lanes.claims
+        with_holds, self._sweep_holds = self._sweep_holds, False
+        self.sweep_at = math.inf
+        with self._database.direct() as tx:
+            claims = leases.claims_to_check(tx, self._fleet.name, me)
+            holds = leases.holds_to_check(tx, self._fleet.name, me) if with_holds else []
+        if interruptible := {token for token, claim in mine.items() if claim.interruptible}:
+            self.sweep_at = min(self.sweep_at, time.monotonic() + _INTERRUPT_EVERY)
+        unwanted = list(interruptible - {claim.token for claim in claims})
+        claims = [claim for claim in claims if claim.worker != me or claim.token not in mine]
+        stale = [hold for hold, worker in holds if worker != me or hold.token not in mine]
+        return Swept(unwanted, Recover(claims, stale, me) if claims or stale else None)
+
+    def _find_abandoned(self, now: float) -> None:
+        lanes = self._lanes
+        known = {tool for peer in self._lease.peers for tool in peer.tools}.union(self._fleet.tools)
+        strange = (lane for lane, at in lanes.due.items() if at <= now and lanes.route(lane).tool_name not in known)
+        self._strange_since = {lane: self._strange_since.get(lane, now) for lane in strange}
+        self.abandoned = [
+            lane for lane, since in self._strange_since.items() if now - since > ABANDON_AFTER and lanes.of_mine(lane)
+        ]

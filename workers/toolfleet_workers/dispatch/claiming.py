@@ -13,10 +13,11 @@ from toolfleet_contracts import Effect, State
 from toolfleet_contracts.states import WAITING
 from toolfleet_contracts.text import random_hex
 from toolfleet_workers.dispatch.claims import Claim, Member
-from toolfleet_workers.dispatch.gates import Choice, Gates, Pair
+from toolfleet_workers.dispatch.gates import Gates
 from toolfleet_workers.dispatch.lanes import Lanes, Load, Route, count_name
 from toolfleet_workers.dispatch.rates import HORIZON
 from toolfleet_workers.dispatch.round import Round
+from toolfleet_workers.dispatch.taking import Choice, Pair
 from toolfleet_workers.ledger import backlog
 from toolfleet_workers.lifecycle import problems, settling
 from toolfleet_workers.lifecycle.advance import advance, doubt

@@ -7,32 +7,19 @@ narrower puts off only the calls that it concerns, so that the rest of their lan
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from toolfleet_workers.dispatch.claims import Claim
 from toolfleet_workers.dispatch.lanes import Lanes
 from toolfleet_workers.dispatch.rates import Rate, Rates
 from toolfleet_workers.dispatch.round import Round
+from toolfleet_workers.dispatch.taking import Choice, Pair, Taking
 from toolfleet_workers.ledger import backlog, holds
-from toolfleet_workers.ledger.holds import Hold
-from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
 from toolfleet_workers.telemetry.observer import Observer
 from toolfleet_workers.tools.limit import Limit
-
-Pair = tuple[TurnRecord, CallRecord]
 
 #: A release wakes whoever waits for it. These cover a wake-up that is missed, or is another worker's.
 _SLOT_BACKSTOP = 0.25
 _HOLD_BACKSTOP = 1.0
 _HOLD_SPACING = 0.05
-
-
-@dataclass(slots=True, eq=False)
-class Choice:
-    claim: Claim
-    members: list[Pair]
-    #: A batch in doubt goes with all of its members or not at all.
-    whole: bool = False
 
 
 class Gates:
@@ -52,8 +39,8 @@ class Gates:
         limited = {name for choice in chosen for _, name in choice.claim.limits}
         if limited:
             chosen = self._unpaused(round, chosen, limited)
-        taking = _Taking(round, chosen)
-        passed = [choice for choice in chosen if self._holds(round, choice, taking)]
+        taking = Taking(round, chosen)
+        passed = [choice for choice in chosen if self._holds(round, choice)]
         if limited:
             passed = self._within_rates(round, passed)
         taking.keep_only(passed)
@@ -74,16 +61,18 @@ class Gates:
                 free.append(choice)
         return free
 
-    def _holds(self, round: Round, choice: Choice, taking: "_Taking") -> bool:
+    def _holds(self, round: Round, choice: Choice) -> bool:
+        if len(choice.members) == 1 and len(choice.got) == len(choice.wanted):
+            return True
         for limit, name in choice.claim.limits:
-            if limit.concurrency and not taking.has(choice, name):
+            if limit.concurrency and name not in choice.got:
                 wait = _HOLD_BACKSTOP if limit.narrow else _SLOT_BACKSTOP
                 self._hold_up(round, choice, limit, name, round.now + wait, _HOLD_SPACING, woken=True)
                 return False
         free, seen = [], set()
         for pair in choice.members:
-            resource = _resource(choice, pair[1])
-            if resource is None or (taking.has(choice, resource) and (choice.whole or resource not in seen)):
+            resource = choice.resource_of(pair[1])
+            if resource is None or (resource in choice.got and (choice.whole or resource not in seen)):
                 free.append(pair)
                 seen.add(resource)
             else:
@@ -91,7 +80,7 @@ class Gates:
                 self._put_off(round, waiting, resource, round.now + _HOLD_BACKSTOP, _HOLD_SPACING, woken=True)
                 if choice.whole:
                     return False
-        choice.members = free
+        choice.narrow_to(free)
         return bool(free)
 
     def _within_rates(self, round: Round, chosen: list[Choice]) -> list[Choice]:
@@ -145,57 +134,3 @@ class Gates:
         for turn, call in members:
             assert call.step is not None
             turn.plan(call, call.step, until, waits_for=name)
-
-
-def _resource(choice: Choice, call: CallRecord) -> str | None:
-    return call.terms.get("resource") if call.writes and choice.claim.step in (Step.RUN, Step.UNDO) else None
-
-
-class _Taking:
-    """Takes every slot that the choices want in one statement, and gives back those that go unused."""
-
-    def __init__(self, round: Round, chosen: Sequence[Choice]) -> None:
-        self._round = round
-        self._got: dict[tuple[str, str], Hold] = {}
-        wants = [(choice.claim.token, name, size) for choice in chosen for name, size in _wanted(choice).items()]
-        if not wants:
-            return
-        # Slots that this round releases are still its own, so they pass on without a race.
-        # Only a hold that is still there counts: one that outlived its lease may be another's by now.
-        names = {name for _, name, _ in wants}
-        releasing = {hold for hold in round.released if hold.name in names}
-        counted = {name for _, name, size in wants if size > 1} | {hold.name for hold in releasing}
-        taken = holds.taken(round.tx, counted)
-        self._passing = {(hold.name, hold.slot) for hold in taken if hold in releasing}
-        busy = {(hold.name, hold.slot) for hold in taken} - self._passing
-        next_slot: dict[str, int] = defaultdict(int)
-        wanted = []
-        for token, name, size in wants:
-            while (name, next_slot[name]) in busy:
-                next_slot[name] += 1
-            if next_slot[name] < size:
-                wanted.append(Hold(name, next_slot[name], token))
-                next_slot[name] += 1
-        new = [hold for hold in wanted if hold[:2] not in self._passing]
-        granted = holds.take(round.tx, new, chosen[0].claim.worker) | self._passing
-        self._got = {(hold.token, hold.name): hold for hold in wanted if hold[:2] in granted}
-
-    def has(self, choice: Choice, name: str) -> bool:
-        return (choice.claim.token, name) in self._got
-
-    def keep_only(self, passed: Sequence[Choice]) -> None:
-        if not self._got:
-            return
-        for choice in passed:
-            choice.claim.holds = [self._got.pop((choice.claim.token, name)) for name in _wanted(choice)]
-            self._round.handed_over += [hold for hold in choice.claim.holds if hold[:2] in self._passing]
-        self._round.released += [hold for hold in self._got.values() if hold[:2] not in self._passing]
-
-
-def _wanted(choice: Choice) -> dict[str, int]:
-    """The names that a choice must hold, and how many slots each has."""
-    wanted = {name: limit.concurrency for limit, name in choice.claim.limits if limit.concurrency}
-    for _, call in choice.members:
-        if resource := _resource(choice, call):
-            wanted[resource] = 1
-    return wanted

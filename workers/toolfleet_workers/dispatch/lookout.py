@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from toolfleet_workers.dispatch.claims import Claim
 from toolfleet_workers.dispatch.lanes import Lanes
 from toolfleet_workers.dispatch.lease import Lease
 from toolfleet_workers.dispatch.operations import Recover
@@ -47,11 +49,10 @@ class Lookout:
     def sweep_all(self) -> None:
         self.sweep_at, self._sweep_holds = 0.0, True
 
-    def after(self, round: Round) -> None:
-        mine = self._lanes.claims
-        if mine and any(turn.stop and turn.news for turn in round.turns.values()):
+    def after(self, round: Round, started: Iterable[Claim]) -> None:
+        if self._lanes.claims and any(turn.stop and turn.news for turn in round.turns.values()):
             self.sweep_at = 0.0  # a read that runs here may just have been cancelled
-        elif self.sweep_at == math.inf and any(claim.interruptible for claim in mine.values()):
+        elif self.sweep_at == math.inf and any(claim.interruptible for claim in started):
             self.sweep_at = time.monotonic() + _INTERRUPT_EVERY
 
     def look(self) -> backlog.Outlook:

@@ -250,6 +250,7 @@ class Recorder:
             mine.pop(token, None)
         if claims:
             self._outlets.start(claims)
+        self._lookout.after(round, claims)
         if timers:
             self._timer_at = math.inf
             self._lookout.look_soon(0.02)
@@ -272,7 +273,6 @@ class Recorder:
     def _follow_up(self, round: Round, left: Iterable[str]) -> None:
         if round.has_notices:
             self._outlets.deliver_notices()
-        self._lookout.after(round)
         if left and self._lease.peers:
             lanes, load = self._lanes, self._lanes.load()
             routes = {lane: lanes.route(lane) for lane in left}

@@ -8,6 +8,7 @@ from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
 
 #: The reasons to stop that come from outside the turn.
 CALLED_OFF = (Code.CANCELLED, Code.DEADLINE_PASSED)
+_RESULTS = FINAL | {State.PENDING_APPROVAL, State.UNKNOWN}
 
 
 def advance(turn: TurnRecord, now: float) -> None:
@@ -29,10 +30,13 @@ def advance(turn: TurnRecord, now: float) -> None:
     if merge.atomic and turn.stop:
         _undo_next(turn, now)
     _report(turn, held)
-    counts = tally(turn)
+    if not turn.ready or (counts := tally(turn)).open:
+        turn.outcome = Outcome.PENDING
+        _set_timers(turn, now)
+        return
     turn.outcome = merge.outcome(counts)
-    _set_timers(turn, now)
-    if turn.outcome is not Outcome.PENDING and not counts.unknown and turn.closed_at is None:
+    turn.wake_at = turn.deadline_at = turn.time_left = None
+    if not counts.unknown and turn.closed_at is None:
         turn.closed_at = now
         for call in turn.calls:
             if call.unmasked:
@@ -128,10 +132,8 @@ def _report(turn: TurnRecord, held: set[int]) -> None:
     ready = True
     for call in turn.calls:
         status: State | None = None
-        if call.state in FINAL or call.state is State.PENDING_APPROVAL:
+        if call.state in _RESULTS and not (call.step and order.verifying(call)):
             status = call.state
-        elif call.state is State.UNKNOWN and not order.verifying(call):
-            status = State.UNKNOWN
         elif call.position in held:
             status = State.PENDING_APPROVAL
         if status is not call.reported:
@@ -145,12 +147,11 @@ def _report(turn: TurnRecord, held: set[int]) -> None:
 
 
 def _set_timers(turn: TurnRecord, now: float) -> None:
-    if turn.outcome is not Outcome.PENDING:
-        turn.wake_at = turn.deadline_at = turn.time_left = None
-        return
     if turn.ready and turn.deadline_at is not None:
         turn.time_left, turn.deadline_at = turn.deadline_at - now, None
     elif not turn.ready and turn.time_left is not None:
         turn.deadline_at, turn.time_left = now + turn.time_left, None
-    moments = [turn.deadline_at, *map(_expiry, turn.calls)]
-    turn.wake_at = min((moment for moment in moments if moment is not None), default=None)
+    turn.wake_at = turn.deadline_at
+    for call in turn.calls:
+        if call.approval_expires_at is not None and (expiry := _expiry(call)) is not None:
+            turn.wake_at = expiry if turn.wake_at is None else min(expiry, turn.wake_at)

@@ -27,6 +27,8 @@ class _Bars:
         self._any_write = self._any_call = CLEAR
 
     def before(self, call: CallRecord) -> int:
+        if not self._calls:
+            return CLEAR
         bars = self._calls if call.writes else self._writes
         if resource := call.terms.get("resource"):
             return max(bars.get(resource, CLEAR), bars.get(None, CLEAR))

@@ -31,7 +31,7 @@ from toolfleet_workers.telemetry.observer import Observer, Place
 
 log = logging.getLogger("toolfleet")
 
-ROUND_WEIGHT = 800
+ROUND_WEIGHT = 400
 _LARGE = 150
 
 

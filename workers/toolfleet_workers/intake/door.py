@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 #: Roughly, in calls: enough to fill the transaction being written and the next.
-ROOM = 2500
+ROOM = 1200
 
 
 class Countdown:

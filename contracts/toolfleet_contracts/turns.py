@@ -42,7 +42,7 @@ class Turn:
         """The model's own message, and then `messages`: all that this turn adds to the history.
 
         `response` is what was run, and is not changed. A stream's events are joined into one message,
-        and a call that came without an id gets the one that its result has.
+        a call that came without an id gets the one that its result has, and broken arguments become `{}`.
         """
         proposal = formats.read(response)
         if proposal.format is None and not proposal.calls:
@@ -50,9 +50,8 @@ class Turn:
         if proposal.format is None or len(proposal.calls) != len(self.results):
             raise InvalidRequest("history() takes the provider's response that this turn ran.")
         said, items = copy.deepcopy((proposal.said, [call.echo for call in proposal.calls]))
-        if key := formats.named(proposal.format).id_key:
-            for item, result in zip(items, self.results, strict=True):
-                cast("dict[str, Any]", item)[key] = result.call_id
+        for item, result in zip(items, self.results, strict=True):
+            formats.named(proposal.format).mend(cast("dict[str, Any]", item), result.call_id)
         return [*said, *replace(self, calls=proposal.calls).messages(proposal.format)]
 
     def _call_behind(self, position: int) -> Call:

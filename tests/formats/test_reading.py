@@ -152,6 +152,18 @@ def test_calls_without_ids_pair_up_in_the_history(client, format, make):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+def test_arguments_that_are_no_object_stay_out_of_the_history(client, paid, format):
+    broken = ['"s3cret"', '["s3cret"]', *(['{"to":"s3cret",', '{"to":"s3cret\ud800"}'] if "openai" in format else [])]
+    response = whole(format, [("good", "pay", '{"to": "bob", "amount": 5}'), *(("bad", "pay", b) for b in broken)])
+    turn = client.run(response, **where())
+    assert [result.ok for result in turn.results] == [True] + [False] * len(broken)
+    history = turn.history(response)
+    check_messages(format, history)
+    assert "s3cret" not in json.dumps(history)
+    assert json.dumps(formats.read(response).calls[0].echo) in json.dumps(history)
+
+
+@pytest.mark.parametrize("format", FORMATS)
 def test_images_and_errors_go_where_the_format_takes_them(client, format):
     turn = client.run(whole(format, [("a", "photo", "{}"), ("b", "nothing", "{}")]), **where())
     messages, (image,) = turn.messages(), turn.results[0].images

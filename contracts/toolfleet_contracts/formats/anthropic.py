@@ -27,7 +27,6 @@ _EVENTS = ("message_start", "message_delta", "message_stop", "ping")
 
 class Anthropic:
     name = "anthropic"
-    id_key: str | None = "id"
 
     def recognises(self, response: Json) -> bool:
         return "content" in response and (response.get("type") == "message" or "stop_reason" in response)
@@ -112,6 +111,11 @@ class Anthropic:
             | ({"strict": True} if schema else {})
             for tool, schema in zip(tools, schemas, strict=True)
         ]
+
+    def mend(self, echo: Json, call_id: str) -> None:
+        echo["id"] = call_id
+        if not isinstance(echo.get("input"), dict):
+            echo["input"] = {}
 
     def messages(self, answered: Sequence[tuple[Call, Result]]) -> list[Json]:
         blocks = [

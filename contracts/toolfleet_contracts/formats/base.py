@@ -34,8 +34,6 @@ class Proposal:
 
 class Format(Protocol):
     name: str
-    #: The key of a call's id, if the provider pairs by nothing else.
-    id_key: str | None
 
     def recognises(self, response: Json) -> bool: ...
 
@@ -46,6 +44,9 @@ class Format(Protocol):
     def read_stream(self, events: Sequence[Json], choice: int | None) -> Proposal: ...
 
     def declare(self, tools: Sequence[ToolSpec], strict: bool) -> list[Json]: ...
+
+    def mend(self, echo: Json, call_id: str) -> None:
+        """Make a copy of a call fit for the history: with its result's id, and an object for its arguments."""
 
     def messages(self, answered: Sequence[tuple[Call, Result]]) -> list[Json]:
         """One result for each call, in call order."""
@@ -79,6 +80,11 @@ def for_history(text: str) -> Json:
     except ValueError:
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def echoable(arguments: Any) -> Any:
+    """For formats whose arguments are text. Servers that parse the history refuse all of it for one broken call."""
+    return arguments if isinstance(arguments, dict) or for_history(to_text(arguments)) else "{}"
 
 
 def unclean(reasons: Iterable[object], clean: frozenset[str]) -> str | None:

@@ -26,7 +26,6 @@ _EVENTS = frozenset({"messageStart", "contentBlockStart", "contentBlockDelta", "
 
 class Bedrock:
     name = "bedrock"
-    id_key: str | None = "toolUseId"
 
     def recognises(self, response: Json) -> bool:
         return isinstance(output := response.get("output"), dict) and ("message" in output or "stopReason" in response)
@@ -102,6 +101,11 @@ class Bedrock:
             flag = {"strict": True} if schema else {}
             declared.append({"toolSpec": {**spec, "inputSchema": {"json": schema or tool.parameters}, **flag}})
         return declared
+
+    def mend(self, echo: Json, call_id: str) -> None:
+        echo["toolUseId"] = call_id
+        if not isinstance(echo.get("input"), dict):
+            echo["input"] = {}
 
     def messages(self, answered: Sequence[tuple[Call, Result]]) -> list[Json]:
         blocks = []

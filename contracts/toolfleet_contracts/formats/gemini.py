@@ -36,7 +36,6 @@ def _get(owner: Json, name: str) -> Any:
 
 class Gemini:
     name = "gemini"
-    id_key: str | None = None
 
     def recognises(self, response: Json) -> bool:
         return "candidates" in response or bool(_get(response, "promptFeedback") or _get(response, "usageMetadata"))
@@ -65,6 +64,10 @@ class Gemini:
             {"name": t.name, "description": t.description, "parametersJsonSchema": t.parameters} for t in tools
         ]
         return [{"functionDeclarations": functions}] if functions else []
+
+    def mend(self, echo: Json, call_id: str) -> None:
+        if not isinstance(echo.get("args"), dict | None):
+            echo["args"] = {}
 
     def messages(self, answered: Sequence[tuple[Call, Result]]) -> list[Json]:
         parts = []

@@ -15,6 +15,7 @@ from toolfleet_contracts.formats.base import (
     call_of,
     chosen,
     data_url,
+    echoable,
     for_history,
     only_one,
     unclean,
@@ -36,7 +37,6 @@ _TEXTS = frozenset({"content", "refusal", "reasoning", "reasoning_content"})
 
 class OpenAIChat:
     name = "openai-chat"
-    id_key: str | None = "id"
 
     def recognises(self, response: Json) -> bool:
         if not response.get("choices"):
@@ -95,6 +95,10 @@ class OpenAIChat:
                 function |= {"parameters": schema or tool.parameters, "strict": schema is not None}
             declared.append({"type": "function", "function": function})
         return declared
+
+    def mend(self, echo: Json, call_id: str) -> None:
+        echo["id"] = call_id
+        echo["function"]["arguments"] = echoable(echo["function"].get("arguments"))
 
     def messages(self, answered: Sequence[tuple[Call, Result]]) -> list[Json]:
         messages: list[Json] = [{"role": "tool", "tool_call_id": r.call_id, "content": r.text()} for _, r in answered]

@@ -15,6 +15,7 @@ from toolfleet_contracts.formats.base import (
     Proposal,
     call_of,
     data_url,
+    echoable,
     only_one,
     unclean,
 )
@@ -33,7 +34,6 @@ _PROVIDERS_OWN = frozenset(
 
 class OpenAIResponses:
     name = "openai-responses"
-    id_key: str | None = "call_id"
 
     def recognises(self, response: Json) -> bool:
         return response.get("object") == "response" or (
@@ -115,6 +115,9 @@ class OpenAIResponses:
             }
             for tool, schema in zip(tools, schemas, strict=True)
         ]
+
+    def mend(self, echo: Json, call_id: str) -> None:
+        echo |= {"call_id": call_id, "arguments": echoable(echo.get("arguments"))}
 
     def messages(self, answered: Sequence[tuple[Call, Result]]) -> list[Json]:
         items = []

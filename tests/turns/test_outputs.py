@@ -37,6 +37,7 @@ def cycle():
     ("value", "output"),
     [
         (None, None),
+        pytest.param([10**5000, 7], ["1" + "0" * 5000, 7], id="more digits than Python reads"),
         ("", ""),
         ("a\x00b", "a\x00b"),
         ({"k\ud800": Note("v\udfff")}, {"k\ufffd": {"text": "v\ufffd"}}),

@@ -5,9 +5,8 @@ the handler really exits, and whatever it then has to say is reported as a late 
 """
 
 import asyncio
-import inspect
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from toolfleet_contracts.text import storable
@@ -18,6 +17,7 @@ from toolfleet_workers.execution.vetting import ending_of, pauses_for
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.endings import Ending, How
 from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.lazy import awaited, unrolled
 
 Endings = Sequence[tuple[Member, Ending]]
 
@@ -65,14 +65,11 @@ class Attempt:
         self._task = asyncio.current_task()
         timer = loop.call_later(seconds, self._time_out, ctx, so_far or self.all)
         try:
-            pending: Awaitable[Any] | Any
-            pending = (
+            returned = (
                 self._guarded(call) if on_loop else await runtime.hooks.in_thread(self._guarded, call, kind="handler")
             )
-            if not inspect.isawaitable(pending):
-                return pending
             self._cancellable = True
-            return await pending
+            return await awaited(returned)
         except _NotEntered:
             return Ending(How.NOT_ENTERED)
         except BaseException as error:
@@ -94,7 +91,7 @@ class Attempt:
         if self._timed_out or not self.runtime.lease.holds(claim.worker) or (claim.grant and claim.grant.expired):
             raise _NotEntered
         self.entered = True
-        return call()
+        return unrolled(call())
 
     def _time_out(self, ctx: Context, so_far: Callable[[Ending], Endings]) -> None:
         self._timed_out = True

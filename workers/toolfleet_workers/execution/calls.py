@@ -11,7 +11,11 @@ from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.endings import Ending, How
 from toolfleet_workers.telemetry.observer import Place
 from toolfleet_workers.tools.context import Context
-from toolfleet_workers.tools.outputs import Output
+from toolfleet_workers.tools.outputs import Output, only_names
+
+
+class EvidenceIsNotJson(Exception):
+    """`read_back` returned something like a response or a query, which is there whether or not it found anything."""
 
 
 async def run(attempt: Attempt) -> Endings:
@@ -53,13 +57,14 @@ async def _look_upstream(attempt: Attempt, member: Member, ctx: Context) -> Endi
     runtime, claim = attempt.runtime, attempt.claim
     try:
         found = await runtime.hooks.call(claim.tool.hooks["read_back"], ctx, runtime.arguments(claim, member).args)
+        if not found:
+            return Ending(How.NOT_FOUND)
+        output = runtime.hooks.output(claim.tool, found)
+        if only_names(output, found):
+            raise EvidenceIsNotJson
     except Exception as error:
         runtime.hooks.unexpected(error, Place("read_back", claim.tool.name, member.ref, claim.tenant))
         return Ending(How.RAISED, error=type(error).__name__)
-    # An empty list of matches, like False, is no proof of an effect.
-    if found is None or (isinstance(found, bool | int | str | list | tuple | dict | set) and not found):
-        return Ending(How.NOT_FOUND)
-    output = runtime.hooks.output(claim.tool, found)
     return Ending(How.SUCCEEDED, output=output, evidence=output.shown, request_id=request_id(ctx))
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-import inspect
 import json
 import os
 import queue
@@ -18,6 +17,7 @@ from typing import Any
 
 from toolfleet_contracts import Actor
 from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.lazy import awaited, unrolled
 from toolfleet_workers.tools.limit import Limit
 from toolfleet_workers.tools.outputs import encode
 from toolfleet_workers.tools.signals import Retry, ToolError, lineage
@@ -77,11 +77,8 @@ def main() -> None:
             ctx = Context(**job["context"] | {"actor": Actor(**job["context"]["actor"])}, pace=pipe.pace)
             ctx.deadline = time.monotonic() + job["seconds"]
             try:
-                returned = signature.bind(
-                    handler, ctx, signature.load(job["arguments"], json.loads(job["arguments"]))
-                )()
-                if inspect.iscoroutine(returned):
-                    returned = runner.run(returned)
+                arguments = signature.load(job["arguments"], json.loads(job["arguments"]))
+                returned = runner.run(awaited(unrolled(signature.bind(handler, ctx, arguments)())))
                 answer = {"output": encode(returned, frozenset(secrets), *options)}
             except ToolError as error:
                 answer = {"refused": [error.code, error.message, error.next_step]}

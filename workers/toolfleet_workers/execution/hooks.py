@@ -14,6 +14,7 @@ from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.telemetry.observer import Observer, Place, describe
 from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.lazy import awaited, unrolled
 from toolfleet_workers.tools.outputs import Output, encode
 from toolfleet_workers.tools.signals import Retry, ToolError
 from toolfleet_workers.tools.signatures import Arguments
@@ -57,10 +58,9 @@ class Hooks:
             args[0].deadline = time.monotonic() + seconds
         try:
             async with asyncio.timeout(seconds):
-                answer = (
-                    hook(*args) if inspect.iscoroutinefunction(hook) else await self.in_thread(hook, *args, kind="hook")
-                )
-                return await answer if inspect.isawaitable(answer) else answer
+                if inspect.iscoroutinefunction(hook):
+                    return await awaited(hook(*args))
+                return await awaited(await self.in_thread(lambda: unrolled(hook(*args)), kind="hook"))
         except (SystemExit, KeyboardInterrupt) as error:
             raise Escaped(type(error).__name__) from error
         except asyncio.CancelledError as error:

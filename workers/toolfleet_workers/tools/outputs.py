@@ -13,9 +13,12 @@ from toolfleet_contracts import Image
 from toolfleet_contracts.arguments import SECRET_TYPES
 from toolfleet_contracts.input_limits import size_of
 from toolfleet_contracts.text import storable
+from toolfleet_workers.tools.lazy import is_iterator
 from toolfleet_workers.tools.masking import MASK, masked
 
 _DEEPEST = 100
+#: Python refuses to read a JSON integer of about twice this many digits.
+_DIGITS = 2000
 
 
 class Whole(NamedTuple):
@@ -70,6 +73,11 @@ def beginning(json_text: str, size: int) -> str:
     return cut.decode()
 
 
+def only_names(output: Output, value: object) -> bool:
+    """Whether the output is just a note of the value's type."""
+    return output.shown == _dump(_unserialisable(value))
+
+
 def _lift(image: Image, images: list[dict[str, str]], room: int) -> str:
     if len(image.base64) + sum(len(other["base64"]) for other in images) > room:
         return "[an image was left out: too large]"
@@ -88,7 +96,10 @@ def _dump(value: Any) -> str:
 
 def _to_json(value: Any) -> str:
     try:
-        return _dump(value)
+        text = _dump(value)
+        if len(text) > _DIGITS and any(text[at : at + _DIGITS].isdigit() for at in range(0, len(text), _DIGITS)):
+            json.loads(text)
+        return text
     except Exception:
         try:
             return _dump(_repaired(value, ()))
@@ -97,9 +108,11 @@ def _to_json(value: Any) -> str:
 
 
 def _repaired(value: Any, parents: tuple[int, ...], reveal: bool = False) -> Any:
-    """A copy without lone surrogates, cycles and bottomless nesting."""
-    if id(value) in parents or len(parents) > _DEEPEST:
+    """A copy without lone surrogates, cycles and bottomless nesting, enormous integers and half-used iterators."""
+    if id(value) in parents or len(parents) > _DEEPEST or is_iterator(value):
         return _unserialisable(value)
+    if isinstance(value, int) and value.bit_length() > 4 * _DIGITS:
+        return _dump(value)
     parents = (*parents, id(value))
     if reveal and isinstance(value, SECRET_TYPES):
         value = value.get_secret_value()

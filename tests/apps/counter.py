@@ -62,6 +62,19 @@ def approved(name: str):
     return enter("approved", name)
 
 
+@fleet.tool
+async def guarded(name: str):
+    """Write, once the test lets `authorize` answer."""
+    return enter("guarded", name)
+
+
+@guarded.authorize
+async def when_authorized(ctx: Context, args):
+    enter("authorize", args.name)
+    await gate("authorized")
+    return True
+
+
 @fleet.tool(queue="reports", effect="read")
 def report(name: str):
     """Read, on another queue."""

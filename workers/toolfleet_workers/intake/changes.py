@@ -16,11 +16,14 @@ from toolfleet_workers.lifecycle.reports import report_of
 #: Beyond this many, the oldest find out by asking again.
 _WATCHERS = 16
 
+Answer = Reply | Exception | None
+Done = Callable[[Answer], None]
+
 
 class Admit(Operation):
     """Record a turn, or join the one that the ledger has. Nearly every request is one of these."""
 
-    def __init__(self, draft: Draft, done: Callable[[Reply | Exception | None], None]) -> None:
+    def __init__(self, draft: Draft, done: Done) -> None:
         self._draft = draft
         self._done = done
         self._replayed = False

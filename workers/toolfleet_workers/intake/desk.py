@@ -12,11 +12,12 @@ from toolfleet_contracts import FleetError, InvalidRequest
 from toolfleet_contracts import messages as wire
 from toolfleet_contracts.messages import Failure, Header, Reply
 from toolfleet_producers.broker import envelope
-from toolfleet_workers.admission import Draft
 from toolfleet_workers.dispatch.operations import Change
 from toolfleet_workers.dispatch.round import Operation
 from toolfleet_workers.execution.runtime import Runtime
 from toolfleet_workers.intake import changes, lookups
+from toolfleet_workers.intake.changes import Answer, Done
+from toolfleet_workers.intake.consulting import Consulting
 from toolfleet_workers.intake.door import Countdown, Door
 from toolfleet_workers.intake.outgoing import Outgoing
 from toolfleet_workers.ledger import audit, notices
@@ -28,9 +29,6 @@ from toolfleet_workers.telemetry.observer import Observer, Place
 MAX_HOPS = 25
 _HOP_PAUSE = 0.04
 
-Answer = Reply | Exception | None
-Done = Callable[[Answer], None]
-
 
 class Desk:
     def __init__(self, runtime: Runtime, outgoing: Outgoing, observer: Observer, on_wake: Callable[[], None]) -> None:
@@ -41,6 +39,7 @@ class Desk:
         self._on_wake = on_wake
         self._readers = ThreadPoolExecutor(4, "toolfleet-lookup")
         self._door = Door()
+        self._consulting = Consulting(runtime)
 
     def close(self) -> None:
         self._door.close()
@@ -125,17 +124,9 @@ class Desk:
             draft.calls[0].terms["retry_of"], draft.calls[0].key = retry_of, None
         if not admission.has_questions(draft):
             return changes.Admit(draft, done)
-        loop = self._runtime.loop
-        loop.loop.call_soon_threadsafe(lambda: loop.spawn(self._consult(draft, done)))
+        answer = partial(self._answer, header.reply_to, request.id, lambda: None)
+        self._consulting.start(draft, answer, leave=lambda: done(None))
         return None
-
-    async def _consult(self, draft: Draft, done: Done) -> None:
-        try:
-            await self._runtime.admission.consult(draft)
-        except Exception as error:
-            done(error)
-        else:
-            self._runtime.record(changes.Admit(draft, done))
 
     def _admit_or_pass_on(self, header: Header, payload: str, request: wire.Submit, done: Done, tx: Tx) -> None:
         """In a rolling deploy, a tool that this worker lacks may be new."""

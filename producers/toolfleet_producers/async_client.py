@@ -94,7 +94,7 @@ class AsyncClient:
 
     async def specs(self, actor: Actor) -> list[ToolSpec]:
         """The tools that this actor may use, in no provider's format."""
-        reply = await self._line.ask(self._request(wire.ListTools, actor=actor))
+        reply = await self._line().ask(self._request(wire.ListTools, actor=actor))
         specs = part(reply, reply.tools)
         if len(self._schemas) > 1000:
             self._schemas.clear()
@@ -123,7 +123,7 @@ class AsyncClient:
         sent, request = self._submission(response, actor, conversation, turn, options)
         if not request.calls:
             return to_turn(_empty(request), sent, ())
-        asked, ids = self._line.ask(request, _READY, timeout), [call.id for call in request.calls]
+        asked, ids = self._line().ask(request, _READY, timeout), [call.id for call in request.calls]
         del request  # the line has its text, and thousands of turns may wait at once
         reply = await asked
         return to_turn(part(reply, reply.report), sent, ids)
@@ -143,14 +143,14 @@ class AsyncClient:
         report = _empty(request)
         if request.calls:
             request.confirm = True
-            reply = await self._line.ask(request, timeout=timeout)
+            reply = await self._line().ask(request, timeout=timeout)
             report = part(reply, reply.report)
         return AsyncHandle(self._line, actor, report, request.dry_run, sent, [c.id for c in request.calls])
 
     async def attach(self, *, actor: Actor, conversation: str | int, turn: str | int) -> AsyncHandle:
         """A turn that this actor sent earlier, from any process. Raises `NotFound` if there is none."""
         request = self._request(wire.Watch, actor=actor, conversation=_label(conversation), turn=_label(turn))
-        reply = await self._line.ask(request)
+        reply = await self._line().ask(request)
         return AsyncHandle(self._line, actor, part(reply, reply.report))
 
     async def call(
@@ -164,12 +164,12 @@ class AsyncClient:
             return until is None or all(result and result.status not in waiting for result in results)
 
         request = self._request(wire.GetCall, actor=actor, ref=ref)
-        reply = await self._line.ask(request, enough, timeout, pause=0.2)
+        reply = await self._line().ask(request, enough, timeout, pause=0.2)
         return part(reply, reply.calls)[0]
 
     async def approvals(self, approver: Actor, *, after: str | None = None, limit: int = 100) -> list[CallView]:
         """The calls that this person may approve, oldest first; `after` is the last ref seen."""
-        reply = await self._line.ask(self._request(wire.ListApprovals, actor=approver, after=after, limit=limit))
+        reply = await self._line().ask(self._request(wire.ListApprovals, actor=approver, after=after, limit=limit))
         return part(reply, reply.calls)
 
     async def approve(self, ref: str, *, approver: Actor, reason: str = "") -> CallView:
@@ -181,7 +181,7 @@ class AsyncClient:
 
     async def progress(self, ref: str, *, actor: Actor) -> Progress:
         """How far a bulk call has come."""
-        reply = await self._line.ask(self._request(wire.GetProgress, actor=actor, ref=ref))
+        reply = await self._line().ask(self._request(wire.GetProgress, actor=actor, ref=ref))
         return part(reply, reply.progress)
 
     async def items(
@@ -189,7 +189,7 @@ class AsyncClient:
     ) -> list[Item]:
         """A page of a bulk call's items, from index `start`. An empty page is the end."""
         request = self._request(wire.ListItems, actor=actor, ref=ref, status=status, start=start, limit=limit)
-        reply = await self._line.ask(request)
+        reply = await self._line().ask(request)
         return part(reply, reply.items)
 
     async def retry_failed(self, ref: str, *, actor: Actor) -> AsyncHandle:
@@ -197,7 +197,7 @@ class AsyncClient:
 
         Asking twice for one ref gives the same turn. To retry what fails again, pass that turn's ref.
         """
-        reply = await self._line.ask(self._request(wire.RetryFailed, actor=actor, ref=ref))
+        reply = await self._line().ask(self._request(wire.RetryFailed, actor=actor, ref=ref))
         return AsyncHandle(self._line, actor, part(reply, reply.report))
 
     async def results(self, reply_queue: str) -> AsyncGenerator[CallView, None]:
@@ -223,12 +223,11 @@ class AsyncClient:
                 delivery = await arrived.get()
                 room.release()
                 yield delivery.call
-                self._line.tell(self._request(wire.Received, reply_queue=reply_queue, deliveries=[delivery.id]))
+                self._line().tell(self._request(wire.Received, reply_queue=reply_queue, deliveries=[delivery.id]))
         finally:
             stopped.set()
             listener.close()
 
-    @property
     def _line(self) -> Line:
         pid = os.getpid()
         if pid not in self._lines:
@@ -241,7 +240,7 @@ class AsyncClient:
 
     def _request(self, kind: type[R], **fields: Any) -> R:
         try:
-            return kind(id=self._line.new_id(), **fields)
+            return kind(id=self._line().new_id(), **fields)
         except ValidationError as error:
             faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             raise InvalidRequest(f"{faults}.") from None
@@ -270,7 +269,7 @@ class AsyncClient:
 
     async def _decide(self, ref: str, approver: Actor, approve: bool, reason: str) -> CallView:
         request = self._request(wire.Decide, actor=approver, ref=ref, approve=approve, reason=reason)
-        reply = await self._line.ask(request)
+        reply = await self._line().ask(request)
         return part(reply, reply.calls)[0]
 
 

@@ -53,7 +53,7 @@ def to_turn(report: TurnReport, sent: Proposal | None, ids: Sequence[str]) -> Tu
 class AsyncHandle:
     def __init__(
         self,
-        line: Line,
+        line: Callable[[], Line],
         actor: Actor,
         report: TurnReport,
         dry_run: bool = False,
@@ -76,26 +76,26 @@ class AsyncHandle:
         enough = reached(until)
         if not self.refs:
             return self._turn(self._first)
-        reply = await self._line.ask(self._request(Watch), enough, timeout, accepted=True)
+        reply = await self._line().ask(self._request(Watch), enough, timeout, accepted=True)
         return self._turn(part(reply, reply.report))
 
     async def peek(self) -> Turn | None:
         """The results as they stand, or None while any call waits or runs."""
         if not self.refs:
             return self._turn(self._first)
-        reply = await self._line.ask(self._request(Watch))
+        reply = await self._line().ask(self._request(Watch))
         report = part(reply, reply.report)
         return None if report.results is None else self._turn(report)
 
     async def cancel(self) -> None:
         """Stop what has not started and interrupt reads. A write that is running runs on."""
         if self.refs:
-            reply = await self._line.ask(self._request(Cancel))
+            reply = await self._line().ask(self._request(Cancel))
             part(reply, reply.report)
 
     def _request(self, kind: type[R]) -> R:
         return kind(
-            id=self._line.new_id(),
+            id=self._line().new_id(),
             actor=self._actor,
             conversation=self.conversation,
             turn=self.turn,

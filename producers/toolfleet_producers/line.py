@@ -21,6 +21,7 @@ from toolfleet_producers.waiting import FIRST_PAUSE, Pending, Waiting
 #: Every request is answered, so this much silence after asking suggests a dead connection.
 SILENCE = 8.0
 _REVIEW_EVERY = 0.1
+_CLOSED = "The client was closed. Turns that the fleet has accepted go on."
 
 Answers = list[tuple[Pending, Reply | Exception]]
 
@@ -62,8 +63,10 @@ class Line:
         if timeout is not None:
             pending.timer = loop.call_later(timeout, _time_out, pending.future)
         self._waiting.by_id[request.id] = pending
+        if self._closed.is_set():
+            _resolve([(pending, FleetError(_CLOSED))])
         # Until the reply queue exists, RabbitMQ would drop the reply.
-        if self._listening:
+        elif self._listening:
             self._publisher.send(self._intake, REQUESTS_TASK, [payload], self._header)
         return pending.future
 
@@ -73,7 +76,7 @@ class Line:
 
     def close(self) -> None:
         self._closed.set()
-        closed = FleetError("The client was closed. Turns that the fleet has accepted go on.")
+        closed = FleetError(_CLOSED)
         _finish([(pending, closed) for pending in self._waiting.all()])
         self._publisher.close()
         self._listener.close()
@@ -113,7 +116,7 @@ class Line:
     def _unavailable(self) -> FleetUnavailable:
         cause = (
             f"No worker answered on {self._intake.name} at {self._broker.location}. "
-            "Is `toolfleet worker` running, with its ledger in reach?"
+            "Is `toolfleet worker` running, with its ledger in reach? Are the workers far behind?"
             if self._listening and not self._publisher.trouble
             else f"Cannot reach the broker at {self._broker.location}. Is it up? Are the credentials right?"
         )

@@ -35,6 +35,9 @@ class Pending:
     heard: bool = False
     #: When a later request was first seen to have been answered.
     overtaken_at: float | None = None
+    #: When it was first sent again for that; and when a request later even than this was seen to have been answered.
+    resent_at: float | None = None
+    ignored_at: float | None = None
     revision: int = 0
     timer: asyncio.TimerHandle | None = None
 
@@ -86,9 +89,11 @@ class Waiting:
                 continue
             if pending.overtaken_at is None and pending.asked_at <= answered_up_to:
                 pending.overtaken_at = now
+            if pending.ignored_at is None and pending.resent_at and pending.resent_at < answered_up_to:
+                pending.ignored_at = now
             if pending.again_at > now:
                 continue
-            last_sign = pending.overtaken_at or max(pending.asked_at, self._moved_at)
+            last_sign = pending.ignored_at or max(pending.asked_at, self._moved_at)
             if not pending.answered and now - last_sign >= self._patience:
                 hopeless.append(pending)
                 self.by_id.pop(pending.id, None)
@@ -97,6 +102,7 @@ class Waiting:
             elif pending.overtaken_at is None:
                 queued.append(pending)
             elif now - pending.overtaken_at >= self._grace:
+                pending.resent_at = pending.resent_at or now
                 suspects.append(pending)
         return [*suspects, *heapq.nsmallest(POLLS, polls, attrgetter("again_at")), *queued[-PROBES:]], hopeless
 

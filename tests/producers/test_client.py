@@ -8,8 +8,8 @@ import pytest
 from tests.conftest import running
 from tests.support.processes import environment
 from tests.support.servers import Redis, free_port, program
-from tests.support.turns import USER, call, one, where
-from toolfleet_contracts import ConfigurationError, FleetUnavailable
+from tests.support.turns import USER, call, one, submit, where
+from toolfleet_contracts import ConfigurationError, FleetError, FleetUnavailable
 from toolfleet_producers import Client, waiting
 
 APP = "tests.apps.counter:fleet"
@@ -35,17 +35,26 @@ def test_a_client_survives_a_fork_and_imports_no_sql(deploy):
     fleet.worker()
     script = """
 import os, sys
-from tests.support.turns import call, one, where
+from tests.support.turns import call, one, submit
 from toolfleet_producers import Client
 client = Client(os.environ["FLEET"])
-assert one(client, call("read", name="parent")).ok
+handle = submit(client, call("read", name="parent"))
 if (child := os.fork()) == 0:
+    assert handle.result(30).results[0].ok
     os._exit(one(client, call("read", name="child"), conversation="child").output["name"] != "child")
 assert os.waitpid(child, 0)[1] == 0 and one(client, call("read", name="after")).ok
 assert "sqlalchemy" not in sys.modules and "toolfleet_workers" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script], env=environment(**fleet.variables), capture_output=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_handle_says_so_when_its_client_has_closed(fleet):
+    fleet.add_tool(name="act", description="Act.", schema={}, handler=lambda ctx, args: None)
+    with fleet.testing() as client:
+        handle = submit(client, call("act"))
+    with pytest.raises(FleetError, match="closed"):
+        handle.result(30)
 
 
 class RedisOverTls(Redis):
@@ -78,7 +87,7 @@ async def test_a_lost_request_is_sent_again_while_older_ones_are_being_polled(fl
         polling = asyncio.create_task(client.call(handle.refs[0], actor=USER, until="decided"))
         await handle.peek()
         with monkeypatch.context() as losing:
-            losing.setattr(client._line._publisher, "send", lambda *_: None)
+            losing.setattr(client._line()._publisher, "send", lambda *_: None)
             lost = asyncio.create_task(client.run([call("nothing")], **where(timeout=20)))
             await asyncio.sleep(0)
         assert (await lost).outcome == "failed"

@@ -1,6 +1,7 @@
 """When a client asks again, on a clock that the test moves."""
 
 from concurrent.futures import Future
+from dataclasses import replace
 
 from toolfleet_contracts.messages import Reply
 from toolfleet_producers.waiting import POLLS, PROBES, Pending, Waiting
@@ -46,12 +47,22 @@ def test_a_silence_is_tested_with_a_few_and_an_answer_to_one_brings_back_all_tha
     assert review(waiting, 2.7) == (list(range(1000 - PROBES)), [])
 
 
-def test_a_request_lost_in_a_long_queue_gets_its_whole_patience_from_when_it_was_overtaken():
+def test_a_slow_turn_is_not_given_up_while_its_second_asking_waits_in_a_queue_that_moves():
     waiting = asked(100)
-    for number in range(98):
-        hear(waiting, [number], number / 2)
-    hear(waiting, [99], 49)
-    assert [review(waiting, seconds) for seconds in (49.1, 50.2, 80)] == [([], []), ([98], []), ([], [98])]
+    for number in range(1, 100):
+        hear(waiting, [number], number)
+        assert review(waiting, number + 0.1)[1] == []
+    assert review(waiting, 130) == ([], [0])
+
+
+def test_a_request_that_workers_pass_over_is_given_up_though_others_are_answered():
+    waiting, given_up = asked(1), {}
+    for second in range(1, 60):
+        waiting.by_id[str(second)] = replace(asked(1).by_id["0"], id=str(second), asked_at=START + second)
+        hear(waiting, [second], second)
+        given_up |= dict.fromkeys(review(waiting, second + 0.1)[1], second)
+    assert given_up.keys() == {0}
+    assert 30 < given_up[0] < 45
 
 
 def test_all_are_given_up_when_nobody_answers():

@@ -150,20 +150,22 @@ def test_what_tools_print_is_not_a_result_and_images_are_written_as_base64(tmp_p
     assert record["messages"][0]["content"][0]["toolResult"]["content"][1]["image"]["source"] == {"bytes": "cG5n"}
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
 def test_a_run_after_an_interruption_repeats_no_effect(tmp_path, launch, how):
     write(tmp_path, *(line(f"n{n}", conversation="c", until="gate" if n == 5 else "") for n in range(30)))
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     process = launch("turns.jsonl")
+    signal.signal(signal.SIGHUP, inherited)
     wait_until(lambda: "n5" in names(tmp_path), 60, "the run to be halfway")
     process.send_signal(how)
-    if how == signal.SIGINT:
+    if how != signal.SIGKILL:
         assert "Interrupted" in process.stderr.readline()
         (tmp_path / "gate").touch()
-    assert process.wait(60) == (130 if how == signal.SIGINT else -how)
+    assert process.wait(60) == (130 if how != signal.SIGKILL else -how)
     again = run(tmp_path, TOOLFLEET_LEASE_SECONDS=2)
     assert names(tmp_path) == [f"n{n}" for n in range(30)]
     statuses = Counter(record["results"][0]["status"] for record in again.records)
-    assert statuses == ({"succeeded": 30} if how == signal.SIGINT else {"succeeded": 29, "unknown": 1})
+    assert statuses == ({"succeeded": 30} if how != signal.SIGKILL else {"succeeded": 29, "unknown": 1})
 
 
 def test_a_pipe_is_answered_as_it_comes_and_read_no_further_ahead_than_there_is_room(tmp_path, launch):

@@ -22,6 +22,7 @@ from toolfleet_producers.broker import Broker
 from toolfleet_workers.engine import Engine
 from toolfleet_workers.garbage import collect_by_the_clock
 from toolfleet_workers.ledger.database import LedgerUnavailable
+from toolfleet_workers.stopping import polite_signals
 from toolfleet_workers.telemetry.events import Events
 from toolfleet_workers.telemetry.health import Health
 from toolfleet_workers.telemetry.observer import Place
@@ -218,6 +219,6 @@ def _drain_on_signals(engine: Engine) -> list[float]:
         engine.lease.draining = True
         state.should_stop = 0
 
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGINT, *polite_signals()):
         signal.signal(number, shut_down)
     return signalled_at

@@ -11,6 +11,7 @@ import typer
 
 from toolfleet_workers.cli.acting import Roles, actor_of, client_of
 from toolfleet_workers.cli.common import App, Exit, Ledger, load_fleet, start_logging
+from toolfleet_workers.stopping import polite_signals
 
 app = typer.Typer()
 
@@ -41,7 +42,7 @@ def mcp(
             server = server_for(client, user, name=fleet.name, conversation=conversation, approval_wait=approval_wait)
             serving, stopped = asyncio.create_task(serve_stdio(server, wire)), asyncio.Event()
             serving.add_done_callback(lambda _: stopped.set())
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, *polite_signals()):
                 asyncio.get_running_loop().add_signal_handler(number, stopped.set)
             await stopped.wait()
             signalled = serving.cancel()

@@ -22,6 +22,7 @@ from toolfleet_workers.cli.acting import Roles, actor_of, client_of
 from toolfleet_workers.cli.common import App, Exit, Ledger, complain, err, load_fleet, start_logging
 from toolfleet_workers.cli.turn_files import TurnLine, read_turns
 from toolfleet_workers.fleet import Fleet
+from toolfleet_workers.stopping import polite_signals
 
 #: Lines in flight are bounded by their size as well as their number.
 _BYTES_AT_ONCE = 16 * 1024 * 1024
@@ -56,7 +57,8 @@ def run(
     # It is never closed: the thread that reads it may be waiting for input when the run ends.
     file = open(0 if piped else turns, encoding="utf-8-sig", errors="surrogateescape", closefd=not piped)  # noqa: SIM115
     job = _Job(results := _take_stdout(), parallel, None if piped else turns.stat().st_size or None)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    for number in polite_signals():
+        signal.signal(number, _interrupt_once)
     try:
         with contextlib.redirect_stdout(sys.stderr):
             asyncio.run(job.run(fleet, ledger, read_turns(file, 4 * settings.max_turn_bytes, user)))
@@ -68,6 +70,12 @@ def run(
         raise typer.Exit(Exit.INTERRUPTED) from None
     job.summarise()
     raise typer.Exit(job.exit_status())
+
+
+def _interrupt_once(number: int, frame: object) -> None:
+    """A closing terminal may signal twice, and only a second Ctrl-C means not to wait."""
+    signal.signal(number, lambda *_: None)
+    signal.raise_signal(signal.SIGINT)
 
 
 def _take_stdout() -> TextIO:

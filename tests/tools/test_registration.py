@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
@@ -108,11 +109,16 @@ def test_handlers_of_the_wrong_shape_are_refused(fleet):
 
     def undescribed(): ...
 
+    def aliased(from_: Annotated[str, Field(alias="from")]):
+        """Do it."""
+
     for handler, complaint in [
         (untyped, "no type annotation"),
         (variadic, "cannot be passed by name"),
         (generator, "generator"),
         (undescribed, "no description"),
+        (aliased, "has an alias"),
+        (functools.partial(plain, order_id="A-1"), "it is a partial"),
     ]:
         with pytest.raises(ValueError, match=complaint):
             fleet.tool(handler)

@@ -9,7 +9,10 @@ import pytest
 from tests.support.servers import wait_until
 from tests.support.turns import BOSS, COLLEAGUE, STRANGER, USER, call, codes, one, run, statuses, submit
 from toolfleet_contracts import Call, TurnConflict
-from toolfleet_workers import ToolError
+from toolfleet_contracts.calls import ProposedCall
+from toolfleet_contracts.messages import Submit
+from toolfleet_workers import Fleet, ToolError
+from toolfleet_workers.admission import Admission
 
 
 class Shop:
@@ -190,3 +193,32 @@ def test_a_repeat_of_a_call_that_awaits_approval_asks_nobody_twice(start, fleet,
 def test_the_fields_of_a_key_do_not_run_together(start, fleet):
     fleet.add_tool(name="pair", description="Pair.", schema={}, handler=lambda ctx, args: None, key="{a}{b}")
     assert codes(run(start(), call("pair", a="1", b="23"), call("pair", a="12", b="3"))) == [None, None]
+
+
+def test_what_identifies_a_stored_turn_and_its_keys_never_changes():
+    """Turns and keys in users' ledgers are recognised by these."""
+    fleet = Fleet("shop")
+
+    @fleet.tool(key="{order_id}", resource="order:{order_id}")
+    def refund(order_id: str, amount: Decimal):
+        """Refund."""
+
+    @fleet.tool
+    def note(text: str, weight: float):
+        """Note."""
+
+    calls = [
+        ProposedCall(id="a", name="refund", arguments='{"order_id": "Å-1", "amount": 39.90}'),
+        ProposedCall(id="b", name="note", arguments='{"weight": 1e-7, "text": "é"}', after=(0,)),
+    ]
+    request = Submit(id="1", actor=USER, conversation="c", turn="1", calls=calls)
+    draft = Admission(fleet, fleet.settings(), hooks=None).screen(request)
+    assert [draft.identity, draft.fingerprint, draft.calls[0].terms["resource"]] == [
+        "699cc1192ac3edcf7606d0157d9ae255",
+        "eb2b9ddc4b95a9ed2891579aca307d3a",
+        "e0e93327d0bbbf07cf15a8056c19834a",
+    ]
+    assert [(each.digest, each.key) for each in draft.calls] == [
+        ("593537e6a431647c0c9d60c0612be102", "27ef9906861335ce6d681abf2b549c41"),
+        ("54a2afe70c981c81ff25da88b7f41d57", "743df63392a8803456c3faadb38ded1c"),
+    ]

@@ -179,7 +179,7 @@ class Fleet:
         given: ToolOptions,
         bulk: Bulk | None = None,
     ) -> Tool[P, R]:
-        name = handler.__name__ if name is None else name
+        name = getattr(handler, "__name__", "") if name is None else name
         with _explained(name):
             options = Options.model_validate(given)
             if schema is not None:

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
@@ -125,6 +126,8 @@ class FunctionSignature(ModelSignature):
                 self._context = name
                 continue
             default = ... if parameter.default is parameter.empty else parameter.default
+            if FieldInfo.from_annotated_attribute(hints[name], default).validation_alias not in (None, name):
+                raise ValueError(f"its parameter {name!r} has an alias; for such a name, use add_tool")
             # Numbered fields, because a parameter may be called `schema`, `copy` or `_id`.
             fields[f"f{len(fields)}"] = (Annotated[hints[name], Field(alias=name)], default)
         super().__init__(create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields))
@@ -174,6 +177,8 @@ def _decimals(value: object) -> Iterator[Decimal]:
 
 
 def _hints(function: Callable[..., Any]) -> dict[str, Any]:
+    if not inspect.isroutine(inspect.unwrap(function)):
+        raise ValueError(f"it is a {type(function).__name__}; wrap it in a function with typed parameters")
     try:
         return typing.get_type_hints(function, include_extras=True)
     except NameError as error:

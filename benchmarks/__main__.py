@@ -18,7 +18,7 @@ BENCHMARKS = {
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", help=f"by default all: {', '.join(BENCHMARKS)}")
-parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--systems", nargs="+", choices=peers.SYSTEMS, default=list(peers.SYSTEMS), help="for peers")
 parser.add_argument("--chart", type=Path, help="where peers draws its chart")
 options = parser.parse_args()

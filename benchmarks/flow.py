@@ -33,7 +33,9 @@ class Api(Upstream):
             return {}
         if request["verb"] == "pay":
             self.written[request["number"]] += 1
+            self.in_flight += 1
             await asyncio.sleep(0.2)
+            self.in_flight -= 1
             return {}
         self.requests += 1
         assert len(request["contacts"]) <= 100
@@ -119,14 +121,17 @@ def payments(count: int = 400) -> None:
     with deployed() as (fleet, api), ThreadPoolExecutor(20) as threads:
         worker, client = fleet.worker(), fleet.client()
         turns = [threads.submit(run, client, call("pay", number=n), timeout=300) for n in range(count)]
+        in_flight = []
         for kills in (1, 2, 3):
             wait_until(lambda kills=kills: len(api.written) >= kills * count // 4 - 10, 120)
+            in_flight.append(api.in_flight)
             worker.kill()
             worker = fleet.worker()
         results = [turn.result().results[0] for turn in turns]
     unpaid = sum(result.ok and not api.written[number] for number, result in enumerate(results))
     print(
-        f"{count} payments, 20 at a time, the worker killed 3 times: {count - len(results)} unanswered, "
+        f"{count} payments, 20 at a time, the worker killed with {in_flight} in flight: "
+        f"{count - len(results)} unanswered, "
         f"{sum(times > 1 for times in api.written.values())} paid twice, {unpaid} falsely called paid; "
         f"{dict(Counter(result.status.value for result in results))}."
     )

@@ -33,9 +33,7 @@ class Api(Upstream):
             return {}
         if request["verb"] == "pay":
             self.written[request["number"]] += 1
-            self.in_flight += 1
-            await asyncio.sleep(0.2)
-            self.in_flight -= 1
+            await self._stay_in_flight(0.2)
             return {}
         self.requests += 1
         assert len(request["contacts"]) <= 100
@@ -45,10 +43,13 @@ class Api(Upstream):
         self.accepted.append(now)
         refused = [contact for contact in request["contacts"] if contact % 100 == 37]
         self.written.update(set(request["contacts"]) - set(refused))
-        self.in_flight += 1
-        await asyncio.sleep(0.08)
-        self.in_flight -= 1
+        await self._stay_in_flight(0.08)
         return {"refused": refused}
+
+    async def _stay_in_flight(self, seconds: float) -> None:
+        self.in_flight += 1
+        await asyncio.sleep(seconds)
+        self.in_flight -= 1
 
 
 @contextlib.contextmanager

@@ -1,15 +1,14 @@
 """Calling a tool's hooks, sync or async, each under a timeout."""
 
 import asyncio
-import contextvars
 import inspect
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.text import storable
+from toolfleet_workers.execution.threads import Escaped, Threads
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.telemetry.observer import Observer, Place, describe
@@ -20,12 +19,6 @@ from toolfleet_workers.tools.signals import Retry, ToolError
 from toolfleet_workers.tools.signatures import Arguments
 from toolfleet_workers.tools.tool import HookName, Tool
 
-T = TypeVar("T")
-
-
-class Escaped(Exception):
-    """Stands for an exception that a future cannot carry or that would stop the loop, such as `SystemExit`."""
-
 
 class Hooks:
     def __init__(self, settings: Settings, observer: Observer, show_exceptions: bool = False) -> None:
@@ -33,24 +26,8 @@ class Hooks:
         self._observer = observer
         self._show_exceptions = show_exceptions
         self.deps: Any = None
-        # Apart, so that hooks that hang past their timeouts starve neither handlers nor the worker's own work.
-        sizes = {"handler": 2 * settings.concurrency, "hook": 4 * settings.concurrency + 64, "own": 16}
-        self._threads = {kind: ThreadPoolExecutor(size, f"toolfleet-{kind}") for kind, size in sizes.items()}
-
-    def close(self) -> None:
-        for threads in self._threads.values():
-            threads.shutdown(wait=False, cancel_futures=True)
-
-    def in_thread(self, function: Callable[..., T], *args: Any, kind: str = "own") -> asyncio.Future[T]:
-        def run() -> T:
-            try:
-                return function(*args)
-            except BaseException as error:
-                if isinstance(error, Exception) and not isinstance(error, StopIteration):
-                    raise
-                raise Escaped(type(error).__name__) from error
-
-        return asyncio.get_running_loop().run_in_executor(self._threads[kind], contextvars.copy_context().run, run)
+        threads = Threads(settings.concurrency)
+        self.in_thread, self.close = threads.run, threads.close
 
     async def call(self, hook: Callable[..., Any], *args: Any) -> Any:
         seconds = self._settings.hook_timeout_seconds

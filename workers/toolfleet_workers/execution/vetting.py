@@ -5,6 +5,7 @@ from typing import Any
 from toolfleet_contracts import Code, Effect
 from toolfleet_contracts.codes import Refused
 from toolfleet_workers.dispatch.claims import Claim, Member
+from toolfleet_workers.execution.connection_errors import is_connection_error
 from toolfleet_workers.execution.hooks import told
 from toolfleet_workers.execution.isolation import RemoteError
 from toolfleet_workers.execution.runtime import Runtime
@@ -14,14 +15,6 @@ from toolfleet_workers.telemetry.observer import Place
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.signals import Retry, ToolError, lineage
 from toolfleet_workers.tools.tool import HookName
-
-#: HTTP clients' connection errors do not derive from the built-in one, so they are known by name.
-_CONNECTION_ERRORS = frozenset(
-    {
-        "ConnectionError", "TimeoutError", "gaierror", "TransportError", "ClientConnectionError",
-        "APIConnectionError", "Timeout", "URLError",
-    }
-)  # fmt: skip
 
 
 async def vet(runtime: Runtime, claim: Claim, member: Member, ctx: Context) -> Ending | None:
@@ -60,7 +53,7 @@ def ending_of(error: BaseException, runtime: Runtime, claim: Claim, member: Memb
             return Ending(How.FAILED, problems.GAVE_UP, error=name)
         if ancestor in retried:
             return Ending(How.RETRY, problems.BUSY, error=name)
-    transient = any(ancestor.rpartition(".")[2] in _CONNECTION_ERRORS for ancestor in ancestors)
+    transient = is_connection_error(error, ancestors)
     part = "undo" if claim.step == "undo" else "handler"
     traceback = runtime.hooks.unexpected(error, Place(part, tool.name, member.ref, claim.tenant))
     problem = problems.UNREACHABLE if transient else problems.CRASHED

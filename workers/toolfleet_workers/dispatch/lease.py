@@ -55,7 +55,7 @@ class Lease:
         return worker == current and time.monotonic() < until
 
     def start(self, on_beat: Callable[[], None]) -> None:
-        self._beat()
+        self.beat()
         self._thread = threading.Thread(target=self._run, args=[on_beat], name="toolfleet-lease", daemon=True)
         self._thread.start()
 
@@ -89,14 +89,15 @@ class Lease:
                 return
             self.beat_at = time.monotonic()
             try:
-                self._beat()
+                self.beat()
                 on_beat()
             except Exception as error:
                 self._in_touch_since = None
                 if not isinstance(error, LedgerUnavailable):
                     self._observer.raised(error, Place("lease"))
 
-    def _beat(self) -> None:
+    def beat(self) -> None:
+        """Renew the lease, or take a new one, and learn of the other workers."""
         seconds, began = self._settings.lease_seconds, time.monotonic()
         with self._database.direct(patience=max(seconds / 3, 1)) as tx:
             worker = self.id

@@ -106,7 +106,15 @@ class Recorder:
 
     @property
     def idle(self) -> bool:
-        return not (self._rounds or self._lanes.claims or self._endings or self._others)
+        return not (self._rounds or self._lanes.claims or self.has_operations)
+
+    @property
+    def has_operations(self) -> bool:
+        return bool(self._endings or self._others)
+
+    def step(self) -> None:
+        """One pass of the loop: look and sweep if it is time, and commit what is waiting."""
+        self._attempt(self._turn_once)
 
     def stop(self) -> None:
         self._stopping = True
@@ -119,8 +127,8 @@ class Recorder:
         while not self._stopping:
             self._nudged.clear()
             self.beat_at = time.monotonic()
-            self._attempt(self._turn_once)
-            if not (self._endings or self._others):
+            self.step()
+            if not self.has_operations:
                 with self._deciding:
                     wake_at = min(self._lookout.look_at, self._lookout.sweep_at, self._work_at() - self._skew)
                 self._nudged.wait(max(wake_at - time.monotonic(), 0))

@@ -1,0 +1,133 @@
+"""The fleet under test, as each deploy defines it. Every tool takes a `thing` and an `amount`."""
+
+import asyncio
+from dataclasses import dataclass, fields, replace
+
+from pydantic import BaseModel, SecretStr
+
+from tests.model.upstream import Request
+from toolfleet_workers import Batch, BatchItem, Context, Fleet, Limit, Retry, ToolError
+
+TIMEOUT = 10
+BULK_ITEMS = ("x", "y", "z")
+#: The tool that each bulk tool expands into.
+CHILDREN = {
+    "all_plain": "plain",
+    "all_keyed": "keyed",
+    "all_verified": "verified",
+    "all_batched": "batched",
+    "all_approved": "approved",
+    "all_secret": "noted",
+}
+WITHOUT_RESOURCE = {"anywhere", *CHILDREN}
+KEYED = {"keyed", "personal", "approved", "secret"}
+UNDOABLE = ["plain", "keyed", "keyed", "personal", "anywhere", "idempotent", "verified", "approved", "secret", "again"]
+
+
+@dataclass(frozen=True)
+class Deploy:
+    """Each field is one way in which a deploy can differ from the first."""
+
+    other_queue: bool = False
+    other_default: bool = False
+    named_approvers: bool = False
+    plain_needs_approval: bool = False
+    keyed_needs_role: bool = False
+    without_verified: bool = False
+
+    def next(self, chance):
+        name = chance.choice(fields(self)).name
+        return replace(self, **{name: not getattr(self, name)})
+
+    def approvers(self, tool):
+        """The role that must approve a call to this tool; None if it needs no approval."""
+        if tool == "approved":
+            return "finance" if self.named_approvers else "approver"
+        return "approver" if tool == "plain" and self.plain_needs_approval else None
+
+
+class Operation(BaseModel):
+    thing: str
+    amount: int
+
+
+def make_fleet(deploy, upstream):
+    fleet = Fleet("model")
+    shared = {"timeout": TIMEOUT, "retries": 2, "approval_ttl": 60}
+
+    def send(verb, tool, ctx, arguments, ref=None):
+        options = fleet.tools[tool].options
+        ref = ref or ctx.idempotency_key.removesuffix("-undo")
+        request = Request(verb, ref, tool, ctx.actor, arguments, deploy, options.effect == "idempotent")
+        return upstream.send(request, cancellable=tool not in ("plain", "keyed"))
+
+    def register(name, handler=None, **options):
+        async def act(ctx: Context, thing: str, amount: int):
+            return await send("read" if name == "read" else "write", name, ctx, {"thing": thing, "amount": amount})
+
+        async def undo(ctx, args, output):
+            await send("undo", name, ctx, {})
+
+        options = shared | {"resource": "{thing}", "key_ttl": 1e9} | options
+        tool = fleet.tool(name=name, description="Act.", **options)(handler or act)
+        if name in UNDOABLE:
+            tool.undo(undo)
+        return tool
+
+    async def approved(ctx: Context, thing: str, amount: int, to: str = "card" if deploy.other_default else "credit"):
+        return await send("write", "approved", ctx, {"thing": thing, "amount": amount, "to": to})
+
+    async def secret(ctx: Context, thing: str, amount: int, pin: SecretStr):
+        arguments = {"thing": thing, "amount": amount, "pin": pin.get_secret_value()}
+        ctx.request_id = f"request-{arguments['pin']}"
+        return await send("write", "secret", ctx, arguments) | {"said": f"Used {arguments['pin']}."}
+
+    async def noted(ctx: Context, thing: str, amount: int, note: str):
+        arguments = {"thing": thing, "amount": amount, "pin": note.split()[-1]}
+        return await send("write", "noted", ctx, arguments) | {"said": arguments["pin"]}
+
+    async def batched(ctx: Context, items: list[BatchItem[Operation]]):
+        async def one(item):
+            try:
+                item.succeed(await send("write", "batched", item, item.args.model_dump()))
+            except ToolError as error:
+                item.fail(error.code, error.message)
+            except Retry as retry:
+                item.retry(retry.after)
+            except ConnectionError:
+                pass  # unanswered
+
+        await asyncio.gather(*map(one, items))
+
+    register("read", effect="read")
+    register("plain", approval=deploy.plain_needs_approval)
+    register("again", **REPEATABLE)
+    register("anywhere", resource=None, queue="other" if deploy.other_queue else "default")
+    register("keyed", key="{thing}", roles={"staff"} if deploy.keyed_needs_role else None)
+    register("personal", key=PERSONAL)
+    register("idempotent", effect="idempotent", limits=[Limit("one", concurrency=1)])
+    register(
+        "approved", approved, key="{thing}", approval=True, approvers={"finance"} if deploy.named_approvers else None
+    )
+    register("secret", secret, key="{thing}")
+    register("noted", noted)
+    register("batched", batched, batch=Batch(2, 0.5))
+    if not deploy.without_verified:
+        tool = register("verified", lands_within=1, queue="checks")
+        tool.read_back(lambda ctx, args: upstream.find(ctx.idempotency_key))
+
+    async def expand(thing: str, amount: int):
+        yield [{"thing": each, "amount": amount} for each in BULK_ITEMS]
+
+    async def expand_secret(thing: str, amount: int, pin: SecretStr):
+        yield [{"thing": each, "amount": amount, "note": f"PIN {pin.get_secret_value()}"} for each in BULK_ITEMS]
+
+    for name, child in CHILDREN.items():
+        if child in fleet.tools:
+            merge = "fail_fast" if child == "keyed" else "collect"
+            bulk = fleet.bulk(fleet.tools[child], name=name, description="Act on all.", merge=merge, **shared)
+            bulk(expand_secret if name == "all_secret" else expand)
+    return fleet
+
+
+REPEATABLE, PERSONAL = {}, "{thing}"

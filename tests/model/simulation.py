@@ -1,0 +1,140 @@
+"""Real workers without threads or real time, so that a seed decides every interleaving.
+
+The intake, admission, the scheduler, the ledger and the code that enters handlers are the product's own. `install`
+changes the whole process, so the model runs in one of its own.
+"""
+
+import asyncio
+import contextlib
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from sqlalchemy import text
+from sqlalchemy.ext.compiler import compiles
+
+from toolfleet_contracts.messages import REPLIES_TASK, REQUESTS_TASK, Header, Reply
+from toolfleet_producers.broker import Broker, envelope
+from toolfleet_workers.engine import Engine
+from toolfleet_workers.ledger import migrations, postgresql, sql
+from toolfleet_workers.ledger.database import Database, LedgerUnavailable
+from toolfleet_workers.settings import TestSettings
+from toolfleet_workers.telemetry.observer import Observer
+
+LEASE = 15
+_LEDGER_CLOCK = "(SELECT seconds FROM simulated_clock)"
+
+
+class Clock:
+    now = 1000.0
+
+
+def install():
+    def run_at_once(pool, function, *args):
+        future = Future()
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+        return future
+
+    threading.Thread.start = threading.Thread.join = time.sleep = lambda *_: None
+    ThreadPoolExecutor.submit = run_at_once
+    time.monotonic = lambda: Clock.now
+    compiles(sql.Clock)(lambda *_, **__: _LEDGER_CLOCK)
+    postgresql.POSTGRESQL_CLOCK = _LEDGER_CLOCK
+
+
+class Ledger(Database):
+    """It counts transactions, and can spoil the next: it `fails`, or commits and `seems to fail`."""
+
+    transactions = 0
+    mishap = None
+
+    @classmethod
+    def create(cls, url):
+        Clock.now, ledger = 1000.0, cls(url)
+        with ledger.direct() as tx:
+            tx.run(text("CREATE TABLE simulated_clock (seconds double precision)"))
+            tx.run(text("INSERT INTO simulated_clock VALUES (:now)"), now=Clock.now)
+        migrations.migrate(ledger)
+        return ledger
+
+    def pass_time(self, seconds):
+        Clock.now += seconds
+        with self.direct() as tx:
+            tx.run(text("UPDATE simulated_clock SET seconds = :now"), now=Clock.now)
+
+    @contextlib.contextmanager
+    def transaction(self, large=False):
+        self.transactions += 1
+        mishap, self.mishap = self.mishap, None
+        with super().transaction(large) as tx:
+            yield tx
+            if mishap == "fails":
+                raise LedgerUnavailable("The connection was lost before the commit.")
+        if mishap:
+            raise LedgerUnavailable("The connection was lost after the commit.")
+
+
+class Worker(Observer):
+    """on_reply: gets each reply as it is published."""
+
+    def __init__(self, fleet, ledger, on_reply):
+        self.fleet, self._ledger, self._on_reply = fleet, ledger, on_reply
+        self.paused, self.faults = False, []
+        settings = TestSettings(concurrency=8, lease_seconds=LEASE, backoff_seconds=0.5, duplicate_wait_seconds=40)
+        self._engine = Engine(fleet, settings, ledger, Broker.private(fleet.name))
+        self._engine.observers.all.append(self)
+        self._engine.start(None)
+        self._engine.outgoing.publisher.send = self._published
+        self._loop = self._engine.loop.loop
+
+    def receive(self, request):
+        body = envelope.wrap(REQUESTS_TASK, Header(reply_to="model"), [request.model_dump_json()])["body"]
+        self._engine.desk.receive(REQUESTS_TASK, body, lambda: None)
+
+    def schedule(self):
+        """One pass of the scheduler. True if it used a transaction."""
+        before = self._ledger.transactions
+        self._engine.recorder.step()
+        return self._ledger.transactions > before
+
+    def run_tools(self):
+        """Run the tool loop until every task waits. True if any had something to do."""
+        for turn in range(10_000):
+            self._loop.call_soon(self._loop.stop)
+            self._loop.run_forever()
+            if not self._loop._ready:
+                return turn > 0 or self._engine.recorder.has_operations
+        raise AssertionError("The tool loop never comes to rest.")
+
+    def beat(self):
+        self._engine.lease.beat()
+        self._engine.recorder.sweep_now()
+
+    def drain(self):
+        self._engine.stop_claiming()
+
+    @property
+    def drained(self):
+        return self._engine.lease.draining and self._engine.recorder.idle
+
+    def resign(self):
+        self._engine.lease.resign()
+
+    def discard(self):
+        """Nothing more of this worker's reaches the ledger."""
+        for task in asyncio.all_tasks(self._loop):
+            task.cancel()
+        self.run_tools()
+        self._loop.close()
+
+    def raised(self, error, place):
+        if not isinstance(error, ConnectionError):  # which only the upstream raises
+            self.faults.append(error)
+
+    def _published(self, queue, task, payloads, header=None):
+        if task == REPLIES_TASK:
+            for payload in payloads:
+                self._on_reply(Reply.model_validate_json(payload))

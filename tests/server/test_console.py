@@ -93,10 +93,11 @@ def test_long_arguments_are_decided_only_where_they_are_shown_whole(site):
     assert memo in page and f"{ref}/approve" in page and "s3cret" not in page
 
 
-def test_denying_and_resolving_need_their_explanations(site):
+def test_no_decision_is_made_by_its_button_alone(site):
     console, pending = site.console(site.approver.secret), site.ref(call("refund", amount=5))
     unknown = site.ref(call("wire", to="blank"))
     form = {"csrf": console.csrf, "reason": " ", "outcome": "failed"}
+    assert console.post(f"/calls/{pending}/approve", data=form).status_code == 422
     assert console.post(f"/calls/{pending}/deny", data=form).status_code == 422
     assert console.post(f"/calls/{unknown}/resolve", data=form).status_code == 422
     assert (site.state(pending), site.state(unknown)) == ("pending_approval", "unknown")
@@ -106,7 +107,7 @@ def test_a_decision_that_comes_second_says_who_was_first(site):
     ref = site.ref(call("refund", amount=6))
     site.approver.post(f"/v1/calls/{ref}/deny")
     console = site.console(site.issue("deputy", "approve", roles=["finance"]))
-    response = console.post(f"/calls/{ref}/approve", data={"csrf": console.csrf})
+    response = console.post(f"/calls/{ref}/approve", data={"csrf": console.csrf, "read": "true"})
     assert response.status_code == 409 and "decided by boss" in response.text
 
 

@@ -105,7 +105,10 @@ def turn_page(request: Request, access: Granted, id: TurnId, start: Start = 0) -
 
 
 @router.post("/calls/{ref}/approve")
-def approve_form(access: Granted, ref: Ref) -> Response:
+def approve_form(access: Granted, ref: Ref, read: Annotated[bool, Form()] = False) -> Response:
+    # Someone who may not decide on this call is told that, by `decide`.
+    if not read and not access.objection(*access.call(ref)):
+        raise InvalidRequest('Go back and tick "I have read this": it keeps a stray tap from approving a call.')
     access.decide(ref, True, "")
     return _decided(ref)
 
@@ -138,7 +141,7 @@ def sign_out(request: Request, access: Granted) -> Response:
 
 
 def _decided(ref: str) -> Response:
-    """Not back to the list, where the second click of a double click could land on the next call's button."""
+    """The call's own page says what was decided, and by whom."""
     return RedirectResponse(f"/calls/{ref}", 303)
 
 

@@ -62,10 +62,10 @@ services:
       <<: [*broker, *ledger]
       TOOLFLEET_HTTP_HOST: 0.0.0.0
       TOOLFLEET_HTTP_PORT: "9100"
-      TOOLFLEET_GRACE_SECONDS: "45"
+      TOOLFLEET_KILL_AFTER_SECONDS: ${TOOLFLEET_KILL_AFTER_SECONDS:-630}
       TOOLFLEET_TASK_EVENTS: "true"
       SENTRY_DSN: ${SENTRY_DSN:-}
-    stop_grace_period: 75s  # the drain, and time to close connections
+    stop_grace_period: ${TOOLFLEET_KILL_AFTER_SECONDS:-630}s  # at most; a worker exits once its calls have ended
     deploy:
       replicas: 2
     healthcheck:

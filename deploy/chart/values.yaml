@@ -27,8 +27,9 @@ worker:
   # Without autoscaling, minReplicas is the count. With it, 0 is allowed while some other queue keeps a worker.
   minReplicas: 2
   maxReplicas: 10
-  # How long running calls get after SIGTERM. Keep it above your longest tool timeout.
-  graceSeconds: 45
+  # The most that running calls get after SIGTERM; a worker exits as soon as they have ended.
+  # The migration Job fails, and says what to set, if a tool of the queue could need longer.
+  graceSeconds: 600
   port: 9100
   resources:
     requests: {cpu: 500m, memory: 256Mi}

@@ -1,9 +1,9 @@
-"""The trace that a turn belongs to: the application's own, if it uses Sentry."""
+"""The application's Sentry, if it has one: the trace that a turn belongs to, and the traffic that it must not see."""
 
+import functools
 import re
 import sys
-import threading
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from toolfleet_contracts.text import random_hex
@@ -11,17 +11,13 @@ from toolfleet_contracts.text import random_hex
 TRACE_HEADERS = ("sentry-trace", "baggage")
 
 _HEADER = re.compile(r"[ -~]{1,8192}")
-#: The threads that move payloads to and from the broker and the ledger.
-_PLUMBING = re.compile(r"toolfleet-(publisher|listener|consumer|recorder|events|http)")
-#: Set while any other thread holds a connection to the ledger.
-plumbing = ContextVar("toolfleet_plumbing", default=False)
+_NO_SDK = nullcontext()
 
 
 def current_trace() -> dict[str, str]:
     """`trace_id`, and the headers with which a worker continues the trace."""
-    if not (client := application_sentry()):
+    if not application_sentry():
         return {"trace_id": random_hex(16)}
-    hide_plumbing(client)
     scope = sys.modules["sentry_sdk"].get_current_scope()
     headers = {
         name: value
@@ -32,24 +28,50 @@ def current_trace() -> dict[str, str]:
 
 
 def application_sentry() -> Any:
-    """The client that `sentry_sdk.init` made, if there is one. The SDK is never imported just to ask."""
-    global_scope = getattr(sys.modules.get("sentry_sdk"), "get_global_scope", None)
-    client = global_scope and global_scope().client
+    """The client that `sentry_sdk.init` made, if there is one."""
+    client = (sdk := _sdk()) and sdk.get_global_scope().client
     return client if client and client.is_active() and client.transport else None
 
 
-def hide_plumbing(client: Any) -> None:
-    """Switch a client's integrations off for toolfleet's own traffic, and nowhere else.
+def untraced() -> AbstractContextManager[object]:
+    """A block of toolfleet's own traffic, which the application's Sentry must not see.
 
-    Those for Redis and SQLAlchemy would copy whole messages and rows into breadcrumbs and spans.
-    The SDK has no option for this, but each integration asks the client whether it is on.
+    Its integrations for Redis and SQLAlchemy would copy whole messages and rows into breadcrumbs and spans.
+    Each asks the current scope's client whether it is on, so the block gets a scope whose client has none.
     """
-    if "get_integration" in vars(client):
-        return
-    find = client.get_integration
+    return sdk.scope.use_scope(_silent_scope().fork()) if (sdk := _sdk()) else _NO_SDK
 
-    def get_integration(name_or_class: Any) -> Any:
-        hidden = plumbing.get() or _PLUMBING.match(threading.current_thread().name)
-        return None if hidden else find(name_or_class)
 
-    client.get_integration = get_integration
+def stop_tracing() -> None:
+    """Like `untraced`, for the rest of this thread or task and for the tasks that it starts."""
+    if sdk := _sdk():
+        sdk.Scope.set_current_scope(_silent_scope().fork())
+
+
+def resume_tracing() -> None:
+    """For a task that runs the application's code, and that may have been started from an `untraced` block."""
+    if (sdk := _sdk()) and getattr(sdk.get_current_scope().client, "is_toolfleets", False):
+        sdk.Scope.set_current_scope(sdk.Scope(ty=sdk.scope.ScopeType.CURRENT))
+
+
+def _sdk() -> Any:
+    """The SDK, if the application has imported it. It is never imported just to ask."""
+    sdk = sys.modules.get("sentry_sdk")
+    return sdk if hasattr(sdk, "get_global_scope") else None
+
+
+@functools.cache
+def _silent_scope() -> Any:
+    from sentry_sdk.client import BaseClient
+    from sentry_sdk.scope import Scope, ScopeType
+
+    class SilentClient(BaseClient):
+        is_toolfleets = True
+
+        def is_active(self) -> bool:
+            return True  # the SDK passes over an inactive client, and would find the application's
+
+    scope = Scope(ty=ScopeType.CURRENT)
+    scope.client = SilentClient()
+    scope.client.options["before_breadcrumb"] = lambda *_: None
+    return scope

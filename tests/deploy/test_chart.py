@@ -67,12 +67,13 @@ def test_by_default_there_are_workers_a_migration_and_flower():
 
 
 def test_a_queue_overrides_the_defaults_and_its_grace_period_covers_its_drain():
-    objects = render(autoscaling={"enabled": True}, queues={"slow": {"minReplicas": 0, "graceSeconds": 600}})
-    for queue, replicas, drain in (("default", 2, 45), ("slow", 0, 600)):
+    objects = render(autoscaling={"enabled": True}, queues={"slow": {"minReplicas": 0, "graceSeconds": 900}})
+    for queue, replicas, drain in (("default", 2, 600), ("slow", 0, 900)):
         deployment = objects["Deployment", f"shop-worker-{queue}"]["spec"]
         pod = deployment["template"]["spec"]
-        assert {"name": "TOOLFLEET_GRACE_SECONDS", "value": str(drain)} in pod["containers"][0]["env"]
-        assert pod["terminationGracePeriodSeconds"] > drain
+        variables = {each["name"]: each.get("value") for each in pod["containers"][0]["env"]}
+        told = json.loads(variables["TOOLFLEET_KILL_AFTER_SECONDS"])[queue]
+        assert pod["terminationGracePeriodSeconds"] == told == drain + 30
         assert "replicas" not in deployment
         assert objects["ScaledObject", f"shop-worker-{queue}"]["spec"]["minReplicaCount"] == replicas
 

@@ -22,6 +22,20 @@ from toolfleet_producers import Client
 
 LOGIN = "operator:let-me-in"
 
+SLOW_TOOLS = """
+from toolfleet_workers import Fleet
+
+fleet = Fleet("shop")
+export = fleet.tool(name="export", description="Export.", queue="slow", timeout=900)(lambda: None)
+
+@fleet.bulk(export, description="Export all.", approval=True)
+def export_all():
+    yield []
+
+for attach in (export_all.authorize, export_all.check, export_all.preview):
+    attach(lambda ctx, args: True)
+"""
+
 
 @pytest.fixture
 def launch(tmp_path):
@@ -112,6 +126,15 @@ def test_the_charts_pods_run_and_its_query_counts_what_more_workers_would_help(
         assert process.wait(30) == 0
 
 
+@pytest.mark.parametrize(("queues", "status"), [({"slow": {}}, 2), ({"slow": {"graceSeconds": 915}}, 0)])
+def test_the_migration_job_stops_a_release_whose_pods_would_be_killed_too_soon(launch, tmp_path, queues, status):
+    (tmp_path / "shop.py").write_text(SLOW_TOOLS)
+    (container,) = render(queues=queues)["Job", "shop-migrate"]["spec"]["template"]["spec"]["containers"]
+    variables = {each["name"]: each.get("value", f"sqlite:///{tmp_path}/ledger.db") for each in container["env"]}
+    assert launch(container["args"], variables).wait(60) == status
+    assert (tmp_path / "ledger.db").exists() == (status == 0)
+
+
 def test_the_compose_services_run(launch, redis_server, postgresql_server):
     arguments = ["--file", DEPLOY / "compose.yaml", "--env-file=/dev/null", "--profile=serve", "config"]
     assert execute("docker-compose", *arguments).returncode != 0, "there are no default passwords"
@@ -119,6 +142,8 @@ def test_the_compose_services_run(launch, redis_server, postgresql_server):
     services = json.loads(output(execute("docker-compose", *arguments, "--format=json", **given)))["services"]
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {"127.0.0.1"}
     assert [name for name, service in services.items() if service.get("profiles")] == ["serve"]
+    assert services["worker"]["stop_grace_period"] == "10m30s"
+    assert services["worker"]["environment"]["TOOLFLEET_KILL_AFTER_SECONDS"] == "630"
     here = {
         "redis://:a@redis:6379/0": redis_server.url,
         "postgresql://toolfleet:b@postgres:5432/toolfleet": postgresql_server.new_database(),

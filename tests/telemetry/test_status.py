@@ -98,7 +98,7 @@ def test_doctor_passes_a_sound_fleet(deploy, broker_url):
     assert (code, findings["workers"]["verdict"]) == (0, "warn")
     fleet.worker()
     code, findings = diagnose(fleet)
-    assert (code, [finding["verdict"] for finding in findings.values()]) == (0, ["ok"] * 5)
+    assert (code, [finding["verdict"] for finding in findings.values()]) == (0, ["ok"] * 6)
 
 
 def test_doctor_says_how_to_mend_each_fault(deploy, postgresql_server, redis_server):

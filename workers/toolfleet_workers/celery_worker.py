@@ -6,7 +6,6 @@ engine and not to a pool: they are acknowledged when the ledger has them, long b
 
 import contextlib
 import logging
-import os
 import signal
 import threading
 import time
@@ -14,12 +13,16 @@ from collections.abc import Callable
 from typing import Any
 
 from celery import Celery, bootsteps
+from celery.concurrency.base import BasePool
 from celery.worker import state
 from celery.worker.consumer import Consumer
+from kombu.asynchronous import Hub
 
-from toolfleet_contracts import ConfigurationError, FleetError
-from toolfleet_producers.broker import Broker
+from toolfleet_contracts import FleetError
+from toolfleet_producers.tracing import untraced
+from toolfleet_workers.celery_app import celery_app
 from toolfleet_workers.engine import Engine
+from toolfleet_workers.execution import django
 from toolfleet_workers.garbage import collect_by_the_clock
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.stopping import polite_signals
@@ -33,49 +36,6 @@ log = logging.getLogger("toolfleet")
 PREFETCH = 64
 
 
-def celery_app(broker: Broker) -> Celery:
-    """The fleet as Celery and Flower see it. Its control and event channels are its own."""
-    try:
-        broker.connect()  # it only parses the URL
-    except (ValueError, TypeError):
-        raise ConfigurationError("TOOLFLEET_BROKER_URL is not a valid URL. Percent-encode its password.") from None
-    # These would beat the configuration below, and belong to some other Celery app.
-    for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND", "CONFIG_MODULE"):
-        os.environ.pop(f"CELERY_{name}", None)
-    app = _App(broker.prefix, set_as_current=False, fixups=[])
-    app.fleet_broker = broker
-    app.conf.update(
-        broker_url=broker.location,  # Flower shows the configuration, so it gets no credentials
-        broker_transport_options=broker.transport_options,
-        broker_use_ssl=broker.tls,
-        broker_connection_retry_on_startup=True,
-        broker_connection_max_retries=None,
-        broker_channel_error_retry=True,
-        broker_heartbeat=10,
-        accept_content=["json"],
-        task_queues=[broker.intake()],
-        task_default_queue=broker.intake().name,
-        task_create_missing_queues=False,
-        task_ignore_result=True,
-        control_exchange=broker.prefix,
-        event_exchange=f"{broker.prefix}.events",
-        event_queue_prefix=f"{broker.prefix}.events",
-        worker_prefetch_multiplier=PREFETCH,
-        worker_enable_prefetch_count_reduction=False,
-        worker_cancel_long_running_tasks_on_connection_loss=True,  # there are none; it silences a warning
-    )
-    return app
-
-
-class _App(Celery):  # type: ignore[misc]
-    fleet_broker: Broker
-
-    def _connection(self, url: Any, *args: Any, **options: Any) -> Any:
-        connection = super()._connection(self.fleet_broker.url, *args, **options)
-        connection.transport_cls = self.fleet_broker.transport
-        return connection
-
-
 class _Consumer(Consumer):  # type: ignore[misc]
     def create_task_handler(self, promise: Any = None) -> Callable[[Any], None]:
         desk = self.app.engine.desk
@@ -84,6 +44,7 @@ class _Consumer(Consumer):  # type: ignore[misc]
         def receive(message: Any) -> None:
             task = message.headers.get("task") if isinstance(message.headers, dict) else None
             desk.receive(task, message.body, lambda: self.call_soon(self._acknowledge, message))
+            django.close_connections()  # a tool's validators and key run on this thread
 
         return receive
 
@@ -148,6 +109,58 @@ class _Steps(bootsteps.Blueprint):  # type: ignore[misc]
 _Consumer.Blueprint = _Steps
 
 
+class _Controller:
+    """Runs the consumer, in place of Celery's `WorkController`.
+
+    That one takes the process for its own. It sends `worker_init` and other signals to the application's
+    receivers, forbids `result.get()`, replaces a lock in billiard, and changes the default socket timeout
+    while it stops.
+    """
+
+    # The consumer reads these two.
+    semaphore = None
+    use_eventloop = True
+
+    def __init__(self, app: Celery, on_ready: Callable[[], None]) -> None:
+        self._hub = Hub()
+        self._consumer = _Consumer(
+            on_task_request=None,
+            init_callback=lambda _: on_ready(),
+            hostname=app.call_events.hostname,
+            app=app,
+            controller=self,
+            hub=self._hub,
+            timer=self._hub.timer,
+            pool=BasePool(limit=1),  # it is given nothing to run
+            initial_prefetch_count=PREFETCH,
+            prefetch_multiplier=PREFETCH,
+            task_events=False,
+            without_mingle=True,
+            without_gossip=True,
+            without_heartbeat=True,  # Celery's would block this thread while the broker is away; `Events` sends them
+        )
+
+    def register_with_event_loop(self, hub: Hub) -> None:
+        """The consumer calls this on each new connection. There is no pool to register."""
+
+    def run(self) -> int:
+        """Until a signal or a remote command ends it. Returns the exit status."""
+        try:
+            self._consumer.start()
+        except SystemExit as stop:
+            return int(stop.code or 0)
+        except Exception as error:
+            self._consumer.app.engine.observers.raised(error, Place("consumer"))
+            return 1
+        finally:
+            for step in (self._consumer.stop, self._hub.close, self._consumer.shutdown):
+                try:
+                    step()
+                except Exception as error:  # the calls that run must still be finished
+                    log.debug("Could not leave the broker cleanly (%s)", type(error).__name__)
+        return 0
+
+
 def work(engine: Engine) -> int:
     """Consume until SIGTERM or SIGINT, then drain. A second SIGINT stops at once. Returns the exit status."""
     app = celery_app(engine.broker)
@@ -185,26 +198,18 @@ def work(engine: Engine) -> int:
         finally:
             log.info("Worker %s is finishing what runs.", engine.name)
             # Leaving a broker that has gone silent takes a while, and that comes out of the grace period.
-            spent = time.monotonic() - signalled_at[0] if signalled_at else 0
-            if not engine.stop(max(engine.settings.grace_seconds - spent, 0)):
+            if not engine.stop(signalled_at[0] if signalled_at else None):
                 log.warning("The grace period ended with calls still running; other workers will recover them.")
 
 
 def _consume(app: Celery, engine: Engine) -> int:
-    threading.current_thread().name = "toolfleet-consumer"  # see `hide_plumbing`
-    worker = app.WorkController(
-        hostname=app.call_events.hostname,
-        pool_cls="solo",
-        concurrency=1,
-        consumer_cls=_Consumer,
-        without_mingle=True,
-        without_gossip=True,
-        without_heartbeat=True,  # Celery's would block this thread while the broker is away; `Events` sends them
-        ready_callback=lambda _: log.info("Worker %s is ready; it serves %s.", engine.name, sorted(engine.queues)),
-    )
-    collect_by_the_clock()
-    worker.start()
-    return int(worker.exitcode or 0)
+    def ready() -> None:
+        log.info("Worker %s is ready; it serves %s.", engine.name, sorted(engine.queues))
+
+    with untraced():
+        controller = _Controller(app, ready)
+        collect_by_the_clock()
+        return controller.run()
 
 
 def _drain_on_signals(engine: Engine) -> list[float]:

@@ -14,6 +14,7 @@ from toolfleet_contracts.messages import REQUESTS_TASK
 from toolfleet_producers import AsyncClient, Client
 from toolfleet_producers.broker import Broker, Listener
 from toolfleet_workers.engine import Engine, worker_database
+from toolfleet_workers.execution import current_celery, django
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import migrations
 from toolfleet_workers.settings import Settings, TestSettings
@@ -39,6 +40,7 @@ class Embedded:
         self._ledger = ledger
         self._lifespan: Callable[[], Any] | None = fleet.lifespan
         self._testing = False
+        self._celery = current_celery.current_app()  # now, since `async with` starts the worker on another thread
         self._running = contextlib.ExitStack()
 
     def __enter__(self) -> Client:
@@ -66,7 +68,9 @@ class Embedded:
             url = sqlite_url(path)
         database, broker = worker_database(url, settings), Broker.private(fleet.name)
         stack.callback(database.close)
-        self.engine = engine = Engine(fleet, settings, database, broker, show_exceptions=self._testing)
+        self.engine = engine = Engine(
+            fleet, settings, database, broker, show_exceptions=self._testing, application_celery=self._celery
+        )
         reporting = Reporting(engine, silent=self._testing)
         stack.callback(reporting.close)
         reporting.attach()
@@ -80,6 +84,7 @@ class Embedded:
         def receive(body: bytes | str) -> None:
             room.acquire()
             engine.desk.receive(REQUESTS_TASK, body, room.release)
+            django.close_connections()  # a tool's validators and key run on this thread
 
         stack.callback(Listener(broker, broker.intake(), receive).close)
         client = AsyncClient.on(broker, settings)

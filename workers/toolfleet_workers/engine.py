@@ -17,18 +17,20 @@ from toolfleet_workers.dispatch.lease import Lease
 from toolfleet_workers.dispatch.rates import LocalRates, Rates, RedisRates
 from toolfleet_workers.dispatch.recorder import Recorder
 from toolfleet_workers.dispatch.round import Round
-from toolfleet_workers.execution.hooks import Hooks
+from toolfleet_workers.execution import django
 from toolfleet_workers.execution.isolation import Children
 from toolfleet_workers.execution.loop import ToolLoop
 from toolfleet_workers.execution.pacing import Pacing
 from toolfleet_workers.execution.runner import Runner
 from toolfleet_workers.execution.runtime import Runtime
+from toolfleet_workers.execution.threaded_hooks import ThreadedHooks
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.intake.desk import Desk
 from toolfleet_workers.intake.outgoing import Outgoing
 from toolfleet_workers.ledger import migrations, notices
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.settings import Settings
+from toolfleet_workers.stopping import Drain
 from toolfleet_workers.telemetry.observer import Logs, Observers
 from toolfleet_workers.upkeep import Courier, keep_purging
 
@@ -51,6 +53,7 @@ class Engine:
         queues: Collection[str] | None = None,
         name: str | None = None,
         show_exceptions: bool = False,
+        application_celery: Any = None,
     ) -> None:
         if unknown := set(queues or ()) - fleet.queues - {"default"}:
             raise ConfigurationError(f"No tool names the queue {min(unknown)!r}; they name {sorted(fleet.queues)}.")
@@ -63,6 +66,7 @@ class Engine:
         #: Add to `observers.all` before `start`.
         self.observers = Observers(Logs(settings.log_exception_text))
         self._show_exceptions = show_exceptions
+        self._application_celery = application_celery
         self._running = contextlib.ExitStack()
 
     def start(self, lifespan: Callable[[], Any] | None) -> None:
@@ -74,13 +78,14 @@ class Engine:
 
     def _start(self, stack: contextlib.ExitStack, lifespan: Callable[[], Any] | None) -> None:
         fleet, settings, database, observer = self.fleet, self.settings, self.database, self.observers
+        django.set_up()
         if rates := self._rates():
             stack.callback(rates.close)
         self.outgoing = Outgoing(self.broker)
         stack.callback(self.outgoing.publisher.close)
-        hooks, children = Hooks(settings, observer, self._show_exceptions), Children(settings)
+        hooks, children = ThreadedHooks(settings, observer, self._show_exceptions), Children(settings)
         stack.callback(hooks.close)
-        self.loop = loop = ToolLoop(observer)
+        self.loop = loop = ToolLoop(observer, self._application_celery)
         stack.callback(loop.stop, children.close)
         hooks.deps = loop.enter(lifespan)
 
@@ -116,12 +121,15 @@ class Engine:
     def stop_claiming(self) -> None:
         self.lease.drain()
 
-    def stop(self, grace: float | None = None) -> bool:
-        """Finish and record what runs, for up to `grace` seconds. False if something was left running."""
+    def stop(self, told_at: float | None = None) -> bool:
+        """Finish and record what runs, for as long as `Drain` allows. False if something was left running.
+
+        told_at: when the worker was told to stop, on the monotonic clock. By default, now.
+        """
         self.stop_claiming()
-        deadline = time.monotonic() + (self.settings.grace_seconds if grace is None else grace)
+        drain = Drain(self.settings, self.queues, time.monotonic() if told_at is None else told_at)
         with self._running:
-            while not (idle := self._idle()) and time.monotonic() < deadline:
+            while not (idle := self._idle()) and not drain.is_over(list(self.lanes.claims.values()), time.monotonic()):
                 time.sleep(0.005)
         return idle
 

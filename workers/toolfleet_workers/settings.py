@@ -17,7 +17,10 @@ class Settings(ClientSettings):
     #: Handlers that one worker runs at once.
     concurrency: PositiveInt = 100
     lease_seconds: float = Field(default=15, ge=0.5, le=3600)
-    grace_seconds: float = Field(default=45, ge=0)
+    #: How long a stopping worker waits for its calls. By default, until their timeouts have passed.
+    grace_seconds: float | None = Field(default=None, ge=0)
+    #: How long the supervisor waits between SIGTERM and SIGKILL: one number, or one for each queue.
+    kill_after_seconds: PositiveFloat | dict[str, PositiveFloat] | None = None
     hook_timeout_seconds: PositiveFloat = 10
     #: The first pause before a retry. It doubles each time, up to a minute.
     backoff_seconds: PositiveFloat = 0.5
@@ -49,6 +52,10 @@ class Settings(ClientSettings):
     #: Like `log_exception_text`, for Sentry.
     sentry_exception_text: bool = False
 
+    def kill_after(self, queue: str) -> float | None:
+        given = self.kill_after_seconds
+        return given.get(queue) if isinstance(given, dict) else given
+
     @property
     def rate_store_url(self) -> str | None:
         on_redis = self.broker_url and self.broker_url.startswith("redis")
@@ -59,7 +66,7 @@ class TestSettings(Settings):
     """For `fleet.testing()`: deaf to the environment, and quick to retry."""
 
     backoff_seconds: PositiveFloat = 0.01
-    grace_seconds: float = Field(default=5, ge=0)
+    grace_seconds: float | None = Field(default=5, ge=0)
     log_exception_text: bool = True
 
     @classmethod

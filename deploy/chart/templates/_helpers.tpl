@@ -74,6 +74,15 @@ env:
 {{- end }}
 {{- end }}
 
+{{/* Each queue's grace period, as JSON: the drain, and time to close connections to servers that do not answer. */}}
+{{- define "toolfleet.podGrace" -}}
+{{- $seconds := dict -}}
+{{- range $queue, $own := .Values.queues -}}
+  {{- $_ := set $seconds $queue (add (dig "graceSeconds" $.Values.worker.graceSeconds ($own | default dict)) 30) -}}
+{{- end -}}
+{{- toJson $seconds -}}
+{{- end }}
+
 {{- define "toolfleet.budget" -}}
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -21,6 +21,8 @@ spec:
         - name: migrate
           {{- include "toolfleet.container" . | nindent 10 }}
           args: [migrate]
-          {{- include "toolfleet.env" (dict "root" . "secrets" (list "databaseUrl")) | nindent 10 }}
+          {{- /* With this, it fails if a tool could outlast its pod's grace period. */}}
+          {{- $plain := dict "TOOLFLEET_KILL_AFTER_SECONDS" (include "toolfleet.podGrace" .) }}
+          {{- include "toolfleet.env" (dict "root" . "plain" $plain "secrets" (list "databaseUrl")) | nindent 10 }}
           resources: {{ toJson .Values.worker.resources }}
 {{- end }}

@@ -25,8 +25,7 @@ spec:
       annotations: {{ merge (deepCopy $.Values.podAnnotations) (dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString (int $worker.port))) | toJson }}
     spec:
       {{- include "toolfleet.pod" $ | nindent 6 }}
-      # The drain, and time to close connections to servers that do not answer.
-      terminationGracePeriodSeconds: {{ add $worker.graceSeconds 30 }}
+      terminationGracePeriodSeconds: {{ get (include "toolfleet.podGrace" $ | fromJson) $queue | int }}
       nodeSelector: {{ toJson $worker.nodeSelector }}
       tolerations: {{ toJson $worker.tolerations }}
       affinity: {{ toJson $worker.affinity }}
@@ -41,7 +40,7 @@ spec:
         - name: worker
           {{- include "toolfleet.container" $ | nindent 10 }}
           args: [worker, --queue, {{ quote $queue }}, --concurrency, "{{ int $worker.concurrency }}", --http-port, "{{ int $worker.port }}"]
-          {{- $plain := dict "TOOLFLEET_HTTP_HOST" "0.0.0.0" "TOOLFLEET_GRACE_SECONDS" (toString (int $worker.graceSeconds)) "TOOLFLEET_TASK_EVENTS" (toString $.Values.flower.enabled) }}
+          {{- $plain := dict "TOOLFLEET_HTTP_HOST" "0.0.0.0" "TOOLFLEET_KILL_AFTER_SECONDS" (include "toolfleet.podGrace" $) "TOOLFLEET_TASK_EVENTS" (toString $.Values.flower.enabled) }}
           {{- include "toolfleet.env" (dict "root" $ "plain" $plain "secrets" (list "brokerUrl" "databaseUrl" "redisUrl" "sentryDsn")) | nindent 10 }}
           ports:
             - {name: http, containerPort: {{ int $worker.port }}}

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from kombu import Connection, Consumer, Message, Queue
 
 from toolfleet_producers.broker.topology import SOCKET_TIMEOUT, Broker
+from toolfleet_producers.tracing import stop_tracing
 
 log = logging.getLogger("toolfleet.broker")
 
@@ -44,6 +45,7 @@ class Listener:
 
     def _run(self) -> None:
         while not self._closing.is_set():
+            stop_tracing()
             self._suspect = False
             connection = self._broker.connect()
             try:
@@ -62,6 +64,7 @@ class Listener:
         Consumer(channel, [self._queue], no_ack=True, on_message=self._receive).consume()
         self._on_listening()
         while not self._closing.is_set() and not self._suspect:
+            stop_tracing()  # each time, since the application may set Sentry up after this thread has started
             with contextlib.suppress(TimeoutError):
                 connection.drain_events(timeout=_TICK)
         if self._broker.scheme == "memory":

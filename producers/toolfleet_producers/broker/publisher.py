@@ -12,6 +12,7 @@ from kombu import Connection, Producer, Queue
 from toolfleet_contracts.messages import REPLIES_TASK, Header
 from toolfleet_producers.broker import envelope
 from toolfleet_producers.broker.topology import SOCKET_TIMEOUT, Broker
+from toolfleet_producers.tracing import stop_tracing
 
 log = logging.getLogger("toolfleet.broker")
 
@@ -57,6 +58,7 @@ class Publisher:
             with self._changed:
                 self._changed.wait_for(lambda: self._outgoing or self._closing)
                 outgoing, self._outgoing = self._outgoing, {}
+            stop_tracing()  # each time, since the application may set Sentry up after this thread has started
             if not outgoing:
                 break
             # A connection may have died while idle, so one failure on it earns a fresh one.

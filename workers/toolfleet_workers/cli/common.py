@@ -20,6 +20,7 @@ from rich.text import Text
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_workers.embedded import default_ledger, sqlite_url
+from toolfleet_workers.execution import django
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import migrations
 from toolfleet_workers.ledger.database import Database
@@ -63,6 +64,7 @@ def load_fleet(target: str, runs_tools: bool = False) -> Fleet:
     sys.path.insert(0, folder)
     try:
         with contextlib.redirect_stdout(sys.stderr):
+            django.set_up()  # first, so that the module can import models
             module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):

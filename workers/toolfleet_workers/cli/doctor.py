@@ -14,6 +14,7 @@ from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import migrations, status
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.settings import Settings
+from toolfleet_workers.stopping import needs
 from toolfleet_workers.telemetry.servers import intake_length, rate_store, uses_rates
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
@@ -27,10 +28,10 @@ class Finding(NamedTuple):
 
 
 def doctor(app: App, as_json: AsJson = False) -> None:
-    """Check the broker, the ledger, its schema, Redis and the workers, and say how to mend each."""
+    """Check the broker, the ledger, its schema, Redis, the workers and their time to stop, and say how to mend each."""
     fleet = load_fleet(app)
     settings, failed = fleet.settings(), False
-    for check in (_broker, _redis, _ledger):
+    for check in (_broker, _redis, _ledger, _stopping):
         for finding in check(fleet, settings):
             failed |= finding.verdict == "fail"
             if as_json:
@@ -124,6 +125,23 @@ def _ledger(fleet: Fleet, settings: Settings) -> Iterator[Finding]:
             kind = type(getattr(error, "orig", error)).__name__
             mend = "Check the options in TOOLFLEET_DATABASE_URL, and that its user may use the toolfleet_ tables."
             yield Finding("ledger", "fail", f"Cannot use {database.location} ({kind}).", mend)
+
+
+def _stopping(fleet: Fleet, settings: Settings) -> Iterator[Finding]:
+    found = needs(fleet.tools.values(), settings)
+    for need in found:
+        if need.is_unmet:
+            yield Finding("stopping", "fail", need.fault, need.mend)
+        elif need.cut_by_grace:
+            fault = f"grace_seconds is {settings.grace_seconds:g}, so a deploy could cut off a call to {need.tool}."
+            yield Finding("stopping", "warn", fault, "Leave it unset: a worker then waits out its calls' timeouts.")
+    if found and not any(need.is_unmet or need.cut_by_grace for need in found):
+        times = ", ".join(f"{need.seconds} s on {need.queue}" for need in found)
+        known = all(need.allowed is not None for need in found)
+        mend = (
+            "" if known else "Let its supervisor wait that long. Set TOOLFLEET_KILL_AFTER_SECONDS to have it checked."
+        )
+        yield Finding("stopping", "ok", f"A worker may need up to {times}.", mend)
 
 
 def _schema(version: str | None) -> Finding:

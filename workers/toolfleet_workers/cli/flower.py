@@ -1,14 +1,18 @@
 """`toolfleet flower`: stock Flower on the fleet's channels, with safer defaults than its own."""
 
 import contextlib
+import contextvars
 import ipaddress
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.broker import Broker
+from toolfleet_producers.tracing import stop_tracing
 from toolfleet_workers.cli.common import App, load_fleet, out, plain
 from toolfleet_workers.telemetry import logs
 
@@ -28,7 +32,7 @@ def flower(
         from flower.urls import settings as web_settings
     except ModuleNotFoundError:
         raise ConfigurationError('Flower is not installed. In a clone of toolfleet: pip install ".[flower]"') from None
-    from toolfleet_workers.celery_worker import celery_app
+    from toolfleet_workers.celery_app import celery_app
 
     fleet = load_fleet(app)
     settings = fleet.settings()
@@ -36,7 +40,13 @@ def flower(
     broker = Broker.shared(fleet.name, settings.broker_url)
     celery = celery_app(broker)
     options = _options(command, context.args, address, port)
-    server = Flower(capp=celery, options=options, **web_settings)
+
+    # Flower's threads do not inherit this one's context, which keeps the application's Sentry out.
+    class UntracedFlower(Flower):  # type: ignore[misc]
+        pool_executor_cls = staticmethod(partial(ThreadPoolExecutor, initializer=stop_tracing))
+
+    server = UntracedFlower(capp=celery, options=options, **web_settings)
+    server.events.run = partial(contextvars.copy_context().run, server.events.run)
     # Flower would rebuild these from the connection, and take our transport's name for the scheme.
     server.broker_uri, server.broker_uri_with_password = broker.location, broker.url
     try:

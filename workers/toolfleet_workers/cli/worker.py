@@ -9,13 +9,15 @@ from typing import Annotated, Literal
 
 import typer
 
-from toolfleet_contracts import Actor, formats
+from toolfleet_contracts import Actor, ConfigurationError, formats
 from toolfleet_producers.broker import Broker
 from toolfleet_workers.cli.common import App, load_fleet, out, plain, table
 from toolfleet_workers.engine import Engine, worker_database
+from toolfleet_workers.execution import current_celery
 from toolfleet_workers.ledger import migrations
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.settings import Settings
+from toolfleet_workers.stopping import needs
 from toolfleet_workers.telemetry import logs
 
 
@@ -25,7 +27,11 @@ def migrate(
     ] = None,
 ) -> None:
     """Create the ledger's tables, or bring them up to this version."""
-    settings = load_fleet(app).settings() if app else Settings.load()
+    fleet = load_fleet(app) if app else None
+    settings = fleet.settings() if fleet else Settings.load()
+    # A deploy runs this first, so failing here stops it while the old workers still run.
+    if fleet and (unmet := [need for need in needs(fleet.tools.values(), settings) if need.is_unmet]):
+        raise ConfigurationError(" ".join(f"{need.fault} {need.mend}" for need in unmet))
     with contextlib.closing(Database(settings.database_url, patience=86400, stall=600)) as database:
         before, after = migrations.migrate(database)
     done = f"is already at schema {after}" if before == after else f"is now at schema {after}"
@@ -53,9 +59,12 @@ def worker(
     logs.start(log_level, settings, fleet.name)
     broker = Broker.shared(fleet.name, settings.broker_url)
     queues = [name for names in queue or () for name in names.split(",")]
-    status = work(
-        Engine(fleet, settings, worker_database(settings.database_url, settings), broker, queues=queues, name=name)
-    )
+    database, celery = worker_database(settings.database_url, settings), current_celery.current_app()
+    engine = Engine(fleet, settings, database, broker, queues=queues, name=name, application_celery=celery)
+    for need in needs(fleet.tools.values(), settings):
+        if need.is_unmet and need.queue in engine.queues:
+            logging.getLogger("toolfleet").error("%s %s", need.fault, need.mend)
+    status = work(engine)
     # The lease is given up, so a handler that outlived the grace period must not run on; Python would wait for it.
     logging.shutdown()
     sys.stdout.flush()

@@ -18,12 +18,14 @@ from aiolimiter import AsyncLimiter
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from toolfleet_producers.tracing import untraced
+
 #: How far ahead entries are reserved, in seconds.
 HORIZON = 0.1
 #: How late a grant may still be used.
 GRACE = 0.06
 _WHILE_AWAY = 0.5
-_LONGEST_PACING = 10.0
+LONGEST_PACING = 10.0
 
 # The generic cell rate algorithm, on the server's clock. Each key holds the time at which its
 # limit is next idle. An entry is granted under every key or under none.
@@ -90,7 +92,7 @@ class _RedisGrant:
 
     async def wait(self) -> None:
         intervals = [rate.interval for rate in self._rates]
-        horizon = 1 + min(max(intervals), _LONGEST_PACING)
+        horizon = 1 + min(max(intervals), LONGEST_PACING)
         asked = time.monotonic()
         loop = asyncio.get_running_loop()
         offsets, _, _ = await loop.run_in_executor(
@@ -123,8 +125,10 @@ class RedisRates:
         """Seconds until each entry that fits the horizon; and if not all do, the slowest rate and its wait."""
         if time.monotonic() >= self._away_until:
             numbers = [number for rate in rates for number in (rate.interval, (rate.burst - 1) * rate.interval)]
+            keys = [f"toolfleet.{at}.{rate.name}" for rate in rates]
             try:
-                answer = self._reserve([f"toolfleet.{at}.{rate.name}" for rate in rates], [count, horizon, *numbers])
+                with untraced():
+                    answer = self._reserve(keys, [count, horizon, *numbers])
             except redis.RedisError:
                 self._away_until = time.monotonic() + _WHILE_AWAY
             else:

@@ -1,6 +1,7 @@
 """The process in which an isolated tool runs: a line of JSON in for each call, and a line out."""
 
 import asyncio
+import contextlib
 import importlib
 import json
 import os
@@ -13,9 +14,13 @@ import time
 import traceback
 from concurrent.futures import Future
 from functools import reduce
+from types import ModuleType
 from typing import Any
 
 from toolfleet_contracts import Actor
+from toolfleet_workers.execution import django
+from toolfleet_workers.execution.connection_errors import is_connection_error
+from toolfleet_workers.execution.threads import ApplicationPool, own_thread
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.lazy import awaited, unrolled
 from toolfleet_workers.tools.limit import Limit
@@ -62,7 +67,7 @@ def main() -> None:
     try:
         cap = setup["memory_mb"] * 1024 * 1024
         resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-        found: Any = reduce(getattr, setup["name"].split("."), importlib.import_module(setup["module"]))
+        found: Any = reduce(getattr, setup["name"].split("."), _import(setup["module"]))
         handler = found.handler if isinstance(found, Tool) else found
         typed = setup["signature"] == FunctionSignature.__name__
         signature = FunctionSignature(handler) if typed else PlainSignature({})
@@ -72,13 +77,14 @@ def main() -> None:
     secrets, *options = setup["encoding"]
     answer: dict[str, Any] = {}
     with asyncio.Runner() as runner:
+        runner.get_loop().set_default_executor(ApplicationPool())
         while True:
             job = pipe.exchange(answer)
             ctx = Context(**job["context"] | {"actor": Actor(**job["context"]["actor"])}, pace=pipe.pace)
             ctx.deadline = time.monotonic() + job["seconds"]
             try:
                 arguments = signature.load(job["arguments"], json.loads(job["arguments"]))
-                returned = runner.run(awaited(unrolled(signature.bind(handler, ctx, arguments)())))
+                returned = runner.run(_finish(unrolled(signature.bind(handler, ctx, arguments)())))
                 answer = {"output": encode(returned, frozenset(secrets), *options)}
             except ToolError as error:
                 answer = {"refused": [error.code, error.message, error.next_step]}
@@ -86,8 +92,35 @@ def main() -> None:
                 answer = {"retry": [error.after, error.limit and error.limit.name]}
             except BaseException as error:
                 answer = _raised(error)
+            django.close_connections()
             answer["request_id"] = None if ctx.request_id is None else str(ctx.request_id)
 
 
+def _import(name: str) -> ModuleType:
+    """Django's settings may need variables that this process lacks. That matters only to a tool that uses Django."""
+    failure = None
+    try:
+        django.set_up()
+    except Exception as error:
+        failure = error
+    try:
+        module = importlib.import_module(name)
+    except Exception as error:
+        if failure:
+            raise error from failure
+        raise
+    with contextlib.suppress(Exception):
+        django.set_up()  # the module may have set DJANGO_SETTINGS_MODULE
+    return module
+
+
+async def _finish(returned: Any) -> Any:
+    with own_thread():
+        return await awaited(returned)
+
+
 def _raised(error: BaseException) -> dict[str, Any]:
-    return {"raised": [lineage(type(error)), "".join(traceback.format_exception(error))[-8000:]]}
+    ancestors = lineage(type(error))
+    if is_connection_error(error, ancestors):  # only names reach the worker, and a database's errors need more
+        ancestors.append("toolfleet.ConnectionError")
+    return {"raised": [ancestors, "".join(traceback.format_exception(error))[-8000:]]}

@@ -2,22 +2,29 @@
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from toolfleet_producers.tracing import resume_tracing
+from toolfleet_workers.execution import current_celery
+from toolfleet_workers.execution.threads import ApplicationPool
 from toolfleet_workers.telemetry.observer import Observer, Place
 
 T = TypeVar("T")
 
 
 class ToolLoop:
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, celery_app: Any = None) -> None:
+        """celery_app: the application's own, to be current wherever its code runs."""
         self._observer = observer
         self.loop = asyncio.new_event_loop()
         self.loop.set_exception_handler(self._unhandled)
+        self.loop.set_default_executor(ApplicationPool(thread_name_prefix="toolfleet-default"))  # for `to_thread`
+        self.loop.call_soon(current_celery.make_current, celery_app)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stopping = False
         self._leave = asyncio.Event()
@@ -31,7 +38,9 @@ class ToolLoop:
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """On the loop."""
-        task = self.loop.create_task(coroutine)
+        context = contextvars.copy_context()
+        context.run(resume_tracing)
+        task = self.loop.create_task(coroutine, context=context)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task

@@ -8,6 +8,7 @@ from toolfleet_workers.dispatch.operations import Settle
 from toolfleet_workers.execution import batches, bulk, calls
 from toolfleet_workers.execution.attempt import Attempt, Endings
 from toolfleet_workers.execution.runtime import Runtime
+from toolfleet_workers.execution.threads import own_thread
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.endings import Ending, How
@@ -54,7 +55,7 @@ class Runner:
         claim, endings = attempt.claim, None
         step = batches.run if claim.batch else _STEPS[claim.step]
         try:
-            with self._observer.attempting(claim) or _UNOBSERVED:
+            with self._observer.attempting(claim) or _UNOBSERVED, own_thread(claim.step is Step.EXPAND):
                 claim.endings = endings = await step(attempt)
         except Exception as error:
             if not isinstance(error, LedgerUnavailable):

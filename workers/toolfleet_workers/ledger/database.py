@@ -12,6 +12,7 @@ import psycopg
 from sqlalchemy import URL, Engine, create_engine, exc, make_url
 
 from toolfleet_contracts import ConfigurationError
+from toolfleet_producers.tracing import untraced
 from toolfleet_workers.ledger.postgresql import PostgresqlTx
 from toolfleet_workers.ledger.sqlite import SqliteFile, SqliteTx
 from toolfleet_workers.ledger.tx import Tx
@@ -83,7 +84,7 @@ class Database:
     @contextlib.contextmanager
     def _connection(self, engine: Engine, patience: float | None) -> Iterator[Tx]:
         try:
-            with self._turnstile, engine.connect() as connection:
+            with untraced(), self._turnstile, engine.connect() as connection:
                 try:
                     if self.is_sqlite:
                         yield SqliteTx(connection)

@@ -4,6 +4,7 @@ Revoking, rate limits and pool sizes would report success and change nothing, so
 """
 
 import os
+import resource
 import time
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,7 @@ class Control(CeleryControl):  # type: ignore[misc]
         super().__init__(consumer, **options)
         self._engine: Engine = consumer.app.engine
         self._events: Events = consumer.app.call_events
+        self._started_at = time.monotonic()
         self._dispatch, self.box.on_message = self.box.on_message, self._receive
         self.box.node.handlers = _Commands(
             {name: control.Panel.data[name] for name in _AS_IN_CELERY},
@@ -72,8 +74,13 @@ class Control(CeleryControl):  # type: ignore[misc]
         ]
 
     def _stats(self, state: Any, **_: Any) -> dict[str, Any]:
-        stats: dict[str, Any] = state.consumer.controller.stats()
-        return stats | {
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        return {
+            "pid": os.getpid(),
+            "clock": str(state.app.clock),
+            "uptime": round(time.monotonic() - self._started_at),
+            "prefetch_count": state.consumer.initial_prefetch_count,
+            "rusage": {name.removeprefix("ru_"): getattr(usage, name) for name in dir(usage) if name.startswith("ru_")},
             "total": dict(self._events.totals),
             "pool": {"implementation": "toolfleet", "max-concurrency": self._engine.settings.concurrency},
             "broker": {"location": self._engine.broker.location},

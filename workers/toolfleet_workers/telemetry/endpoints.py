@@ -10,6 +10,7 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from toolfleet_contracts import ConfigurationError
+from toolfleet_producers.tracing import stop_tracing
 from toolfleet_workers.engine import Engine
 from toolfleet_workers.telemetry.gauges import Gauges
 from toolfleet_workers.telemetry.health import Health
@@ -52,7 +53,7 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
-        threading.current_thread().name = "toolfleet-http"  # see `hide_plumbing`
+        stop_tracing()
         health = self.server.health
         match self.path.partition("?")[0]:
             case "/livez":

@@ -19,6 +19,7 @@ from celery.events import get_exchange
 from kombu import Connection, Producer
 
 from toolfleet_producers.broker.topology import SOCKET_TIMEOUT
+from toolfleet_producers.tracing import stop_tracing
 from toolfleet_workers.dispatch.claims import Claim
 from toolfleet_workers.engine import Engine
 from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
@@ -132,6 +133,7 @@ class Events(Observer):
         return event
 
     def _run(self) -> None:
+        stop_tracing()
         about = {"sw_ident": "toolfleet", "sw_ver": version("toolfleet"), "sw_sys": platform.system()}
         beat = "online"
         while True:

@@ -1,11 +1,10 @@
 """Whether a worker reports to Sentry. One that does not never imports the SDK."""
 
+import atexit
 import os
 from typing import TYPE_CHECKING
 
-import sqlalchemy
-
-from toolfleet_producers.tracing import application_sentry, hide_plumbing, plumbing
+from toolfleet_producers.tracing import application_sentry, stop_tracing
 from toolfleet_workers.engine import Engine
 
 if TYPE_CHECKING:
@@ -20,12 +19,7 @@ class Reporting:
 
     def attach(self) -> None:
         """Call it before the engine starts, and again after: the lifespan may have initialised the SDK."""
-        if client := application_sentry():
-            hide_plumbing(client)
-            for pool in vars(self._engine.database).values():
-                if isinstance(pool, sqlalchemy.Engine):
-                    sqlalchemy.event.listen(pool, "checkout", _enter_ledger)
-                    sqlalchemy.event.listen(pool, "checkin", _leave_ledger)
+        client = application_sentry()
         dsn = self._engine.settings.sentry_dsn or os.environ.get("SENTRY_DSN")
         if (client or dsn) and not (self._silent or self._sentry):
             from toolfleet_workers.telemetry.sentry import Sentry
@@ -40,15 +34,6 @@ class Reporting:
 
 def report_nothing() -> None:
     """For a command that imports an application only to learn of its fleet. Locals and requests hold secrets."""
-    if application_sentry():
-        import sentry_sdk
-
-        sentry_sdk.get_global_scope().set_client(None)
-
-
-def _enter_ledger(*_: object) -> None:
-    plumbing.set(True)
-
-
-def _leave_ledger(*_: object) -> None:
-    plumbing.set(False)
+    if client := application_sentry():
+        stop_tracing()
+        atexit.register(client.flush)  # for what the import reported; the SDK's own hook now finds no client

@@ -1,0 +1,1 @@
+"""A Django application. Its tests write its settings."""

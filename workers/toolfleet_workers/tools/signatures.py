@@ -19,6 +19,7 @@ from toolfleet_contracts.arguments import to_text
 from toolfleet_contracts.schemas import Schema, field_name, invalid_arguments
 from toolfleet_workers.tools.batch import BatchItem
 from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.injected import refuse_injected
 
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
@@ -120,11 +121,12 @@ class FunctionSignature(ModelSignature):
         for name, parameter in inspect.signature(function).parameters.items():
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise ValueError(f"its parameter {parameter} cannot be passed by name")
-            if name not in hints:
-                raise ValueError(f"its parameter {name!r} has no type annotation")
-            if Context in (hints[name], *typing.get_args(hints[name])):
+            if Context in (hints.get(name), *typing.get_args(hints.get(name))):
                 self._context = name
                 continue
+            refuse_injected(name, hints.get(name), parameter.default)
+            if name not in hints:
+                raise ValueError(f"its parameter {name!r} has no type annotation")
             default = ... if parameter.default is parameter.empty else parameter.default
             if FieldInfo.from_annotated_attribute(hints[name], default).validation_alias not in (None, name):
                 raise ValueError(f"its parameter {name!r} has an alias; for such a name, use add_tool")
@@ -149,6 +151,7 @@ def batch_signature(function: Callable[..., Any]) -> ModelSignature:
             case (item,) if typing.get_origin(item) is BatchItem:
                 (model,) = typing.get_args(item)
                 if isinstance(model, type) and issubclass(model, BaseModel):
+                    refuse_injected(parameters[1], model)
                     return ModelSignature(model)
     raise ValueError("a batch handler takes (ctx, items: list[BatchItem[M]]), where M is a pydantic model")
 

@@ -75,6 +75,11 @@ class AsyncClient:
         self._closed = False
         self._schemas: dict[frozenset[str], dict[str, Schema]] = {}
 
+    @property
+    def fleet(self) -> str:
+        """The name of the fleet that this client talks to."""
+        return self._broker.prefix.split(".")[1]
+
     async def __aenter__(self) -> Self:
         return self
 

@@ -1,9 +1,10 @@
+import asyncio
 import os
 
 import pytest
 
 from toolfleet_contracts import Image
-from toolfleet_workers import Context
+from toolfleet_workers import Context, Fleet, ToolError
 
 # Before the frameworks are imported: none of them may reach the network.
 os.environ |= {"PYDANTIC_AI_NO_VERSION_CHECK": "1", "LANGSMITH_TRACING": "false", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
@@ -48,3 +49,53 @@ async def client(fleet, effects):
 
     async with fleet.testing() as client:
         yield client
+
+
+@pytest.fixture
+async def travel(effects):
+    """A second fleet, whose write can be undone."""
+    fleet = Fleet("travel")
+
+    @fleet.tool
+    def book(seat: int):
+        """Book a seat."""
+        if seat < 0:
+            raise ToolError("NO_SEAT", "There is no such seat.")
+        effects.append(("book", seat))
+        return {"booked": seat}
+
+    @book.undo
+    def release(ctx, args, output):
+        effects.remove(("book", args.seat))
+
+    async with fleet.testing() as client:
+        yield client
+
+
+@pytest.fixture
+def lose_replies(client, monkeypatch):
+    """Call it with an error, and each turn runs but ends in that error."""
+
+    def lose(error):
+        run = client.run
+
+        async def lost(*args, **options):
+            await run(*args, **options)
+            raise error
+
+        monkeypatch.setattr(client, "run", lost)
+
+    return lose
+
+
+@pytest.fixture(params=["sync", "async"])
+def invoke(request):
+    """Invokes a LangGraph graph, blocking or not."""
+
+    async def invoke(app, given, config=None, **options):
+        config = {"configurable": {"thread_id": "c"}} if config is None else config
+        if request.param == "async":
+            return await app.ainvoke(given, config, **options)
+        return await asyncio.to_thread(app.invoke, given, config, **options)
+
+    return invoke

@@ -4,51 +4,17 @@ import json
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, wrap_tool_call
-from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage, AIMessageChunk, ToolMessage
+from langchain_core.messages import AIMessageChunk, ToolMessage
 from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import tools_condition
 from langgraph.types import Command
 
-from tests.adapters.approving import approve_next
-from tests.support.turns import BOSS, COLLEAGUE, USER
+from tests.adapters.approving import APPROVER, approve_next
+from tests.adapters.graphs import GO, THREAD, Scripted, agent, answers, calls, graph, scripted, shown
+from tests.support.turns import COLLEAGUE, USER
 from toolfleet_contracts import InvalidRequest
-from toolfleet_producers.adapters.langchain import ExactArguments, FleetMiddleware, fleet_node
-
-GO = {"messages": [("user", "Go.")]}
-THREAD = {"configurable": {"thread_id": "c"}}
-
-
-class Scripted(GenericFakeChatModel):
-    bound: list = []  # noqa: RUF012
-
-    def bind_tools(self, tools, **_):
-        self.bound = [each["function"]["name"] if isinstance(each, dict) else each.name for each in tools]
-        return self
-
-
-def scripted(*steps):
-    return Scripted(messages=iter([*steps, *["Done."] * 3]))
-
-
-def calls(*pairs, **fields):
-    made = [{"name": name, "args": args, "id": f"c{n}"} for n, (name, args) in enumerate(pairs)]
-    return AIMessage("", tool_calls=made, **fields)
-
-
-def agent(client, model, actor=USER, **options):
-    return create_agent(model, middleware=[FleetMiddleware(client, actor, **options)], checkpointer=InMemorySaver())
-
-
-def graph(client, model, actor=USER, **options):
-    built = StateGraph(MessagesState)
-    built.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
-    built.add_node("tools", fleet_node(client, actor, **options))
-    built.add_edge(START, "model").add_conditional_edges("model", tools_condition).add_edge("tools", "model")
-    return built.compile(checkpointer=InMemorySaver())
+from toolfleet_producers.adapters.langchain import ExactArguments, FleetMiddleware
 
 
 @pytest.fixture(params=[agent, graph])
@@ -56,26 +22,8 @@ def build(request, client):
     return lambda *steps, **options: request.param(client, scripted(*steps), **options)
 
 
-@pytest.fixture(params=["sync", "async"])
-def invoke(request):
-    async def invoke(app, given, config=THREAD, **options):
-        if request.param == "async":
-            return await app.ainvoke(given, config, **options)
-        return await asyncio.to_thread(app.invoke, given, config, **options)
-
-    return invoke
-
-
-def answers(state):
-    return [message for message in state["messages"] if isinstance(message, ToolMessage)]
-
-
-def shown(state):
-    return [json.loads(message.content) for message in answers(state)]
-
-
 async def test_parallel_calls_each_get_a_result_and_refusals_are_results(build, invoke, effects):
-    state = await invoke(build(calls(("pay", {"amount": 1}), ("pay", {"amount": "2"}), ("wipe", {}), ("pay", {}))), GO)
+    state = await invoke(build(calls(("pay", {"amount": 1}), ("pay", {"amount": "x"}), ("wipe", {}), ("pay", {}))), GO)
     assert [(m.tool_call_id, m.status, m.artifact["code"]) for m in answers(state)] == [
         ("c0", "success", None),
         ("c1", "error", "INVALID_ARGUMENTS"),
@@ -108,7 +56,7 @@ async def test_only_the_fleets_approval_resumes_a_pause_and_no_checkpoint_repeat
     await invoke(app, GO)
     (pause,) = (await invoke(app, Command(resume="approved, honestly")))["__interrupt__"]
     assert effects == [("pay", 1)]
-    await client.approve(pause.value["awaiting_approval"][0]["ref"], approver=BOSS)
+    await client.approve(pause.value["awaiting_approval"][0]["ref"], approver=APPROVER)
     expected = [{"paid": 1, "by": "u-1"}, {"refunded": 5}]
     assert shown(await invoke(app, Command(resume=True))) == expected
     before_tools = next(state for state in app.get_state_history(THREAD) if "tools" in state.next)

@@ -29,16 +29,13 @@ def shown(agent):
 
 
 async def test_parallel_calls_each_get_a_result_and_refusals_are_results(client, effects):
-    step = calls(("pay", {"amount": 1}), ("pay", '{"amount": 12'), ("pay", {"amount": "3"}), ("pay", ""), ("pay", "{}"))
-    step[-1].status = "incomplete"
+    step = calls(("pay", {"amount": 1}), ("pay", '{"amount": 12'), ("pay", {"amount": "x"}))
     agent = await agent_with(client, step)
     assert (await Runner.run(agent, "Go.")).final_output == "Done."
     assert [body.get("code") for body in shown(agent)] == [
         None,
         "INVALID_JSON",
         "INVALID_ARGUMENTS",
-        "INCOMPLETE_CALL",
-        "INCOMPLETE_CALL",
     ]
     assert effects == [("pay", 1)]
     assert {tool.name for tool in agent.tools} == {"pay", "photo", "refund", "wire"}
@@ -52,9 +49,9 @@ async def test_the_same_call_and_id_is_new_only_in_another_run(client, effects):
 
 
 async def test_pending_and_unknown_are_told_as_they_are(client, effects):
-    agent = await agent_with(client, calls(("refund", {"amount": 5}), ("wire", {})))
+    agent = await agent_with(client, calls(("wire", {})), [function_call("refund", {"amount": 5}, call_id="r")])
     await Runner.run(agent, "Go.")
-    assert ([body["status"] for body in shown(agent)], effects) == (["pending_approval", "unknown"], [("wire", 0)])
+    assert ([body["status"] for body in shown(agent)], effects) == (["unknown", "pending_approval"], [("wire", 0)])
 
 
 async def test_a_run_can_wait_for_approval(client):

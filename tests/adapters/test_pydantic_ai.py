@@ -19,9 +19,9 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.models.test import TestModel as AutomaticModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from tests.adapters.approving import approve_next
+from tests.adapters.approving import APPROVER, approve_next
 from tests.formats.mock_provider import mock_provider
-from tests.support.turns import BOSS, USER
+from tests.support.turns import USER
 from toolfleet_producers.adapters.pydantic_ai import FleetTools
 
 
@@ -55,7 +55,7 @@ def stored(messages):
 
 
 async def test_parallel_calls_run_in_order_and_refusals_are_results(client, effects):
-    calls = [("pay", {"amount": 1}), ("pay", '{"amount": 12'), ("pay", {"amount": "3"}), ("pay", '{"amount": 4}')]
+    calls = [("pay", {"amount": 1}), ("pay", '{"amount": 12'), ("pay", {"amount": "x"}), ("pay", '{"amount": 4}')]
     run = await agent_that_calls(calls).run("Go.", capabilities=[FleetTools(client, USER)])
     assert [(outcome, body.get("code")) for outcome, body in shown(run)] == [
         ("success", None),
@@ -121,8 +121,8 @@ async def test_a_paused_run_resumed_twice_repeats_no_effect(client, effects, app
     assert isinstance(paused.output, DeferredToolRequests)
     tools, history = FleetTools(client, USER, on_approval="pause"), stored(paused.all_messages())
     assert await tools.resume(history) is None
-    (waiting,) = await client.approvals(BOSS)
-    await (client.approve if approved else client.deny)(waiting.ref, approver=BOSS)
+    (waiting,) = await client.approvals(APPROVER)
+    await (client.approve if approved else client.deny)(waiting.ref, approver=APPROVER)
     for _ in range(2):
         results = await tools.resume(history)
         run = await agent.run(message_history=stored(history), deferred_tool_results=results, capabilities=[tools])

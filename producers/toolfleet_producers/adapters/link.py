@@ -1,13 +1,18 @@
 """What the adapters share: sending a framework's calls as a turn, and what to do while one awaits approval."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, Unpack
+import asyncio
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Literal, Unpack
 
-from toolfleet_contracts import Actor, Call, Code, InvalidRequest, NextStep, Result, State, arguments
+from toolfleet_contracts import Actor, Call, CallView, Code, InvalidRequest, NextStep, NotFound, Result, State, ToolSpec
 from toolfleet_contracts.formats import Proposal
-from toolfleet_contracts.text import digest
+from toolfleet_contracts.merge import Merge
 from toolfleet_producers.async_client import AsyncClient, TurnOptions
 from toolfleet_producers.client import Client
+from toolfleet_producers.handle import AsyncHandle
+
+log = logging.getLogger("toolfleet.adapters")
 
 #: While a call awaits approval: tell the model so; wait for the decision; or stop the run, to resume it later.
 OnApproval = Literal["report", "wait", "pause"]
@@ -26,8 +31,31 @@ class Link:
         if unknown := options.keys() - TurnOptions.__optional_keys__:
             raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
         self.client = client.aio if isinstance(client, Client) else client
+        self.merge = Merge.parse(options.get("merge", "collect"))
         self._on_approval = on_approval
         self._options = options
+        self._specs: dict[frozenset[str], dict[str, ToolSpec]] = {}
+
+    async def specs(self, actor: Actor) -> dict[str, ToolSpec]:
+        """The actor's tools by name, as the fleet has them now."""
+        specs = {spec.name: spec for spec in await self.client.specs(actor)}
+        if len(self._specs) > 1000:
+            self._specs.clear()
+        self._specs[actor.roles] = specs
+        return specs
+
+    def last_specs(self, actor: Actor) -> dict[str, ToolSpec]:
+        """What `specs` last gave for these roles, if anything."""
+        return self._specs.get(actor.roles, {})
+
+    async def specs_for(self, actor: Actor, calls: Iterable[Call]) -> dict[str, ToolSpec]:
+        """Asks the fleet only if a call names a tool that it did not list last time."""
+        known = self.last_specs(actor)
+        return known if all(call.name in known for call in calls) else await self.specs(actor)
+
+    async def has_write(self, actor: Actor, calls: Sequence[Call]) -> bool:
+        specs = await self.specs_for(actor, calls)
+        return any(call.name in specs and specs[call.name].effect != "read" for call in calls)
 
     async def run(
         self, calls: list[Call], cut_off: str | None, actor: Actor, conversation: str | int, turn: str
@@ -37,40 +65,50 @@ class Link:
             ran = await self.client.run(proposal, actor=actor, conversation=conversation, turn=turn, **self._options)
             return ran.results
         handle = await self.client.submit(proposal, actor=actor, conversation=conversation, turn=turn, **self._options)
-        return (await handle.result(until="decided")).results
+        return await self.results(handle)
+
+    async def find(self, actor: Actor, conversation: str | int, turn: str) -> AsyncHandle | None:
+        """The turn of that name, if this actor has sent one."""
+        try:
+            return await self.client.attach(actor=actor, conversation=conversation, turn=turn)
+        except NotFound:
+            return None
+
+    async def calls_of(self, actor: Actor, handle: AsyncHandle) -> list[CallView]:
+        return await asyncio.gather(*(self.client.call(ref, actor=actor) for ref in handle.refs))
+
+    async def results(self, handle: AsyncHandle) -> list[Result]:
+        return (await handle.result(until="decided" if self._on_approval == "wait" else "ready")).results
+
+    def without_answer(self, actor: Actor, calls: Sequence[Call], error: Exception) -> list[Result]:
+        """Results in place of an error, which a framework might pass to the model as a reason to try again."""
+        log.warning("The fleet %r did not answer for %d calls: %s", self.client.fleet, len(calls), error)
+        reads = {name for name, spec in self.last_specs(actor).items() if spec.effect == "read"}
+        message = "The tools did not answer. This call changed nothing."
+        return [
+            local_result(call, State.FAILED, Code.TIMEOUT, message, NextStep.RETRY_LATER)
+            if call.name in reads
+            else unanswered(call.id or "", call.name)
+            for call in calls
+        ]
 
     def pausing_for(self, results: Sequence[Result]) -> list[Result]:
         """The calls for whose sake the run has to stop."""
         return [r for r in results if r.status is State.PENDING_APPROVAL] if self._on_approval == "pause" else []
 
 
-def turn_of_call(scope: str | int, call: Call) -> str:
-    """For frameworks that hand over one call at a time. The id alone will not do: providers reuse them."""
-    return digest(str(scope), repr(call.id), repr(call.name), repr(_canonical(call.arguments)))
-
-
-def _canonical(value: Any) -> str:
-    """A checkpoint may give a mapping's keys back in another order."""
-
-    def ordered(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {name: ordered(node[name]) for name in sorted(node, key=str)}
-        return [ordered(item) for item in node] if isinstance(node, list) else node
-
-    return arguments.to_text(ordered(value))
+def local_result(call: Call, status: State, code: Code, message: str, next_step: NextStep) -> Result:
+    """A result that no worker gave, and so has no ref."""
+    return Result(call_id=call.id or "", tool=call.name, status=status, code=code, message=message, next_step=next_step)
 
 
 def unanswered(call_id: str, tool: str) -> Result:
-    """For a call that was published while no worker answered, where raising is not an option."""
-    return Result(
-        call_id=call_id,
-        tool=tool,
-        status=State.UNKNOWN,
-        code=Code.OUTCOME_UNKNOWN,
-        message="The tools did not answer, and this call may still take effect. Do not repeat it. "
-        "Tell the user that its outcome is not confirmed yet.",
-        next_step=NextStep.DO_NOT_RETRY,
+    """For a call that may have been published while no worker answered, where raising is not an option."""
+    message = (
+        "The tools did not answer, and this call may still take effect. Do not repeat it. "
+        "Tell the user that its outcome is not confirmed yet."
     )
+    return local_result(Call(tool, id=call_id), State.UNKNOWN, Code.OUTCOME_UNKNOWN, message, NextStep.DO_NOT_RETRY)
 
 
 def missing_extra(extra: str) -> ImportError:

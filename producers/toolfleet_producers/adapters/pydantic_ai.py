@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import UTC
 from typing import Any, Unpack
 
-from toolfleet_contracts import Actor, Call, InvalidRequest, Result
+from toolfleet_contracts import Actor, Call, FleetError, InvalidRequest, NotFound, Result, TurnConflict
 from toolfleet_contracts.formats.base import NO_FINISH
 from toolfleet_contracts.formats.openai_chat import NATIVE_CUTS
-from toolfleet_contracts.text import digest
 from toolfleet_producers.adapters.link import Link, OnApproval, missing_extra
 from toolfleet_producers.async_client import AsyncClient, TurnOptions
 from toolfleet_producers.client import Client
@@ -20,6 +18,7 @@ try:
         DeferredToolResults,
         ExternalToolset,
         ModelMessage,
+        ModelRequestContext,
         ModelResponse,
         RunContext,
         ToolDefinition,
@@ -28,6 +27,8 @@ try:
         ToolsetTool,
     )
     from pydantic_ai.capabilities import AbstractCapability
+
+    from toolfleet_producers.adapters.pydantic_ai_names import Name, Names, call_of, name_by_time, stem_of
 except ModuleNotFoundError as error:
     raise missing_extra("pydantic-ai") from error
 
@@ -35,6 +36,10 @@ except ModuleNotFoundError as error:
 _SCRIPTED = (None, "test", "function")
 #: Providers whose own finish reason pydantic-ai does not always keep, and for which it invents none.
 _WITHOUT_OWN_WORD = ("xai", "google")
+_LOST = (
+    "No turn was found for the last response of these messages, and they no longer say whether it was sent. "
+    "Nothing ran. Pass the conversation_id of the run that made them; with a UI adapter, it is the chat's id."
+)
 
 
 class FleetTools(AbstractCapability[Any]):
@@ -50,7 +55,8 @@ class FleetTools(AbstractCapability[Any]):
     ) -> None:
         self._link = Link(client, on_approval, **options)
         self._actor = actor
-        self._toolset = _Toolset(self._link.client, actor)
+        self._toolset = _Toolset(self._link, actor)
+        self._names = Names(self._link, actor)
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -59,24 +65,74 @@ class FleetTools(AbstractCapability[Any]):
     def get_toolset(self) -> "_Toolset":
         return self._toolset
 
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        """Names the turn before the response is in any history that could be stored."""
+        if any(call.tool_name in self._toolset.names for call in response.tool_calls):
+            stem, conversation = stem_of(response, ctx.messages), ctx.conversation_id or "pydantic-ai"
+            name = Name(
+                conversation=conversation, stem=stem, cut_off=_cut_off(response), streamed=request_context.streaming
+            )
+            response = replace(response)
+            self._names.write(response, await self._names.unused(name))
+        return response
+
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
-        calls = [
-            Call(c.tool_name, c.args, c.tool_call_id) for c in requests.calls if c.tool_name in self._toolset.names
-        ]
+        calls = [call_of(part) for part in requests.calls if part.tool_name in self._toolset.names]
         if not calls:
             return None
         response = _last_response(ctx.messages)
-        results = await self._link.run(calls, _cut_off(response), self._actor, *_identity(response))
+        name = self._names.read(response, ctx.messages)
+        try:
+            results = await self._run(ctx, calls, response, name)
+        except (InvalidRequest, NotFound, TurnConflict):
+            raise
+        except FleetError as error:
+            if response.run_id and not (name and name.streamed):
+                raise  # resuming the run sends the same turn
+            # A UI adapter would close the calls as interrupted, and the model would later take them for not done.
+            results = self._link.without_answer(self._actor, calls, error)
         return None if self._link.pausing_for(results) else _answers(results)
 
-    async def resume(self, messages: Sequence[ModelMessage]) -> DeferredToolResults | None:
-        """The `deferred_tool_results` for a run that paused with these messages, or None while it still has to."""
-        conversation, turn = _identity(_last_response(messages))
-        handle = await self._link.client.attach(actor=self._actor, conversation=conversation, turn=turn)
+    async def resume(
+        self, messages: Sequence[ModelMessage], *, conversation_id: str | None = None
+    ) -> DeferredToolResults | None:
+        """The `deferred_tool_results` for a run that paused with these messages, or None while it still has to.
+
+        conversation_id: the run's, for messages that have lost it and their metadata, as AG-UI's have.
+        """
+        response = _last_response(messages)
+        name = self._names.read(response, messages)
+        found = (
+            (name.conversation, name.turn) if name else await self._names.search(response, messages, conversation_id)
+        )
+        if not found:
+            raise NotFound(_LOST)
+        handle = await self._link.client.attach(actor=self._actor, conversation=found[0], turn=found[1])
         results = (await handle.result()).results
         return None if self._link.pausing_for(results) else _answers(results)
+
+    async def _run(
+        self, ctx: RunContext[Any], calls: list[Call], response: ModelResponse, name: Name | None
+    ) -> list[Result]:
+        link, actor, cut_off = self._link, self._actor, _cut_off(response)
+        while name:
+            try:
+                return await link.run(calls, name.cut_off or cut_off, actor, name.conversation, name.turn)
+            except TurnConflict:
+                if response.run_id != ctx.run_id:
+                    raise
+                # The response is new, so another run of the conversation has taken the name in the meantime.
+                name = await self._names.unused(name.model_copy(update={"number": name.number + 1}))
+                self._names.write(response, name)
+        is_new = response.run_id == ctx.run_id
+        found = None if is_new else await self._names.search(response, ctx.messages, ctx.conversation_id)
+        if not found and not response.run_id and await link.has_write(actor, calls):
+            raise NotFound(_LOST)
+        return await link.run(calls, cut_off, actor, *(found or name_by_time(response)))
 
 
 class _Unjudged:
@@ -89,9 +145,9 @@ class _Unjudged:
 
 
 class _Toolset(ExternalToolset[Any]):
-    def __init__(self, client: AsyncClient, actor: Actor) -> None:
+    def __init__(self, link: Link, actor: Actor) -> None:
         super().__init__([], id="toolfleet")
-        self._client = client
+        self._link = link
         self._actor = actor
         self.names: set[str] = set()
 
@@ -99,7 +155,7 @@ class _Toolset(ExternalToolset[Any]):
         self.tool_defs = [
             # Not strict: left unset, pydantic-ai would choose, and rewrite the schema.
             ToolDefinition(name=s.name, description=s.description, parameters_json_schema=s.parameters, strict=False)
-            for s in await self._client.specs(self._actor)
+            for s in (await self._link.specs(self._actor)).values()
         ]
         tools = await super().get_tools(ctx)
         self.names.update(tools)
@@ -111,14 +167,6 @@ def _last_response(messages: Sequence[ModelMessage]) -> ModelResponse:
         if isinstance(message, ModelResponse):
             return message
     raise InvalidRequest("These messages hold no response of a model.")
-
-
-def _identity(response: ModelResponse) -> tuple[str, str]:
-    """From the stored message alone, and so the same in whichever run or process it is taken up again."""
-    moment = response.timestamp.astimezone(UTC).isoformat()
-    ids = (repr(call.tool_call_id) for call in response.tool_calls)
-    turn = digest(response.run_id or "", response.provider_response_id or "", moment, *ids)
-    return response.conversation_id or "pydantic-ai", turn
 
 
 def _cut_off(response: ModelResponse) -> str | None:

@@ -1,0 +1,75 @@
+"""Collects the calls of one response, which a framework hands over in tasks of their own, to send them together.
+
+A call waits until each of the others has arrived or is known not to come. It stops waiting when the framework will
+start no more tasks until one ends; the remaining calls are then sent after it.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Generic, Protocol, TypeVar
+
+from toolfleet_contracts import Call
+
+T = TypeVar("T")
+
+#: How long to wait for another call, which a guard that admits one call at a time would hold back for ever.
+PATIENCE_SECONDS = 30.0
+
+
+class Tasks(Protocol):
+    """A framework's tasks for the calls of one response, by position."""
+
+    @property
+    def slots(self) -> int | None:
+        """How many run at once."""
+
+    def unfinished(self) -> set[int]:
+        """Those that may be for a fleet, and have not ended."""
+
+    def certain(self) -> dict[int, Call]:
+        """Those that nothing can stop or change on their way, and so need not be waited for."""
+
+
+#: Takes the calls, the answers given so far, and the positions that are still to come.
+Send = Callable[[dict[int, Call], dict[int, T], set[int]], Awaitable[dict[int, T]]]
+
+
+class Gathering(Generic[T]):
+    """All of its callers use one event loop."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, Call] = {}
+        self._sent: dict[int, Call] = {}
+        self._answers: dict[int, T] = {}
+        self._sending: asyncio.Task[None] | None = None
+        self._out_of_patience = False
+
+    async def answer(self, position: int, call: Call, tasks: Tasks, send: Send[T]) -> T:
+        self._waiting[position] = call
+        try:
+            while self._sent.get(position) != call:
+                if not self._sending or self._sending.done():
+                    self._sending = asyncio.create_task(self._send(tasks, send))
+                await asyncio.shield(self._sending)  # one call's timeout must not end the others' wait
+            return self._answers[position]
+        finally:
+            self._waiting.pop(position, None)
+            if self._sending and not self._waiting:
+                self._sending.cancel()
+                self._sending = None
+
+    async def _send(self, tasks: Tasks, send: Send[T]) -> None:
+        certain, pause, until = tasks.certain(), 0.001, time.monotonic() + PATIENCE_SECONDS
+        while True:
+            unfinished = tasks.unfinished() - self._sent.keys()
+            arrived = {position: call for position, call in self._waiting.items() if self._sent.get(position) != call}
+            calls = {position: call for position, call in certain.items() if position in unfinished} | arrived
+            late = unfinished - calls.keys()
+            if not late or len(arrived) == tasks.slots or self._out_of_patience:
+                break
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, 0.02)
+            self._out_of_patience = time.monotonic() > until
+        self._answers |= await send(dict(sorted(calls.items())), dict(self._answers), late)
+        self._sent |= calls

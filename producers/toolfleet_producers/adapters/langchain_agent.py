@@ -1,0 +1,220 @@
+"""Turns the calls of one message into one turn for each fleet, though `create_agent` runs a task for each call."""
+
+import asyncio
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    HumanInTheLoopMiddleware,
+    PIIMiddleware,
+    ToolCallRequest,
+    ToolErrorMiddleware,
+    ToolRetryMiddleware,
+)
+from langchain_core.messages import ToolCall, ToolMessage
+from langchain_core.tools import BaseTool
+from langgraph.errors import GraphInterrupt
+
+from toolfleet_contracts import Actor, Call, Code, FleetError, InvalidRequest, NextStep, Result, State
+from toolfleet_producers.adapters.gathering import Gathering
+from toolfleet_producers.adapters.langchain_messages import cut_off
+from toolfleet_producers.adapters.langgraph_step import ActorOf, Step, Unsafe, actor_of, pause, tool_message
+from toolfleet_producers.adapters.link import Link, local_result, unanswered
+from toolfleet_producers.adapters.series import Rest, Series
+from toolfleet_producers.client import block_on
+
+#: Stock middleware that hands every call on as it is, and acts only on what comes back.
+_PASSING = (ToolRetryMiddleware, ToolErrorMiddleware, PIIMiddleware)
+
+
+@dataclass(eq=False)
+class Route:
+    """The way to one fleet."""
+
+    link: Link
+    actor: ActorOf
+    #: The ids of messages that the model wrote in this process, and whose calls have not been sent yet.
+    new_messages: set[str | None] = field(default_factory=set)
+
+
+class _Answer(NamedTuple):
+    result: Result
+    route: Route | None = None
+    #: If the run has to stop for this call: every call that it stops for.
+    pausing: Sequence[Result] = ()
+
+
+@dataclass
+class _Shared:
+    """What the tasks of one step have in common."""
+
+    checkpoint: str
+    gathering: Gathering[_Answer] = field(default_factory=Gathering)
+    series: dict[Route, Series] = field(default_factory=dict)
+
+
+_shared: WeakKeyDictionary[object, _Shared] = WeakKeyDictionary()
+_sharing = threading.Lock()
+
+
+class StandIn(BaseTool):
+    """Takes the place of a tool that the agent does not have, so that all other middleware sees the call first."""
+
+    request: Any
+    routes: tuple[Any, ...]
+    #: The exact class of the middleware that makes these, which changes no call.
+    maker: type
+
+    def invoke(self, input: Any, config: Any = None, **kwargs: Any) -> ToolMessage:
+        task = _Task(self, blocking=True)
+        return task.finish(block_on(task.answer(input)))
+
+    async def ainvoke(self, input: Any, config: Any = None, **kwargs: Any) -> ToolMessage:
+        task = _Task(self, blocking=False)
+        return task.finish(await task.answer(input))
+
+    def _run(self) -> None:
+        raise TypeError("A fleet's tool is invoked with a whole tool call.")
+
+
+class _Task:
+    """One call's task, and its view of the others as `gathering.Tasks`."""
+
+    def __init__(self, tool: StandIn, blocking: bool) -> None:
+        self._request: ToolCallRequest = tool.request
+        self._maker = tool.maker
+        self._step = step = Step(self._request.state, blocking)
+        try:
+            self._actors: dict[Route, Actor] = {route: actor_of(route.actor, step.context) for route in tool.routes}
+        except Exception as error:  # an attempt that had its context may have sent the calls already
+            raise Unsafe(f"The run's context gives no actor ({error!r}). Pass it when you resume, too.") from error
+        self._own = {each.name for each in self._request.runtime.tools}
+        self._given = {n: call for n, call in enumerate(step.run.tool_calls()) if call["name"] not in self._own}
+        self.slots = step.run.slots
+        with _sharing:
+            shared = _shared.get(step.run.key)
+            if not shared or shared.checkpoint != step.checkpoint:
+                shared = _shared[step.run.key] = _Shared(step.checkpoint)
+        self._shared = shared
+
+    async def answer(self, given: ToolCall) -> _Answer:
+        return await self._shared.gathering.answer(self._step.run.position, self._step.call(given), self, self._send)
+
+    def finish(self, answer: _Answer) -> ToolMessage:
+        if not answer.pausing:
+            return tool_message(answer.result)
+        # One interrupt stands for the turn, so that `Command(resume=...)` needs no ids. A task that has had an
+        # answer from other middleware needs one of its own, or LangGraph would forget that answer.
+        if answer.result is answer.pausing[0] or self._step.run.position in self._step.run.resumed():
+            pause(answer.pausing)
+        raise GraphInterrupt
+
+    def unfinished(self) -> set[int]:
+        return self._given.keys() - self._step.run.ended()
+
+    def certain(self) -> dict[int, Call]:
+        calls = self._given
+        for middleware in self._step.run.tool_middleware():
+            if type(middleware) is HumanInTheLoopMiddleware and middleware.interrupt_mode == "batched":
+                calls = {position: self._as_edited(middleware, call) for position, call in calls.items()}
+                if any(call["name"] != self._given[position]["name"] for position, call in calls.items()):
+                    return {}
+            elif type(middleware) not in (self._maker, *_PASSING):
+                return {}
+        return {position: self._step.call(call) for position, call in calls.items()}
+
+    def _as_edited(self, reviewer: AgentMiddleware[Any, Any], call: ToolCall) -> ToolCall:
+        """The reviewer has decided before the step began, so this asks nobody and only applies an edit."""
+        seen = []
+
+        def note(request: ToolCallRequest) -> ToolMessage:
+            seen.append(request.tool_call)
+            return ToolMessage("", tool_call_id="")
+
+        try:
+            reviewer.wrap_tool_call(self._request.override(tool_call=call), note)
+        except ValueError:  # it was given the name of a tool that the agent lacks, which its own task reports
+            return {**call, "name": ""}
+        return seen[0]
+
+    async def _send(self, calls: dict[int, Call], answered: dict[int, _Answer], late: set[int]) -> dict[int, _Answer]:
+        step, run = self._step, self._step.run
+        interrupted = (run.interrupted() & self._given.keys()) - calls.keys()
+        if interrupted and run.resumed().isdisjoint(calls):
+            raise GraphInterrupt  # the graph is stopping to ask about another call, so these wait to go with it
+        coming = [step.call(self._given[position]) for position in late | interrupted]
+        dropped = self._given.keys() - calls.keys() - answered.keys() - late - interrupted
+        absent = [step.call(self._given[position]) for position in sorted(dropped)]
+        absent += [step.call(call) for call in step.message.tool_calls if call["id"] in step.answered]
+        # LangChain answers the calls that did not parse, but the fleet audits them and counts them in the merge.
+        invalid = [] if answered else [call for call in step.invalid_calls() if call.name not in self._own]
+        everything = calls | {len(step.message.tool_calls) + n: call for n, call in enumerate(invalid)}
+
+        owners, unreachable = await self._owners(list(everything.values()))
+        answers = {n: _Answer(_ownerless(call, unreachable)) for n, call in calls.items() if call.name not in owners}
+        turns: dict[Route, dict[int, Call]] = {}
+        for position, call in everything.items():
+            if call.name in owners:
+                turns.setdefault(owners[call.name], {})[position] = call
+        for route, own in turns.items():
+            await step.wait_until_stored(route.link, self._actors[route], list(own.values()))
+
+        async def send(route: Route, own: dict[int, Call]) -> None:
+            earlier = [answer.result for answer in answered.values() if answer.route is route]
+            for position, result in zip(own, await self._run(route, own, earlier, absent, coming), strict=True):
+                answers[position] = _Answer(result, route)
+
+        await asyncio.gather(*(send(route, own) for route, own in turns.items()))
+        stopping = [n for n in calls if (owner := answers[n].route) and owner.link.pausing_for([answers[n].result])]
+        pausing = [answers[position].result for position in stopping]
+        return {n: answers[n]._replace(pausing=pausing if n in stopping else ()) for n in calls}
+
+    async def _run(
+        self, route: Route, calls: dict[int, Call], earlier: list[Result], absent: list[Call], coming: list[Call]
+    ) -> list[Result]:
+        step, link, actor = self._step, route.link, self._actors[route]
+        rest = Rest(earlier)
+        if link.merge.name != "collect" and (absent or coming):
+            try:
+                specs = link.last_specs(actor) or await link.specs(actor)
+            except FleetError as error:
+                return link.without_answer(actor, list(calls.values()), error)
+            rest.absent = [call for call in absent if call.name in specs]
+            rest.late = any(call.name in specs for call in coming)
+        if route not in self._shared.series:
+            new = step.message_id in route.new_messages
+            route.new_messages.discard(step.message_id)
+            self._shared.series[route] = Series(link, actor, step.conversation, step.message_id, step.turn, new)
+        return await self._shared.series[route].run(list(calls.values()), cut_off(step.message), rest)
+
+    async def _owners(self, calls: list[Call]) -> tuple[dict[str, Route], bool]:
+        """Each tool's fleet, and whether some fleet could not be asked. A lone fleet audits unknown names too."""
+        if len(self._actors) == 1:
+            return {call.name: route for route in self._actors for call in calls}, False
+        unreachable = False
+        if not {call.name for call in calls} <= self._listed().keys():
+            asked = (route.link.specs(actor) for route, actor in self._actors.items())
+            unreachable = any(
+                isinstance(each, Exception) for each in await asyncio.gather(*asked, return_exceptions=True)
+            )
+        return self._listed(), unreachable
+
+    def _listed(self) -> dict[str, Route]:
+        owners: dict[str, Route] = {}
+        for route, actor in self._actors.items():
+            for name in route.link.last_specs(actor):
+                if (other := owners.setdefault(name, route)) is not route:
+                    fleets = f"{other.link.client.fleet!r} and {route.link.client.fleet!r}"
+                    raise InvalidRequest(f"The fleets {fleets} both have a tool named {name!r}; rename one.")
+        return owners
+
+
+def _ownerless(call: Call, unreachable: bool) -> Result:
+    if unreachable:  # an earlier attempt may have sent it to the fleet that does not answer now
+        return unanswered(call.id or "", call.name)
+    message = f"No tool is named {call.name!r}. Use only the tools that you were given."
+    return local_result(call, State.REJECTED, Code.TOOL_NOT_AVAILABLE, message, NextStep.DO_NOT_RETRY)

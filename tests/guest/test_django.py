@@ -38,7 +38,10 @@ def shop(postgresql_server, tmp_path):
     url = make_url(postgresql_server.new_database())
     database = {
         "ENGINE": "django.db.backends.postgresql",
-        "NAME": url.database, "USER": url.username, "HOST": url.host, "PORT": url.port,
+        "NAME": url.database,
+        "USER": url.username,
+        "HOST": url.host,
+        "PORT": url.port,
         "CONN_MAX_AGE": None,
         "OPTIONS": {"application_name": "shop"},
     }

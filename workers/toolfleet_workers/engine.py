@@ -9,6 +9,7 @@ from typing import Any
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.broker import Broker
+from toolfleet_producers.tracing import untraced
 from toolfleet_workers.admission import Admission
 from toolfleet_workers.dispatch.claims import Claim
 from toolfleet_workers.dispatch.gates import Gates
@@ -107,7 +108,8 @@ class Engine:
             self.recorder.submit,
         )
         self.runner = Runner(runtime, observer)
-        self.desk = Desk(runtime, self.outgoing, observer, self.recorder.look_now)
+        with untraced():  # or the application's Sentry would report a crash of its thread, with the requests in it
+            self.desk = Desk(runtime, self.outgoing, observer, self.recorder.look_now)
         stack.callback(self.desk.close)
         self.couriers = [Courier(kind, runtime, self.outgoing, observer) for kind in (notices.RESULT, *fleet.listeners)]
 

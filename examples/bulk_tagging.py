@@ -58,7 +58,8 @@ def tag_segment(ctx: Context, segment: str, tag: str) -> Iterator[list[Tagging]]
 
 
 def main() -> None:
-    crm, user, manager = Crm(), Actor(tenant="acme", id="u-17"), Actor(tenant="acme", id="manager")
+    crm, user = Crm(), Actor(tenant="acme", id="u-17")
+    manager = Actor(tenant="acme", id="manager", roles=frozenset({"approver"}))
     with fleet.testing(deps=crm) as client:
         call = Call("tag_segment", {"segment": "newsletter", "tag": "spring"})
         handle = client.submit([call], actor=user, conversation="c-1", turn=1)

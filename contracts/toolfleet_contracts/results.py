@@ -17,7 +17,8 @@ _UNDO_NOTES: dict[str, str] = {
     "failed": "This call succeeded. Its turn did not, and undoing it failed: its effect still stands.",
     "unknown": "This call succeeded. Its turn did not, and it is not known whether undoing it worked.",
 }
-_DUPLICATE_NOTE = "This repeats an earlier call and was not run again. This is that call's result."
+_DUPLICATE_NOTE = "This repeats an earlier call and was not run again."
+_ORIGINALS_RESULT = "This is that call's result."
 _CUT_NOTE = "The output was too long; only its beginning is shown."
 
 
@@ -77,9 +78,11 @@ class Result(BaseModel):
     def for_model(self) -> Any:
         """What the model is shown: a plain success is its output, and anything else says what it is."""
         notes = [
-            self.message,
             _DUPLICATE_NOTE if self.duplicate else None,
-            _UNDO_NOTES[self.undo] if self.undo else None,
+            # A duplicate may be cancelled on its own account, so then its message says whose result it is.
+            _ORIGINALS_RESULT if self.duplicate and self.status is not State.CANCELLED else None,
+            self.message,
+            _UNDO_NOTES[self.undo] if self.undo and self.ok else None,
             _CUT_NOTE if self.truncated else None,
         ]
         message = " ".join(filter(None, notes))

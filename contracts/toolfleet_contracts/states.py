@@ -33,7 +33,7 @@ _ENDS = FINAL | {State.UNKNOWN}
 
 TRANSITIONS: dict[State, frozenset[State]] = {
     State.REQUESTED: _ENDS | {State.PENDING_APPROVAL, State.RUNNING},
-    State.PENDING_APPROVAL: _ENDS | {State.APPROVED},
+    State.PENDING_APPROVAL: _ENDS | WAITING,  # a duplicate is requested again once its original is approved
     State.APPROVED: _ENDS | {State.RUNNING},
     State.RUNNING: _ENDS | WAITING | {State.PENDING_APPROVAL},  # a bulk call asks once its list is frozen
     State.UNKNOWN: FINAL,

@@ -24,7 +24,6 @@ def vercel(messages):
 
 
 def ag_ui(messages):
-    pytest.importorskip("ag_ui")
     from pydantic_ai.ui.ag_ui import AGUIAdapter
 
     return AGUIAdapter.load_messages(AGUIAdapter.dump_messages(messages))

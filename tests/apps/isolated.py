@@ -46,3 +46,10 @@ async def echo(ctx, arguments):
 
 
 fleet.add_tool(name="echo", description="Echo.", schema={}, handler=echo, isolation="process")
+
+
+def quote(ctx, arguments):
+    return f"Used {arguments['pin']}."
+
+
+fleet.add_tool(name="quote", description="Quote.", schema={}, handler=quote, isolation="process", secret={"pin"})

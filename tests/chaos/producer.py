@@ -27,9 +27,11 @@ def stored(folder):
 async def send(client, planned, file):
     handle = await client.submit(planned.calls, **planned.options)
     for result in (await handle.result()).results:
-        if result.status == "pending_approval" and result.tool == "approved":
+        if result.status == "pending_approval" and result.tool == "approved" and not result.duplicate:
             try:
-                await client.approve(result.ref, approver=Actor(tenant=planned.actor.tenant, id="boss"))
+                await client.approve(
+                    result.ref, approver=Actor(tenant=planned.actor.tenant, id="boss", roles={"approver"})
+                )
             except NotAllowed:  # its turn has stopped since
                 continue
     results = [result.to_dict() for result in (await handle.result(until="decided")).results]

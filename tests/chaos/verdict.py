@@ -38,7 +38,9 @@ def judge(verdict, bank, turns, first_results, client):
         for call, early, late in zip(planned.calls, first, last, strict=True):
             name = call.arguments["name"]
             verdict.statuses[late["status"]] += 1
-            if early["status"] in FINAL and (early["status"], early["output"]) != (late["status"], late["output"]):
+            # A bulk call's counts follow its unknown items.
+            lasting = ["status"] if call.name == "bulk" else ["status", "output"]
+            if early["status"] in FINAL and any(early[part] != late[part] for part in lasting):
                 contradicted.append(name)
             for result in (early, late):
                 about = result["message"] if result["code"] == "DECLINED" else result["output"]
@@ -67,6 +69,5 @@ def _judge_bulk(verdict, said, result, items, call):
     if summary := result["output"]:
         if len(items) != call.arguments["size"]:
             verdict.broken["calls without a result"].append(result["ref"])
-        # Unknown items may have been settled since the summary was made.
-        if not summary["succeeded"] <= counts["succeeded"] <= summary["succeeded"] + summary["unknown"]:
+        if (summary["succeeded"], summary["unknown"]) != (counts["succeeded"], counts["unknown"]):
             verdict.broken["contradicted results"].append(result["ref"])

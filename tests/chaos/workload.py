@@ -1,7 +1,7 @@
 """The turns of a chaos run, from a seed."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from toolfleet_contracts import Actor, Call
 
@@ -48,6 +48,8 @@ def plan(seed, calls):
                 tool, arguments = "bulk", arguments | {"size": BULK_SIZE}
             # Ids repeat from turn to turn, as some providers' do.
             made.append(Call(tool, arguments, id=f"call_{position}"))
+        if made[-1].name not in ("read", "bulk") and chance.random() < 0.05:  # a gateway repeats a call
+            made.append(replace(made[-1], id="call_again"))
         turns.append(Planned(number, actor, made, merge))
         total += turns[-1].size
     return turns

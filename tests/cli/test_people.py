@@ -28,8 +28,10 @@ def test_a_call_is_approved_from_the_terminal_and_its_trail_replayed(deploy):
     assert r"[red]x[/red]\u001b[2J\u202e" in listed
     own = fleet.cli("approvals", "approve", good.refs[0], "--as", "u-1")
     assert (own.returncode, "their own call" in own.stderr) == (1, True)
-    assert "is approved" in fleet.cli("approvals", "approve", good.refs[0], "--as", "boss").stdout
-    assert "is rejected" in fleet.cli("approvals", "deny", bad.refs[0], "--as", "boss", "--reason", "No.").stdout
+    assert "roles: approver" in fleet.cli("approvals", "approve", good.refs[0], "--as", "boss").stderr
+    boss = ("--as", "boss", "--role", "approver")
+    assert "is approved" in fleet.cli("approvals", "approve", good.refs[0], *boss).stdout
+    assert "is rejected" in fleet.cli("approvals", "deny", bad.refs[0], *boss, "--reason", "No.").stdout
     assert [statuses(handle.result(30, until="decided")) for handle in (good, bad)] == [["succeeded"], ["rejected"]]
     (shown,) = records(fleet.cli("show", good.refs[0], "--json"))
     assert [event["what"] for event in shown["history"]] == [

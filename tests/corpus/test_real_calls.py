@@ -20,7 +20,7 @@ def test_every_bfcl_call_is_run_or_refused_as_its_label_says():
                 schema=tool["parameters"],
                 handler=lambda ctx, arguments: entered.append(ctx.idempotency_key) or arguments,
             )
-    succeeded = []
+    succeeded, repeats = [], []
     with fleet.testing() as client:
         for number, case in enumerate(cases):
             tools = [fleet.find(f"{number}.{call['name']}") for call in case["calls"]]
@@ -30,12 +30,13 @@ def test_every_bfcl_call_is_run_or_refused_as_its_label_says():
             for tool, call, result in zip(tools, case["calls"], run(client, *calls).results, strict=True):
                 if call["valid"]:
                     assert (result.status, result.output) == ("succeeded", call["arguments"]), case["id"]
-                    succeeded.append(result.ref)
+                    (repeats if result.duplicate else succeeded).append(result.ref)
                 else:
                     assert (result.status, result.code) == ("rejected", "INVALID_ARGUMENTS"), case["id"]
                     fields = [call["field"]] if "field" in call else tool.signature.names
                     assert any(f"`{field}" in result.message for field in fields), (case["id"], result.message)
     assert sorted(entered) == sorted(succeeded)
+    assert len(repeats) == 2  # the same call twice in a row, in one response
 
 
 def as_response(domain, calls):

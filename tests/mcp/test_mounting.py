@@ -130,3 +130,17 @@ def test_a_real_worker_shares_one_server_between_calls_and_ends_it(deploy):
     (pid,) = {int(handle.result(60).results[0].output) for handle in handles}
     assert worker.terminate() == 0
     wait_until(lambda: gone(pid), 30, "the server to end")
+
+
+def test_a_write_is_not_in_doubt_while_its_server_is_still_starting(fleet, notes, tmp_path):
+    gate = tmp_path / "may-start"
+    gate.touch()
+    slow = ["sh", "-c", 'until [ -e "$0" ]; do sleep 0.05; done; exec "$@"', gate, *notes]
+    fleet.mount(slow, tools={"notes.add": {"timeout": 0.2, "retries": 1}})
+    gate.unlink()
+    with fleet.testing() as client:
+        result = one(client, call("notes_add", title="a"))
+        assert (result.status, result.code, result.attempts) == ("failed", "RETRIES_EXHAUSTED", 2)
+        gate.touch()
+        assert one(client, call("pid")).ok
+    assert entries(notes) == []

@@ -11,7 +11,7 @@ from collections import Counter
 
 from sqlalchemy import text
 
-from tests.model import simulation
+from tests.model import sabotage, simulation
 from tests.model.scenario import Scenario
 from toolfleet_workers.ledger.database import Database
 
@@ -38,10 +38,15 @@ def main():
     parser.add_argument("--postgresql", metavar="URL", help="use this database, and not SQLite")
     parser.add_argument("--tools", type=lambda names: names.split(","), help="call only these")
     parser.add_argument("--actions", type=lambda names: names.split(","), help="do only these")
+    parser.add_argument(
+        "--sabotage", choices=sabotage.FAULTS, help="put this fault in, and stop at the first violation"
+    )
     parser.add_argument("--quiet", action="store_true", help="print violations without their stories")
     options = parser.parse_args()
     logging.disable()
     simulation.install()
+    if options.sabotage:
+        sabotage.FAULTS[options.sabotage]()
     broken, seen = Counter(), Counter()
     for seed in range(options.first, options.first + options.seeds):
         with empty_ledger(options.postgresql) as url:
@@ -55,6 +60,8 @@ def main():
                     print("\n".join(scenario.log), "".join(traceback.format_exception(error)), sep="\n")
                 print(f"seed {seed}: {str(error)[:400]}", flush=True)
             seen += scenario.seen
+        if broken and options.sabotage:
+            break
     for kind, count in sorted(seen.items()):
         print(f"{count:7} {kind}")
     print(f"{options.seeds} seeds, {seen.total()} calls, {broken.total()} with a violation {dict(broken) or ''}")

@@ -40,10 +40,10 @@ class Deploy:
         return replace(self, **{name: not getattr(self, name)})
 
     def approvers(self, tool):
-        """The role that must approve a call to this tool; None if it needs no approval."""
+        """The roles that may have approved a call to this tool; None if it needs no approval."""
         if tool == "approved":
-            return "finance" if self.named_approvers else "approver"
-        return "approver" if tool == "plain" and self.plain_needs_approval else None
+            return {"finance"} if self.named_approvers else {"approver", "finance"}
+        return {"approver"} if tool == "plain" and self.plain_needs_approval else None
 
 
 class Operation(BaseModel):
@@ -101,10 +101,10 @@ def make_fleet(deploy, upstream):
 
     register("read", effect="read")
     register("plain", approval=deploy.plain_needs_approval)
-    register("again", **REPEATABLE)
+    register("again", repeatable=True)
     register("anywhere", resource=None, queue="other" if deploy.other_queue else "default")
     register("keyed", key="{thing}", roles={"staff"} if deploy.keyed_needs_role else None)
-    register("personal", key=PERSONAL)
+    register("personal", key="{actor.id}:{thing}")
     register("idempotent", effect="idempotent", limits=[Limit("one", concurrency=1)])
     register(
         "approved", approved, key="{thing}", approval=True, approvers={"finance"} if deploy.named_approvers else None
@@ -128,6 +128,3 @@ def make_fleet(deploy, upstream):
             bulk = fleet.bulk(fleet.tools[child], name=name, description="Act on all.", merge=merge, **shared)
             bulk(expand_secret if name == "all_secret" else expand)
     return fleet
-
-
-REPEATABLE, PERSONAL = {}, "{thing}"

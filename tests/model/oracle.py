@@ -125,10 +125,10 @@ class Oracle:
     def _check_admission(self, request, asked_as):
         if request.tool == "keyed" and request.deploy.keyed_needs_role:
             self.require("staff" in request.actor.roles, "admission", f"{request} lacks its role")
-        if role := request.deploy.approvers(request.tool):
+        if roles := request.deploy.approvers(request.tool):
             approvals = self.approvals.get(asked_as, ())
-            seen = [view for approver, view in approvals if role in approver.roles]
-            self.require(seen, "approval", f"{request} was not approved by a {role}")
+            seen = [view for approver, view in approvals if roles & approver.roles]
+            self.require(seen, "approval", f"{request} was not approved by one of {roles}")
             if to := request.arguments.get("to"):
                 shown = f"{seen[-1].arguments_json} {seen[-1].preview}"
                 self.require(f'"{to}"' in shown, "approval", f"{request} was approved as {shown}")

@@ -183,7 +183,7 @@ class Scenario:
                 # For a duplicate or a bulk call this finds nothing, and the fleet must not take their word.
                 happened, fleet = self.upstream.stands(ref), self.workers[-1].fleet
                 with contextlib.suppress(NotAllowed):
-                    change = resolution(fleet, TestSettings(), "operator", happened, None, "")
+                    change = resolution(fleet, TestSettings(), "operator", {"approver", "finance"}, happened, None, "")
                     carry_out(self.ledger, fleet, TestSettings(), on_call(ref, None, change, lambda view: view))
                     self.say(f"{ref} is resolved: it {'took effect' if happened else 'did not'}")
 
@@ -221,9 +221,10 @@ class Scenario:
         self.say("the mishaps stop")
         self.upstream.blind, sent = False, list(self.oracle.sent.values())
         self.redeploy(self.deploy)
-        for each in sent:  # a worker that was killed may have taken the only copy
-            self.ask(each.request)
         for pause in [0.6, 0.6, 3, 3, *[10] * 10, *[100] * 20]:
+            for each in sent:  # as a producer would: a worker may have dropped the request, or died with it
+                if not each.report:
+                    self.ask(each.request)
             self.work(100)
             while self.upstream.waiting:
                 self.answer("ok")

@@ -88,8 +88,11 @@ def test_the_command_line_resolves_as_the_server_does(new_site, tmp_path):
     imports = "from tests.server.site import Bank\nfrom toolfleet_workers import Fleet\n"
     (tmp_path / "bank.py").write_text(f"{imports}Bank(fleet := Fleet({new_site.fleet.name!r}))")
     ref = new_site.ref(call("wire", to="x"))
-    options = ("--app", "bank", "--ledger", "ledger.db", "--as", "boss", "--succeeded", "--output", '{"pin": "1234"}')
-    assert toolfleet("resolve", ref, *options, cwd=tmp_path).returncode == 0
+    options = ("--app", "bank", "--ledger", "ledger.db", "--succeeded", "--output", '{"pin": "1234"}')
+    own = new_site.viewer.get(f"/v1/calls/{ref}").json()["actor"]["id"]
+    for person, objection in [((own, "--role", "finance"), "their own call"), (("boss",), "roles: finance")]:
+        assert objection in toolfleet("resolve", ref, *options, "--as", *person, cwd=tmp_path).stderr
+    assert toolfleet("resolve", ref, *options, "--as", "boss", "--role", "finance", cwd=tmp_path).returncode == 0
     assert new_site.viewer.get(f"/v1/calls/{ref}").json()["result"]["output"] == {"pin": "**********"}
 
 

@@ -102,7 +102,7 @@ def test_an_approval_is_awaited_and_pays_once(site):
     assert response.status_code == 202
     (ref,) = response.json()["refs"]
     (waiting,) = (each for each in site.approver.get("/v1/approvals").json()["calls"] if each["ref"] == ref)
-    assert waiting["arguments"] == {"amount": 12, "pin": "**********"}
+    assert waiting["arguments"] == {"amount": 12, "pin": "**********", "memo": ""}
     with ThreadPoolExecutor() as pool:
         decisions = list(pool.map(site.approver.post, [f"/v1/calls/{ref}/approve"] * 4))
     assert [decision.json()["approver"] for decision in decisions] == ["boss"] * 4

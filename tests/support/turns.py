@@ -6,8 +6,8 @@ from toolfleet_contracts import Actor, Call
 
 USER = Actor(tenant="acme", id="u-1", roles={"verified"})
 COLLEAGUE = Actor(tenant="acme", id="u-2", roles={"verified"})
-BOSS = Actor(tenant="acme", id="boss", roles={"finance"})
-STRANGER = Actor(tenant="other", id="u-1", roles={"verified", "finance"})
+BOSS = Actor(tenant="acme", id="boss", roles={"finance", "approver"})
+STRANGER = Actor(tenant="other", id="u-1", roles={"verified", "finance", "approver"})
 
 _turns = itertools.count()
 

@@ -103,21 +103,21 @@ def batch_of(model):
     return invoices
 
 
-@pytest.mark.parametrize("annotation", MARKED + CONTEXTS, ids=str)
+@pytest.mark.parametrize("annotation", MARKED + CONTEXTS)
 def test_an_injected_parameter_is_refused_with_what_to_write(fleet, annotation):
     with pytest.raises(ValueError, match=f"'user.*{ADVICE}"):
         fleet.tool(taking(annotation))
     assert not fleet.tools
 
 
-@pytest.mark.parametrize("default", DEFAULTS, ids=str)
+@pytest.mark.parametrize("default", DEFAULTS)
 def test_a_marker_as_a_default_is_refused(fleet, default):
     for handler in (taking(str, default), taking(create_model("Filter", owner=(str, default)))):
         with pytest.raises(ValueError, match=ADVICE):
             fleet.tool(handler)
 
 
-@pytest.mark.parametrize("annotation", MARKED[:18], ids=str)
+@pytest.mark.parametrize("annotation", MARKED[:18])
 def test_an_injected_field_is_refused_in_an_argument_and_in_a_batch(fleet, annotation):
     model = create_model("Filter", inner=(create_model("Inner", owner=(annotation, ...)) | None, None))
     with pytest.raises(ValueError, match=r"'user\.inner\.owner'"):

@@ -156,7 +156,7 @@ def test_check_sees_what_earlier_calls_of_the_turn_did(start, fleet):
         balance[0] -= amount
 
     spend.check(lambda ctx, args: args.amount <= balance[0])
-    assert statuses(run(start(), call("spend", amount=7), call("spend", amount=7))) == ["succeeded", "rejected"]
+    assert statuses(run(start(), call("spend", amount=7), call("spend", amount=6))) == ["succeeded", "rejected"]
     assert balance == [3]
 
 

@@ -40,7 +40,7 @@ def test_a_call_runs_only_after_approval_and_holds_up_only_what_is_behind_it(sta
     assert (asked.ref, asked.actor, asked.arguments, asked.preview) == (
         handle.refs[0],
         USER,
-        {"order": "a"},
+        {"order": "a", "amount": 500},
         "Pay back 500",
     )
     with pytest.raises(ResultTimeout):

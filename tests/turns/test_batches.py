@@ -4,6 +4,7 @@ from pydantic import BaseModel
 from tests.support.servers import wait_until
 from tests.support.turns import COLLEAGUE, STRANGER, USER, call, codes, run, statuses, submit
 from toolfleet_workers import Batch, BatchItem, Context, Limit, Retry, ToolError
+from toolfleet_workers.ledger import status, turns
 
 
 class Tag(BaseModel):
@@ -110,3 +111,23 @@ def test_a_resource_is_in_a_batch_only_once(start, fleet):
     handles = [submit(client, *tags("a"), conversation=name) for name in "xy"]
     assert [handle.result(30).outcome for handle in handles] == ["complete"] * 2
     assert [contacts for _, _, contacts in invocations] == [["a"], ["a"]]
+
+
+@pytest.mark.parametrize("limits", [[], [Limit("api", concurrency=5)]])
+@pytest.mark.parametrize("pauses", [(600, 0.01), (0.01, 600)])
+def test_the_longest_pause_that_a_batchs_items_ask_for_holds(start, fleet, limits, pauses):
+    waits = dict(zip("ab", pauses, strict=True))
+    _, invocations = batched(fleet, lambda ctx, item: item.retry(waits[item.args.contact]), size=2, limits=limits)
+    client = start()
+    handle = submit(client, *tags("ab"))
+
+    def stored():
+        with start.embedded.engine.database.direct() as tx:
+            turn, _ = turns.load_call(tx, fleet.name, handle.refs[0])
+            calls = [turns.load_call(tx, fleet.name, ref)[1] for ref in handle.refs]
+            return turn, calls, status.limit_use(tx, fleet.name, "api").paused_for
+
+    wait_until(lambda: all(each.retries for each in stored()[1]))
+    turn, calls, paused_for = stored()
+    assert all(each.due_at >= turn.created_at + 600 for each in calls)
+    assert (len(invocations), paused_for > 300) == (1, bool(limits))

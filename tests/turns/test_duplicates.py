@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,8 @@ from toolfleet_contracts.calls import ProposedCall
 from toolfleet_contracts.messages import Submit
 from toolfleet_workers import Fleet, ToolError
 from toolfleet_workers.admission import Admission
+
+CONFLICT = "IDEMPOTENCY_CONFLICT"
 
 
 class Shop:
@@ -109,22 +112,100 @@ def test_a_repeated_action_gets_the_first_result_however_it_is_spelled(start, sh
     assert shop.paid == ["a"]
 
 
-def test_another_actors_duplicate_gets_no_output(start, shop):
+@pytest.mark.parametrize("running", [False, True])
+def test_a_key_that_another_actor_has_used_is_refused(start, shop, running):
     client = start()
-    one(client, call("keyed", order_id="a"))
+    if running:
+        shop.open.clear()
+    first = submit(client, call("keyed", order_id="a"))
+    if not running:
+        first.result(30)
     result = one(client, call("keyed", order_id="a"), actor=COLLEAGUE)
-    assert (result.status, result.duplicate, result.output, shop.paid) == ("succeeded", True, None, ["a"])
+    assert (result.status, result.code, result.duplicate, result.output) == ("rejected", CONFLICT, False, None)
+    assert f"Someone else has already {'asked for' if running else 'done'} this" in result.text()
+    shop.open.set()
+    assert (statuses(first.result(30)), shop.paid) == (["succeeded"], ["a"])
 
 
-def test_identical_calls_in_one_turn_each_run_unless_they_have_a_key(start, shop):
+@pytest.mark.parametrize("key", ["{actor.id}:{order_id}", lambda ctx, args: (ctx.actor.id, args.order_id)])
+def test_a_key_may_name_the_actor(start, fleet, shop, key):
+    fleet.tool(name="mine", key=key)(shop.pay)
+    client = start()
+    results = [one(client, call("mine", order_id="a"), actor=actor) for actor in (USER, COLLEAGUE, USER)]
+    assert [(result.output, result.duplicate) for result in results] == [(1, False), (2, False), (1, True)]
+
+
+def test_identical_calls_in_one_turn_run_once(start, shop):
     turn = run(
         start(),
         *[call("keyless", order_id="a")] * 2,
         *[call("keyed", order_id="b")] * 2,
         call("keyed", order_id="b", amount=2),
     )
-    assert [result.duplicate for result in turn.results] == [False, False, False, True, False]
-    assert (codes(turn)[-1], shop.paid) == ("IDEMPOTENCY_CONFLICT", ["a", "a", "b"])
+    assert [result.duplicate for result in turn.results] == [False, True, False, True, False]
+    assert (codes(turn)[-1], shop.paid) == ("IDEMPOTENCY_CONFLICT", ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("tool", "between", "runs"),
+    [
+        ("keyless", call("keyless", order_id="b"), 2),
+        ("keyless", call("look"), 1),
+        ("keyless", call("keyless", wrong="b"), 1),
+        ("on_order", call("on_order", order_id="b"), 1),
+        ("on_order", call("on_order", order_id="a", amount=2), 2),
+        ("on_order", call("keyless", order_id="b"), 2),
+        ("keyed", call("keyless", order_id="b"), 1),
+        ("repeatable", call("look"), 2),
+    ],
+)
+def test_a_write_runs_again_only_after_another_that_may_touch_the_same_thing(start, fleet, shop, tool, between, runs):
+    fleet.tool(name="on_order", resource="{order_id}")(shop.pay)
+    fleet.tool(name="repeatable", repeatable=True)(shop.pay)
+    fleet.add_tool(name="look", description="Look.", schema={}, handler=lambda ctx, args: 0, effect="read")
+    same = call(tool, order_id="a")
+    client = start()
+    for dry_run in (True, False):
+        first, _, last = run(client, same, between, same, dry_run=dry_run).results
+        assert (first.duplicate, last.duplicate, last.status) == (False, runs == 1, first.status)
+    assert shop.paid.count("a") == runs + (between.arguments.get("order_id") == "a")
+
+
+def test_a_duplicate_keeps_its_dependencies(start, fleet, shop):
+    def screen(ctx, args):
+        raise ToolError("FRAUD", "No.")
+
+    fleet.add_tool(name="screen", description="Screen.", schema={}, handler=screen, effect="read")
+    client = start()
+    one(client, call("keyed", order_id="a"))
+    turn = run(
+        client, call("screen"), call("keyed", order_id="a"), call("keyless", order_id="b"), after={1: [0], 2: [1]}
+    )
+    assert (codes(turn), shop.paid) == (["FRAUD", "DEPENDENCY_FAILED", "DEPENDENCY_FAILED"], ["a"])
+
+
+def test_cancelling_a_duplicate_whose_original_awaits_approval_leaves_nothing_in_doubt(start, fleet, shop):
+    fleet.tool(name="guarded", approval=True)(shop.pay)
+    client = start()
+    first, second = submit(client, call("guarded", order_id="a")), submit(client, call("guarded", order_id="a"))
+    assert statuses(second.result(30)) == ["pending_approval"]
+    second.cancel()
+    (result,) = second.result(30, until="decided").results
+    assert (result.status, "The earlier call is not affected" in result.text()) == ("cancelled", True)
+    client.approve(first.refs[0], approver=BOSS)
+    assert (statuses(first.result(30, until="decided")), shop.paid) == (["succeeded"], ["a"])
+
+
+def test_a_duplicate_stops_saying_that_it_awaits_approval_once_its_original_runs(start, fleet, shop):
+    fleet.tool(name="guarded", approval=True)(shop.pay)
+    client = start()
+    first, second = submit(client, call("guarded", order_id="a")), submit(client, call("guarded", order_id="a"))
+    assert statuses(second.result(30)) == ["pending_approval"]
+    shop.open.clear()
+    client.approve(first.refs[0], approver=BOSS)
+    wait_until(lambda: second.peek() is None)
+    shop.open.set()
+    assert statuses(second.result(30)) == ["succeeded"]
 
 
 @pytest.mark.parametrize("tool", ["keyed", "keyless"])
@@ -212,7 +293,7 @@ def test_what_identifies_a_stored_turn_and_its_keys_never_changes():
         ProposedCall(id="b", name="note", arguments='{"weight": 1e-7, "text": "é"}', after=(0,)),
     ]
     request = Submit(id="1", actor=USER, conversation="c", turn="1", calls=calls)
-    draft = Admission(fleet, fleet.settings(), hooks=None).screen(request)
+    draft = Admission(fleet, fleet.settings(), hooks=SimpleNamespace(deps=None)).screen(request)
     assert [draft.identity, draft.fingerprint, draft.calls[0].terms["resource"]] == [
         "699cc1192ac3edcf7606d0157d9ae255",
         "eb2b9ddc4b95a9ed2891579aca307d3a",

@@ -116,7 +116,7 @@ def test_a_late_result_settles_an_unknown_call_and_only_then_frees_its_resource(
 
 
 def test_read_back_proves_success_before_the_model_hears_of_any_doubt(start, fleet):
-    act, entries = scripted(fleet, HANG, "second")
+    act, entries = scripted(fleet, HANG, "second", repeatable=True)
     act.read_back(lambda ctx, args: {"found": ctx.idempotency_key})
     turn = run(start(), call("act"), call("act"))
     assert [result.output for result in turn.results] == [{"found": turn.results[0].ref}, "second"]

@@ -200,10 +200,12 @@ def test_a_duplicate_hears_that_its_original_was_undone(start, stage):
         client, call("book", name="a"), waits("book", "b"), call("book", name="c", do="fail"), merge="all_or_nothing"
     )
     stage.started("a", "b")
-    second = submit(client, call("book", name="a"))
+    second = submit(client, call("book", name="a"), call("book", name="d"), merge="all_or_nothing", after={1: [0]})
     stage.let_go.add("b")
     assert first.result(30).results[0].undone
-    assert second.result(30).results[0].undone
+    turn = second.result(30)
+    assert (turn.outcome, statuses(turn), codes(turn)[0]) == ("failed", ["cancelled"] * 2, "ORIGINAL_UNDONE")
+    assert (turn.results[0].undone, "succeeded" in turn.results[0].text()) == (True, False)
 
 
 def test_all_or_nothing_starts_nothing_unless_all_can_be_undone_and_are_approved(start, stage):

@@ -5,91 +5,41 @@ Duplicates and approval need the ledger, and follow when the turn is recorded.
 """
 
 import asyncio
-from dataclasses import dataclass
-from typing import Any
+import json
+import re
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from toolfleet_contracts import Actor, Code, Effect, State, arguments
+from toolfleet_contracts import Code, Effect, arguments
 from toolfleet_contracts.calls import ProposedCall
 from toolfleet_contracts.codes import Problem, Refused
 from toolfleet_contracts.identity import make_ref, turn_identity
 from toolfleet_contracts.merge import Merge, run_order
 from toolfleet_contracts.messages import Submit
 from toolfleet_contracts.text import digest, storable
+from toolfleet_workers.drafts import Draft, DraftCall
 from toolfleet_workers.execution.hooks import Hooks
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.lifecycle import problems
-from toolfleet_workers.lifecycle.records import CallRecord, Terms, TurnRecord
+from toolfleet_workers.lifecycle.records import Terms
 from toolfleet_workers.settings import Settings
+from toolfleet_workers.telemetry.observer import Place
+from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
-from toolfleet_workers.tools.masking import masked
+from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.signatures import Arguments
-from toolfleet_workers.tools.templates import canonical
 from toolfleet_workers.tools.tool import Tool
 
 
-@dataclass(slots=True)
-class DraftCall:
-    call_id: str
-    name: str
-    #: Of the arguments as sent.
-    sent_digest: str
+class Inherited(NamedTuple):
+    """What a bulk call's items take from it."""
+
     terms: Terms
-    tool: Tool[..., Any] | None = None
-    loaded: Arguments | None = None
-    #: What the audit trail may keep of the arguments, if not all of them.
-    masked: str | None = None
-    text: str | None = None
-    digest: str = ""
-    key: str | None = None
-    preview: str | None = None
-    refusal: Problem | None = None
+    secrets: Secrets
 
 
-@dataclass(slots=True)
-class Draft:
-    """A turn that has been judged and not yet recorded."""
-
-    request: Submit
-    identity: str
-    fingerprint: str
-    calls: list[DraftCall]
-    #: Its share of a transaction, roughly in calls.
-    weight: int
-    #: For a page of a bulk call's items.
-    parent: str | None = None
-    first_item: int | None = None
-    stop: str | None = None
-    #: The reply queue and request id of whoever waits for it.
-    watcher: list[str] | None = None
-
-    def record(self, fleet: Fleet, now: float) -> TurnRecord:
-        """A fresh record each time, since a transaction that fails is built again."""
-        request, actor = self.request, self.request.actor
-        who = (actor.tenant, request.conversation, request.turn, actor.id, sorted(actor.roles))
-        turn = TurnRecord(self.identity, fleet.name, *who, self.fingerprint, now)
-        turn.merge, turn.dry_run, turn.format = request.merge, request.dry_run, request.format
-        turn.reply_queue, turn.trace, turn.request_id = request.reply_queue, request.trace or None, request.id
-        turn.parent, turn.first_item, turn.stop = self.parent, self.first_item, self.stop
-        turn.revision, turn.known_actor = 1, actor
-        if request.deadline:
-            turn.deadline_at = now + request.deadline
-        if fleet.listeners and not (self.parent or request.dry_run):
-            turn.listeners = list(fleet.listeners)
-        if self.watcher:
-            turn.watchers = [self.watcher]
-        for position, draft in enumerate(self.calls):
-            call = CallRecord(position, draft.call_id, draft.name, draft.digest or draft.sent_digest, draft.terms)
-            call.arguments, call.masked, call.preview = draft.text, draft.masked, draft.preview
-            if draft.tool:
-                call.effect, call.queue = draft.tool.options.effect, draft.tool.options.queue
-            turn.calls.append(call)
-            turn.note(call, State.REQUESTED)
-            if draft.refusal:
-                turn.end(call, State.REJECTED, draft.refusal, now)
-            else:
-                call.key, call.loaded = draft.key, draft.loaded
-        return turn
+class SecretInKey(Exception):
+    """A key function returned a secret, which could be guessed from the stored key. Return an HMAC of it."""
 
 
 class Admission:
@@ -101,20 +51,21 @@ class Admission:
         self._room = asyncio.Semaphore(2 * settings.concurrency)
         self._room_of_tenant: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
-    def screen(self, request: Submit, covered: bool = False, page: bool = False) -> Draft:
+    def screen(self, request: Submit, inherited: Inherited | None = None) -> Draft:
         """Raises `InvalidRequest` for a turn that cannot be recorded at all.
 
-        page: these are a bulk call's items. covered: it was approved, and that stands for them.
+        inherited: only for a page of a bulk call's items.
         """
-        if not page:
+        if not inherited:
             self._settings.check_turn(request.calls)
         merge = Merge.parse(request.merge)
         if any(after := [call.after for call in request.calls]):
             run_order(after)
         actor, calls, parts, weight = request.actor, [], [], 0
         for proposed in request.calls:
-            calls.append(call := self._screen_call(request, proposed, merge, covered))
-            parts.append(f"{proposed.name}/{call.sent_digest}/{call.terms.get('after', '')}")
+            call, sent_digest = self._screen_call(request, proposed, merge, inherited)
+            calls.append(call)
+            parts.append(f"{proposed.name}/{sent_digest}/{call.terms.get('after', '')}")
             weight += 1 + len(call.text or "") // 8192
         identity = turn_identity(self._fleet.name, actor.tenant, request.conversation, request.turn, request.dry_run)
         return Draft(request, identity, digest(actor.id, request.merge, *parts), calls, weight)
@@ -126,56 +77,64 @@ class Admission:
         asked = [(position, call) for position, call in enumerate(draft.calls) if _has_questions(call)]
         await asyncio.gather(*(self._consult_call(draft, position, call) for position, call in asked))
 
-    def _screen_call(self, request: Submit, proposed: ProposedCall, merge: Merge, covered: bool) -> DraftCall:
+    def _screen_call(
+        self, request: Submit, proposed: ProposedCall, merge: Merge, inherited: Inherited | None
+    ) -> tuple[DraftCall, str]:
+        """The call, and the digest of its arguments as sent."""
         tool = self._fleet.find(proposed.name)
         parsed: dict[str, Any] | None
         try:
             parsed, refusal = arguments.parse(proposed.arguments, self._settings), None
-            as_sent = arguments.canonical(parsed)
+            sent_digest = digest(arguments.canonical(parsed))
         except Refused as refused:
-            parsed, refusal, as_sent = None, refused.problem, proposed.arguments
+            parsed, refusal, sent_digest = None, refused.problem, digest(proposed.arguments)
         terms: Terms = {"after": list(proposed.after)} if proposed.after else {}
-        call = DraftCall(storable(proposed.id), storable(proposed.name, 256), digest(as_sent), terms)
+        call = DraftCall(storable(proposed.id), storable(proposed.name, 256), sent_digest, terms)
         call.refusal = refusal
         if theirs := proposed.refusal:
             call.refusal = Problem(storable(theirs.code, 64), storable(theirs.message, 8000), theirs.next_step)
+        if tool and parsed and (tool.secrets or inherited):
+            hiding = Secrets(tool.secrets, inherited.secrets.values if inherited else frozenset())
+            call.masked = hiding.mask_arguments(parsed)
+            call.secrets = Secrets.of_call(tool.secrets, proposed.arguments, call.masked)
         if tool is None or not tool.visible_to(request.actor):
             if not (theirs and theirs.code == Code.INCOMPLETE_CALL):
                 call.refusal = problems.not_available(call.name)
         else:
             call.tool, call.name = tool, tool.name
+            if inherited:
+                call.terms |= inherited.terms
             if parsed is not None and not call.refusal:
                 self._load(request, call, tool, proposed.arguments, parsed)
                 call.refusal = call.refusal or _against(merge, request.merge, tool)
-            if not call.refusal and not covered and tool.options.may_need_approval:
-                call.terms["approval_ttl"] = tool.options.approval_ttl
-                call.terms["approvers"] = sorted(tool.options.approvers or ())
-        if parsed is not None:
-            if call.refusal and (tool is None or tool.secrets):
-                # Nothing says which fields of a misspelled tool or argument are secret.
-                call.text = arguments.to_text(masked(parsed, parsed.keys()))
-            else:
-                call.text = call.loaded.text if call.loaded else arguments.to_text(parsed)
-                if tool and tool.secrets:
-                    call.masked = arguments.to_text(masked(parsed, tool.secrets))
-        return call
+            call.may_need_approval = tool.options.may_need_approval and not call.terms.get("covered")
+        if call.refusal and (tool is None or tool.secrets or call.masked):
+            # Nothing says which fields of a misspelled tool or argument are secret.
+            call.text = None if parsed is None else arguments.to_text(Secrets(frozenset(parsed)).mask(parsed))
+            call.masked, call.digest = None, ""
+        elif parsed is not None:
+            call.text = call.loaded.text if call.loaded else arguments.to_text(parsed)
+            if call.masked:  # loading may have dropped nulls
+                call.masked = hiding.mask_arguments(json.loads(call.text))
+        return call, sent_digest
 
     def _load(self, request: Submit, call: DraftCall, tool: Tool[..., Any], text: str, parsed: dict[str, Any]) -> None:
         try:
             call.loaded = loaded = tool.signature.load(text, parsed)
-            call.terms |= _terms(self._fleet.name, tool, request.actor, loaded)
+            ctx = Context(request.actor, self._hooks.deps, conversation=request.conversation, dry_run=request.dry_run)
+            call.terms |= _terms(self._fleet.name, tool, ctx, loaded)
             if tool.options.effect is not Effect.READ:
-                call.digest = digest(canonical(loaded.values))
+                call.digest = defaults.digest_of(loaded)
                 scope = (self._fleet.name, request.actor.tenant, tool.name)
                 if tool.key:
-                    call.key = digest(*scope, tool.key.identify(loaded.values, loaded.args))
+                    call.key = digest(*scope, _key(tool, ctx, loaded))
                 else:
                     call.key = digest(*scope, request.conversation, request.actor.id, call.digest)
         except Refused as refused:
-            message = tool.safe_text(refused.problem.message, arguments.to_text(parsed), 8000)
-            call.refusal = refused.problem._replace(message=message)
+            call.refusal = refused.problem._replace(message=call.secrets.safe_text(refused.problem.message, 8000))
         except Exception as error:  # the tool's own validators, key or resource
-            call.refusal = self._hooks.unchecked(error, "arguments", tool, "", request.actor.tenant)
+            place = Place("arguments", tool.name, None, request.actor.tenant)
+            call.refusal = self._hooks.unchecked(error, place, call.secrets)
 
     async def _consult_call(self, draft: Draft, position: int, call: DraftCall) -> None:
         tool, loaded, request = call.tool, call.loaded, draft.request
@@ -184,25 +143,45 @@ class Admission:
         ctx = Context(request.actor, self._hooks.deps, ref, conversation=request.conversation, dry_run=request.dry_run)
         share = self._room_of_tenant.setdefault(request.actor.tenant, asyncio.Semaphore(self._settings.concurrency))
         async with share, self._room:
-            call.refusal = await self._hooks.refusal(tool, ("authorize",), ctx, loaded)
-            if call.refusal or "approval_ttl" not in call.terms:
+            call.refusal = await self._hooks.refusal(tool, ("authorize",), ctx, loaded, call.secrets)
+            if call.refusal or not call.may_need_approval:
                 return
-            rule = tool.options.approval
             try:
-                if callable(rule) and not tool.options.destructive:
-                    # Only a plain "no" waives approval: a predicate that forgot to return does not.
-                    needed = await self._hooks.call(rule, loaded.args)
-                    if needed is not None and not needed:
-                        del call.terms["approval_ttl"], call.terms["approvers"]
-                        return
-                if not tool.bulk and not request.dry_run:
-                    call.preview = await self._hooks.preview(tool, ctx, loaded)
+                asked = await self._hooks.approval(tool, ctx, loaded, call.secrets)
             except Exception as error:
-                call.refusal = self._hooks.verdict(error, "approval", tool, ctx, loaded)
+                call.refusal = self._hooks.verdict(error, "approval", tool, ctx, call.secrets)
+                return
+        if asked and draft.parent:  # its bulk call needed none when it started
+            call.refusal = problems.NOW_NEEDS_APPROVAL
+        elif asked:
+            call.terms |= asked.terms
+            call.text, call.masked, call.digest, call.preview = (
+                asked.arguments,
+                asked.masked,
+                asked.digest,
+                asked.preview,
+            )
+
+
+def _key(tool: Tool[..., Any], ctx: Context, loaded: Arguments) -> str:
+    assert tool.key is not None
+    key = tool.key.identify(ctx, loaded.values, loaded.args)
+    if tool.key.function and tool.secrets:
+        secrets = Secrets.of_call(tool.secrets, loaded.text)
+        public = f"{Secrets(tool.secrets).mask_arguments(json.loads(loaded.text))} {ctx.actor} {ctx.conversation}"
+        # A value that merely looks like part of an id or of a hash is not the secret.
+        whole = {
+            each
+            for each in secrets.quoted_in(key)
+            if re.search(rf"(?<![0-9A-Za-z]){re.escape(each)}(?![0-9A-Za-z])", key)
+        }
+        if whole - secrets.quoted_in(public):
+            raise SecretInKey
+    return key
 
 
 def _has_questions(call: DraftCall) -> bool:
-    return bool(call.tool and not call.refusal and ("authorize" in call.tool.hooks or "approval_ttl" in call.terms))
+    return bool(call.tool and not call.refusal and ("authorize" in call.tool.hooks or call.may_need_approval))
 
 
 def _against(merge: Merge, rule: str, tool: Tool[..., Any]) -> Problem | None:
@@ -215,13 +194,17 @@ def _against(merge: Merge, rule: str, tool: Tool[..., Any]) -> Problem | None:
     return None
 
 
-def _terms(fleet: str, tool: Tool[..., Any], actor: Actor, loaded: Arguments) -> Terms:
-    options = tool.options
+def _terms(fleet: str, tool: Tool[..., Any], ctx: Context, loaded: Arguments) -> Terms:
+    options, actor = tool.options, ctx.actor
     terms: Terms = {"retries": options.retries}
     if tool.resource:
-        terms["resource"] = digest(fleet, actor.tenant, tool.resource.render(loaded.values, loaded.args))
+        terms["resource"] = digest(fleet, actor.tenant, tool.resource.render(ctx, loaded.values, loaded.args))
     if options.limits and (narrow := [limit for limit in options.limits if limit.narrow]):
         terms["scopes"] = {limit.name: limit.scope_of_call(actor, loaded.values) for limit in narrow}
+        if secret := [each.name for each in narrow if any(tool.secrets.intersection(t.fields) for t in each.templates)]:
+            terms["secret_scopes"] = secret
+    if options.repeatable:
+        terms["repeatable"] = True
     if tool.key:
         terms["key_ttl"] = options.key_ttl
     if "read_back" in tool.hooks:

@@ -19,12 +19,12 @@ from toolfleet_workers.dispatch.rates import LocalRates, Rates, RedisRates
 from toolfleet_workers.dispatch.recorder import Recorder
 from toolfleet_workers.dispatch.round import Round
 from toolfleet_workers.execution import django
+from toolfleet_workers.execution.hooks import Hooks
 from toolfleet_workers.execution.isolation import Children
 from toolfleet_workers.execution.loop import ToolLoop
 from toolfleet_workers.execution.pacing import Pacing
 from toolfleet_workers.execution.runner import Runner
 from toolfleet_workers.execution.runtime import Runtime
-from toolfleet_workers.execution.threaded_hooks import ThreadedHooks
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.intake.desk import Desk
 from toolfleet_workers.intake.outgoing import Outgoing
@@ -84,7 +84,7 @@ class Engine:
             stack.callback(rates.close)
         self.outgoing = Outgoing(self.broker)
         stack.callback(self.outgoing.publisher.close)
-        hooks, children = ThreadedHooks(settings, observer, self._show_exceptions), Children(settings)
+        hooks, children = Hooks(settings, observer, self._show_exceptions), Children(settings)
         stack.callback(hooks.close)
         self.loop = loop = ToolLoop(observer, self._application_celery)
         stack.callback(loop.stop, children.close)

@@ -50,6 +50,10 @@ class Fleet:
         """The tool with this name or this portable alias."""
         return self._by_any_name.get(name)
 
+    def options_of(self, name: str) -> Options | None:
+        """Those of the tool with this name, if the fleet has it."""
+        return tool.options if (tool := self.find(name)) else None
+
     @property
     def queues(self) -> set[str]:
         return {tool.options.queue for tool in self.tools.values()}

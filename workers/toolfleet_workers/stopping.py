@@ -41,10 +41,13 @@ def longest_attempt(tool: Tool[..., Any], settings: Settings, calls: int | None 
         hooks.add("authorize")
     if tool.bulk:
         hooks.add("preview")
-    hook_rounds = len(hooks & tool.hooks.keys()) * math.ceil(calls / BATCH_HOOKS_AT_ONCE)
+    # After a deploy, an approval's predicate is asked again.
+    hook_rounds = (len(hooks & tool.hooks.keys()) + callable(options.approval)) * math.ceil(calls / BATCH_HOOKS_AT_ONCE)
     # A dry run has its preview in the handler's place.
     seconds = max(options.timeout, settings.hook_timeout_seconds if "preview" in tool.hooks else 0)
     seconds += hook_rounds * settings.hook_timeout_seconds
+    if tool.prepare:
+        seconds += options.timeout
     if options.isolation:
         seconds += CHILD_START_SECONDS
     if intervals := [limit.interval for limit in options.limits if limit.interval]:

@@ -14,7 +14,7 @@ from toolfleet_workers import Context, Fleet
 
 fleet = Fleet(os.environ.get("FLEET", "shop"))
 ONCE = {"retries": 0, "description": "Use the ORM."}
-ISOLATED = {"isolation": "process", "env": {"DJANGO_SETTINGS_MODULE"}}
+ISOLATED = {"isolation": "process"}
 
 
 def execute(statement):

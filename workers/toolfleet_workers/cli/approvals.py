@@ -1,7 +1,6 @@
 """The decisions that people make: approvals, and outcomes that stayed unknown."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -13,9 +12,8 @@ from toolfleet_workers.dispatch.operations import carry_out, on_call
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import audit
 from toolfleet_workers.lifecycle import approval
-from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of
-from toolfleet_workers.server.resolving import resolution
+from toolfleet_workers.server.resolving import CallChange, decision, resolution
 
 app = typer.Typer(help="List, approve and deny the calls that wait for a person.", no_args_is_help=True)
 
@@ -45,6 +43,7 @@ def list_approvals(app: App, tenant: str | None = None, ledger: Ledger = None, a
                 print_json(call.to_dict())
                 continue
             expires = call.approval_expires_at
+            roles = approval.required_roles(found[1].terms, fleet.options_of(call.tool))
             out.print(
                 fields(
                     ref=call.ref,
@@ -52,7 +51,7 @@ def list_approvals(app: App, tenant: str | None = None, ledger: Ledger = None, a
                     asked_by=f"{call.actor.id} of {call.actor.tenant}",
                     arguments=call.arguments_json,
                     preview=call.preview,
-                    approvers=", ".join(call.approver_roles),
+                    approvers="; and ".join(map(", ".join, roles)),
                     expires=expires and f"{expires:%Y-%m-%d %H:%M:%S} UTC",
                 ),
                 "",
@@ -64,26 +63,29 @@ def list_approvals(app: App, tenant: str | None = None, ledger: Ledger = None, a
 @app.command()
 def approve(app: App, ref: Ref, person: Person, role: Roles = None, reason: Reason = "", ledger: Ledger = None) -> None:
     """Let a call run."""
-    _decide(load_fleet(app), ledger, ref, person, role, True, reason)
+    fleet = load_fleet(app)
+    _change(fleet, ledger, ref, decision(fleet, person, _roles(role), True, reason))
 
 
 @app.command()
 def deny(app: App, ref: Ref, person: Person, role: Roles = None, reason: Reason = "", ledger: Ledger = None) -> None:
     """Refuse a call."""
-    _decide(load_fleet(app), ledger, ref, person, role, False, reason)
+    fleet = load_fleet(app)
+    _change(fleet, ledger, ref, decision(fleet, person, _roles(role), False, reason))
 
 
 def resolve(
     app: App,
     ref: Ref,
     person: Person,
+    role: Roles = None,
     succeeded: Annotated[bool, typer.Option("--succeeded", help="The effect is there upstream.")] = False,
     failed: Annotated[bool, typer.Option("--failed", help="It is not, and can no longer arrive.")] = False,
     output: Annotated[str | None, typer.Option(help="With --succeeded: JSON for the model to see.")] = None,
     note: Annotated[str, typer.Option(help="How you know, for the audit trail.")] = "",
     ledger: Ledger = None,
 ) -> None:
-    """Settle an unknown call, once you have looked upstream. --failed lets the action be tried again."""
+    """Settle an unknown call or undo, once you have looked upstream. --failed lets the action be tried again."""
     if succeeded == failed or (output and failed):
         raise ConfigurationError("Give either --succeeded, with or without --output, or --failed.")
     try:
@@ -91,22 +93,14 @@ def resolve(
     except ValueError as error:
         raise ConfigurationError(f"--output is not JSON: {error}") from None
     fleet = load_fleet(app)
-    _change(fleet, ledger, ref, resolution(fleet, fleet.settings(), person, succeeded, value, note))
+    _change(fleet, ledger, ref, resolution(fleet, fleet.settings(), person, _roles(role), succeeded, value, note))
 
 
-def _decide(
-    fleet: Fleet, ledger: Path | None, ref: str, person: str, roles: list[str] | None, approve: bool, reason: str
-) -> None:
-    def change(turn: TurnRecord, call: CallRecord, now: float) -> None:
-        approver = Actor(tenant=turn.tenant, id=person, roles=frozenset(map(_person, roles or ())))
-        approval.decide(turn, call, approver, approve, reason, now)
-
-    _change(fleet, ledger, ref, change)
+def _roles(roles: list[str] | None) -> list[str]:
+    return list(map(_person, roles or ()))
 
 
-def _change(
-    fleet: Fleet, ledger: Path | None, ref: str, change: Callable[[TurnRecord, CallRecord, float], None]
-) -> None:
+def _change(fleet: Fleet, ledger: Path | None, ref: str, change: CallChange) -> None:
     def told(call: CallView) -> str:
         return f"The call {call.ref} to {call.tool} is {call.state}."
 

@@ -86,7 +86,7 @@ def open_ledger(fleet: Fleet, ledger: Path | None = None) -> Iterator[Database]:
     if ledger and not ledger.is_file():
         raise ConfigurationError(f"There is no ledger at {ledger}.")
     with contextlib.closing(Database(sqlite_url(path) if ledger or (not url and path.exists()) else url)) as database:
-        migrations.require_current(database)
+        migrations.require_current(database, upgrade=database.is_sqlite)
         yield database
 
 

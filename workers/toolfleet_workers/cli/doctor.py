@@ -9,9 +9,10 @@ import typer
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.broker import Broker
+from toolfleet_workers import catalog
 from toolfleet_workers.cli.common import App, AsJson, Exit, load_fleet, out, plain, print_json
 from toolfleet_workers.fleet import Fleet
-from toolfleet_workers.ledger import migrations, status
+from toolfleet_workers.ledger import leases, migrations, status
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.stopping import needs
@@ -118,6 +119,8 @@ def _ledger(fleet: Fleet, settings: Settings) -> Iterator[Finding]:
                 yield (schema := _schema(version))
                 if schema.verdict == "ok":
                     yield _workers(fleet, status.read(tx, fleet.name))
+                    if tools := catalog.difference_among(peer.catalog for peer in leases.peers(tx, fleet.name)):
+                        yield Finding("tools", "fail", f"The workers differ in: {tools}.", catalog.ADVICE)
         except LedgerUnavailable as error:
             mend = "Start the server, or correct the host, the database and the login in TOOLFLEET_DATABASE_URL."
             yield Finding("ledger", "fail", str(error), mend)

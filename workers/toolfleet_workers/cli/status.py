@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from toolfleet_producers.broker import Broker
+from toolfleet_workers import catalog
 from toolfleet_workers.cli.common import App, Ledger, load_fleet, open_ledger, out, plain, print_json, table
 from toolfleet_workers.fleet import Fleet
-from toolfleet_workers.ledger import audit
+from toolfleet_workers.ledger import audit, leases
 from toolfleet_workers.ledger import status as ledger_status
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.telemetry.servers import intake_length, limits_of
@@ -54,6 +55,7 @@ def _gather(tx: Tx, fleet: Fleet) -> dict[str, Any]:
         "unknown": {tool: waiting._asdict() for tool, waiting in found.unknown.items()},
         "undelivered": ledger_status.undelivered(tx, fleet.name),
         "set_aside": audit.count_set_aside(tx, fleet.name),
+        "differing_tools": catalog.difference_among(peer.catalog for peer in leases.peers(tx, fleet.name)),
         "intake": None,
         "broker_away": False,
     }
@@ -89,6 +91,8 @@ def _chores(report: dict[str, Any]) -> list[tuple[object, ...]]:
     for name, queue in report["queues"].items():
         if not queue["workers"] and (count := queue["ready"] + queue["held"]):
             chores.append((f"no worker: {name}", count, _span(queue["age"]), f"toolfleet worker --queue {name}"))
+    if tools := report["differing_tools"]:
+        chores.append((f"workers differ in: {tools}", "", "", "toolfleet doctor"))
     if report["broker_away"]:
         chores.append(("the broker does not answer", "", "", "toolfleet doctor"))
     elif report["intake"] and not any(worker["state"] == "up" for worker in report["workers"]):

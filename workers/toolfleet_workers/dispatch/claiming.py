@@ -6,22 +6,22 @@ Lanes take turns for the free slots. Each choice then has to pass the gates, and
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 
-from toolfleet_contracts import Effect, State
-from toolfleet_contracts.states import WAITING
+from toolfleet_contracts import Effect
 from toolfleet_contracts.text import random_hex
 from toolfleet_workers.dispatch.claims import Claim, Member
 from toolfleet_workers.dispatch.gates import Gates
-from toolfleet_workers.dispatch.lanes import Lanes, Load, Route, count_name
+from toolfleet_workers.dispatch.lanes import Lanes, Load, Route
 from toolfleet_workers.dispatch.rates import HORIZON
 from toolfleet_workers.dispatch.round import Round
 from toolfleet_workers.dispatch.taking import Choice, Pair
 from toolfleet_workers.ledger import backlog
-from toolfleet_workers.lifecycle import problems, settling
-from toolfleet_workers.lifecycle.advance import advance, doubt
+from toolfleet_workers.lifecycle import settling, stranded
+from toolfleet_workers.lifecycle.advance import advance
 from toolfleet_workers.lifecycle.records import Step
+from toolfleet_workers.tools.limit import count_name
 
 _LANES_A_ROUND = 32
 _CALLS_A_LANE = 1000
@@ -41,13 +41,14 @@ class Claiming:
         #: Lanes whose calls are due, and wait for company.
         self._gathering: dict[str, float] = {}
 
-    def claim(self, abandoned: Collection[str] = ()) -> list[Claim]:
+    def claim(self, strays: Mapping[str, str | None]) -> list[Claim]:
+        """strays: lanes that no worker serves, each with the queue that its tool has now, if it has one."""
         round, lanes = self._round, self._lanes
         for hold in round.released:
             lanes.blocked.pop(hold.name, None)
         lanes.blocked |= round.pauses
         load = lanes.load(round.exited)
-        self._give_up(abandoned)
+        self._rescue(strays)
         fresh = self._fresh()
         if joins := [lane for lane in self._open(fresh, load) if lanes.route(lane).step is Step.JOIN]:
             round.follow([pair for lane in joins for pair in self._candidates(lane, fresh, _CALLS_A_LANE // 4)])
@@ -124,7 +125,7 @@ class Claiming:
     def _choices(self, lane: str, fresh: dict[str, list[Pair]], share: int) -> Iterator[Choice]:
         route = self._lanes.route(lane)
         if route.batch and not (route.tool and route.tool.options.batch):
-            self._give_up([lane])  # its tool no longer takes batches
+            self._rescue({lane: None})  # its tool no longer takes batches
             return
         if route.batch:
             members = self._candidates(lane, fresh, _WHOLE_BATCH)
@@ -158,7 +159,7 @@ class Claiming:
             limits += tuple(
                 (
                     limit,
-                    count_name(fleet, limit, scopes.get(limit.name) or limit.scope_of_tenant(route.tenant)),
+                    count_name(fleet, limit.name, scopes.get(limit.name) or limit.scope_of_tenant(route.tenant)),
                 )
                 for limit in route.narrow
             )
@@ -173,25 +174,22 @@ class Claiming:
                 call.effect = max(call.effect, effect, key=list(Effect).index)
             ticket = settling.start(turn, call, claim.token, claim.worker, self._now)
             call.batch = claim.batch
-            claim.members.append(Member(turn, call, ticket))
+            claim.members.append(Member(turn, call, ticket, claim.tool))
         self._lanes.served(claim.lane, self._now)
         return claim
 
-    def _give_up(self, abandoned: Collection[str]) -> None:
-        """End the calls to tools that no worker has had for a long time."""
-        for lane in abandoned:
+    def _rescue(self, strays: Mapping[str, str | None]) -> None:
+        for lane, queue in strays.items():
             self._lanes.hint(lane, self._now)
-            for turn, call in self._candidates(lane, {}, _CALLS_A_LANE):
-                if call.step is Step.JOIN:
-                    self._round.follow([(turn, call)])
-                elif call.state in WAITING and not call.doubts:
-                    turn.end(call, State.REJECTED, problems.not_available(call.tool), self._now)
+            found = self._candidates(lane, {}, _CALLS_A_LANE)
+            for turn, call in found:
+                if call.lane != lane:  # its turn's deadline has passed
+                    continue
+                if queue:
+                    stranded.move(turn, call, queue, self._now)
                 else:
-                    if call.step is Step.UNDO:
-                        call.undo = "failed"
-                    elif call.state is not State.UNKNOWN:
-                        doubt(turn, call, problems.not_available(call.tool).code, self._now)
-                    turn.unplan(call)
+                    stranded.give_up(turn, call, self._now)
+            for turn in dict.fromkeys(turn for turn, _ in found):
                 advance(turn, self._now)
 
 

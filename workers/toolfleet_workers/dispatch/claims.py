@@ -12,6 +12,7 @@ from toolfleet_workers.lifecycle.endings import Ending
 from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
 from toolfleet_workers.lifecycle.settling import Ticket
 from toolfleet_workers.tools.limit import Limit
+from toolfleet_workers.tools.masking import NO_SECRETS, Secrets
 from toolfleet_workers.tools.signatures import Arguments
 from toolfleet_workers.tools.tool import Tool
 
@@ -20,12 +21,12 @@ class Member:
     """A call as it was when claimed. A copy, since its record belongs to the recorder's thread."""
 
     __slots__ = (
-        "actor", "approved", "arguments", "call_id", "checked", "conversation", "dry_run", "frozen", "identity",
-        "in_doubt", "items", "loaded", "output", "position", "ref", "retry_of", "stop", "ticket", "trace",
-        "truncated", "turn",
+        "actor", "admitted_here", "approved", "arguments", "call_id", "checked", "conversation", "covered", "digest",
+        "dry_run", "frozen", "identity", "in_doubt", "loaded", "output", "position", "ref", "secrets", "stop", "terms",
+        "ticket", "trace", "truncated", "turn",
     )  # fmt: skip
 
-    def __init__(self, turn: TurnRecord, call: CallRecord, ticket: Ticket) -> None:
+    def __init__(self, turn: TurnRecord, call: CallRecord, ticket: Ticket, tool: Tool[..., Any]) -> None:
         self.ticket = ticket
         self.identity, self.position, self.ref = turn.identity, call.position, turn.ref(call)
         self.actor: Actor = turn.actor
@@ -34,10 +35,15 @@ class Member:
         self.arguments = call.arguments or "{}"
         # A handler may change what it is given, so a later attempt loads its own.
         self.loaded: Arguments | None = call.loaded
-        call.loaded = None
+        self.admitted_here, call.loaded = call.loaded is not None, None
+        self.secrets = (
+            Secrets.of_call(tool.secrets, call.arguments, call.masked) if tool.secrets or call.masked else NO_SECRETS
+        )
         self.approved, self.checked, self.in_doubt = call.approver is not None, call.checked, call.doubts > 0
         self.output, self.truncated = call.unmasked or call.output, call.truncated and not call.unmasked
-        self.frozen, self.items, self.retry_of = call.frozen, call.items, call.terms.get("retry_of")
+        self.frozen, self.digest, self.terms = call.frozen, call.digest, call.terms.copy()
+        #: Whether it is an item that its bulk call's approval stands for.
+        self.covered = turn.parent is not None and call.terms.get("covered", True)
 
 
 @dataclass(slots=True, eq=False)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from toolfleet_workers.dispatch.claims import Claim
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.lifecycle.records import SUSPECT, Lane, Step
-from toolfleet_workers.tools.limit import Limit
+from toolfleet_workers.tools.limit import Limit, count_name
 from toolfleet_workers.tools.tool import Tool
 
 _STEPS = {step.value: step for step in Step}
@@ -42,10 +42,6 @@ class Route(NamedTuple):
         return batch.size if batch and self.step is Step.RUN and not self.suspect else 1
 
 
-def count_name(fleet: str, limit: Limit, scope: str) -> str:
-    return f"{fleet}:{limit.name}:{scope}"
-
-
 class Lanes:
     def __init__(self, fleet: Fleet, queues: Collection[str], capacity: int) -> None:
         self._fleet = fleet
@@ -73,11 +69,10 @@ class Lanes:
         self.blocked = {name: until for name, until in self.blocked.items() if until > now - 5}
         self._served_at = {lane: at for lane, at in self._served_at.items() if at > now - 60}
 
-    def of_mine(self, lane: str) -> bool:
-        return self.route(lane).queue in self._queues
-
     def serves(self, route: Route) -> bool:
-        return route.queue in self._queues and route.tool is not None
+        if route.step is Step.JOIN:  # it runs none of the tool's code
+            return True
+        return route.queue in self._queues and route.tool is not None and route.tool.options.queue == route.queue
 
     def opens_at(self, route: Route) -> float:
         return max((self.blocked.get(name, 0.0) for _, name in route.wide), default=0.0)
@@ -115,7 +110,7 @@ class Lanes:
         tool, step = self._fleet.tools.get(lane.tool), _STEPS.get(lane.kind, Step.RUN)
         limits = tool.options.limits if tool and step in _LIMITED else ()
         wide = tuple(
-            (limit, count_name(lane.fleet, limit, limit.scope_of_tenant(lane.tenant)))
+            (limit, count_name(lane.fleet, limit.name, limit.scope_of_tenant(lane.tenant)))
             for limit in limits
             if not limit.narrow
         )

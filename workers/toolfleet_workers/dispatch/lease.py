@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
+from toolfleet_workers import catalog
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import leases
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
@@ -15,6 +16,8 @@ from toolfleet_workers.settings import Settings
 from toolfleet_workers.telemetry.observer import Observer, Place
 
 log = logging.getLogger("toolfleet")
+
+_WARN_EVERY = 60.0
 
 
 class Lease:
@@ -32,6 +35,8 @@ class Lease:
         self._database = database
         self._observer = observer
         self._queues = sorted(queues)
+        self._catalog = catalog.catalog_of(fleet)
+        self._warn_at = 0.0
         self.name = name
         #: The lease's id, and until when it certainly holds on the monotonic clock. Replaced as one.
         self._state = ("", 0.0)
@@ -105,7 +110,7 @@ class Lease:
                 if worker:
                     log.warning("This worker's lease ran out. Its calls have passed to others.")
                 worker = f"{self._fleet.name}|{self.name}|{secrets.token_hex(4)}"
-                me = Peer(worker, self._queues, sorted({*self._fleet.tools, *self._given_names()}))
+                me = Peer(worker, self._queues, sorted({*self._fleet.tools, *self._given_names()}), self._catalog)
                 leases.register(tx, self._fleet.name, me, self.name, self._settings.concurrency, seconds, self.draining)
             if began > self._state[1]:
                 self._in_touch_since = None
@@ -115,6 +120,18 @@ class Lease:
             if began - self._in_touch_since >= seconds / 2:
                 leases.reap(tx, self._fleet.name)
             self.refresh_peers(tx)
+        self._warn_of_other_tools()
+
+    def _warn_of_other_tools(self) -> None:
+        if self.draining or time.monotonic() < self._warn_at:
+            return
+        for peer in self.peers:
+            if peer.catalog is not None and (tools := catalog.difference(self._catalog, peer.catalog)):
+                log.warning(
+                    "Workers have different tools: %s and this one differ in %s. %s", peer.id, tools, catalog.ADVICE
+                )
+                self._warn_at = time.monotonic() + _WARN_EVERY
+                return
 
     def _given_names(self) -> list[str]:
         return [tool.given_name for tool in self._fleet.tools.values()]

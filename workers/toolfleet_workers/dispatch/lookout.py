@@ -13,10 +13,14 @@ from toolfleet_workers.dispatch.round import Round
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import backlog, leases, notices
 from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.lifecycle.records import Step
 
 LOOK_EVERY = 0.5
-#: How long calls wait for a tool that no live worker has.
-ABANDON_AFTER = 600.0
+#: How long calls wait for a tool that no live worker has, in case its worker is only restarting.
+REFUSE_AFTER = 30.0
+#: The same for these steps, where giving up leaves an effect in doubt or in place.
+_FINISH_WITHIN = 600.0
+_FOLLOW_UPS = (Step.UNDO, Step.READ_BACK)
 _INTERRUPT_EVERY = 0.5
 
 
@@ -37,11 +41,11 @@ class Lookout:
         self._notice_kinds = (notices.RESULT, *fleet.listeners)
         self._cursor: str | None = None
         self._sweep_holds = True
-        self._strange_since: dict[str, float] = {}
+        self._lacking_since: dict[str, float] = {}
         #: On the monotonic clock.
         self.look_at = self.sweep_at = 0.0
-        #: The lanes whose tool no worker has had for too long.
-        self.abandoned: list[str] = []
+        #: The lanes that no worker serves, each with the queue that its tool has now; None if the tool has gone.
+        self.strays: dict[str, str | None] = {}
 
     def look_soon(self, seconds: float = 0.0) -> None:
         self.look_at = min(self.look_at, time.monotonic() + seconds)
@@ -70,7 +74,7 @@ class Lookout:
             self.look_soon(LOOK_EVERY / 10)
         lanes.tidy(outlook.now)
         self._lease.held_lanes = lanes.held(outlook.now)
-        self._find_abandoned(outlook.now)
+        self._find_strays(outlook.now)
         return outlook
 
     def sweep(self) -> Swept:
@@ -88,11 +92,20 @@ class Lookout:
         stale = [hold for hold, worker in holds if worker != me or hold.token not in mine]
         return Swept(unwanted, Recover(claims, stale, me) if claims or stale else None)
 
-    def _find_abandoned(self, now: float) -> None:
-        lanes = self._lanes
-        known = {tool for peer in self._lease.peers for tool in peer.tools}.union(self._fleet.tools)
-        strange = (lane for lane, at in lanes.due.items() if at <= now and lanes.route(lane).tool_name not in known)
-        self._strange_since = {lane: self._strange_since.get(lane, now) for lane in strange}
-        self.abandoned = [
-            lane for lane, since in self._strange_since.items() if now - since > ABANDON_AFTER and lanes.of_mine(lane)
-        ]
+    def _find_strays(self, now: float) -> None:
+        peers, lacking = self._lease.peers, {}
+        self.strays = {}
+        for lane, at in self._lanes.due.items():
+            route = self._lanes.route(lane)
+            if at > now or route.step is Step.JOIN:
+                continue
+            if route.tool is None:
+                if not any(route.tool_name in peer.tools for peer in peers):
+                    lacking[lane] = since = self._lacking_since.get(lane, now)
+                    if now - since > (_FINISH_WITHIN if route.step in _FOLLOW_UPS else REFUSE_AFTER):
+                        self.strays[lane] = None
+            elif (queue := route.tool.options.queue) != route.queue and not any(
+                peer.runs(route.tool_name, route.queue) for peer in peers
+            ):
+                self.strays[lane] = queue
+        self._lacking_since = lacking

@@ -6,10 +6,10 @@ from typing import Generic, TypeVar
 
 from toolfleet_contracts import CallView, FleetError
 from toolfleet_contracts.identity import split_ref
-from toolfleet_workers.admission import Draft
 from toolfleet_workers.dispatch.cache import TurnCache
 from toolfleet_workers.dispatch.claims import Claim, Member
 from toolfleet_workers.dispatch.round import Operation, Round
+from toolfleet_workers.drafts import Draft
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.holds import Hold

@@ -185,7 +185,7 @@ class Recorder:
         self._rounds += 1
         try:
             operations = self._next_operations()
-            if operations or self._lookout.abandoned or self._work_at() <= time.monotonic() + self._skew:
+            if operations or self._lookout.strays or self._work_at() <= time.monotonic() + self._skew:
                 self._commit(operations)
         finally:
             self._rounds -= 1
@@ -240,7 +240,7 @@ class Recorder:
                 round.apply(operations, timers)
                 choosing = Claiming(round, self._lanes, self._gates, worker)
                 if claiming and self._may_claim():
-                    claims = choosing.claim(self._lookout.abandoned)
+                    claims = choosing.claim(self._lookout.strays)
                 # Before the commit, so that a sweep never takes them for claims that nobody here knows of.
                 mine.update((claim.token, claim) for claim in claims)
                 on_failure.callback(lambda: [mine.pop(claim.token) for claim in claims])
@@ -253,7 +253,8 @@ class Recorder:
             on_failure.pop_all()
         # From here on nothing may raise: the operations must not be applied again as if they had failed.
         left = choosing.update_hints(next_due)
-        self._lookout.abandoned = []
+        if claiming:
+            self._lookout.strays = {}
         for token in round.exited:
             mine.pop(token, None)
         if claims:

@@ -5,20 +5,21 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from toolfleet_contracts import NextStep, State
+from toolfleet_contracts import Progress, State
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.states import FINAL
-from toolfleet_contracts.text import digest
 from toolfleet_workers.dispatch.cache import TurnCache
 from toolfleet_workers.fleet import Fleet
-from toolfleet_workers.ledger import backlog, holds, keys, notices, turns
+from toolfleet_workers.ledger import backlog, bulk, holds, keys, notices, turns
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle import approval, duplicates, problems
+from toolfleet_workers.lifecycle import approval, duplicates, erasure, repeated_failures
 from toolfleet_workers.lifecycle.advance import advance
+from toolfleet_workers.lifecycle.bulk import sum_up
 from toolfleet_workers.lifecycle.order import in_order
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.settings import Settings
+from toolfleet_workers.tools.limit import count_name
 
 _EVERY_WAITER = 1000
 
@@ -111,15 +112,22 @@ class Round:
         return (turn, turn.calls[position]) if turn and position < len(turn.calls) else None
 
     def follow(self, due: Iterable[tuple[TurnRecord, CallRecord]]) -> None:
-        """Bring duplicates up to date with their originals."""
+        """Bring duplicates up to date with their originals, and bulk calls with their items."""
         moved = {}
         for turn, call in due:
-            ref = call.duplicate_of or ""
-            first_turn, first = self.find(ref) or turns.load_call(self.tx, self.fleet.name, ref)
-            duplicates.follow(turn, call, first_turn, first, self.now, self.settings.duplicate_wait_seconds)
+            if ref := call.duplicate_of:
+                first_turn, first = self.find(ref) or turns.load_call(self.tx, self.fleet.name, ref)
+                duplicates.follow(turn, call, first_turn, first, self.now, self.settings.duplicate_wait_seconds)
+            else:
+                sum_up(turn, call, self._progress(turn.ref(call), call), self.now, self.settings.max_shown_bytes)
             moved[turn.identity] = turn
         for turn in moved.values():
             advance(turn, self.now)
+
+    def _progress(self, ref: str, call: CallRecord) -> Progress | None:
+        """None while an item waits or runs, or has a change in this transaction that the ledger lacks so far."""
+        unsaved = any(turn.parent == ref and turn.changed for turn in self.turns.values())
+        return None if unsaved or bulk.is_open(self.tx, ref) else bulk.progress(self.tx, ref, call.items)
 
     def save(self, worker: str = "") -> list[TurnRecord]:
         """Write every change. Returns the turns that changed."""
@@ -136,14 +144,15 @@ class Round:
                 rewritten.append(turn)
         tx, saved = self.tx, created + changed
         holds.pause(tx, self.pauses)
+        to_wake = self._settle_keys(saved)
+        closed = [turn for turn in rewritten if turn.closed_at]
+        secret_counts = [count_name(turn.fleet, *count) for turn in closed for count in erasure.erase(turn)]
         turns.save(tx, created, changed, rewritten)
-        turns.erase_secrets(
-            tx, [(t, c) for t in rewritten if t.closed_at for c in t.calls if c.masked and _done_with(c)]
-        )
+        holds.drop_pauses(tx, secret_counts)
+        bulk.drop_lists(tx, [turn.ref(call) for turn in closed for call in turn.calls if "bulk" in call.terms])
         if owed := [notice for turn in saved if turn.reply_queue or turn.listeners for notice in _notices(turn)]:
             notices.add(tx, self.fleet.name, owed)
             self.has_notices = True
-        to_wake = self._settle_keys(saved)
         to_wake |= {turn.parent: 1 for turn in changed if turn.parent and turn.news and (turn.ready or turn.stop)}
         holds.release(tx, self.released)
         if len(holds.take(tx, self.handed_over, worker)) < len(self.handed_over):
@@ -156,7 +165,7 @@ class Round:
         """After the commit, and after everyone has seen what it did."""
         for turn in self.turns.values():
             if not turn.ready:
-                turn.changed, turn.events, turn.news, turn.whole_outputs = {}, [], [], {}
+                turn.forget_changes()
                 self._cache.put(turn)
 
     def _add(self, turn: TurnRecord) -> None:
@@ -173,47 +182,29 @@ class Round:
         if keyed:
             firsts |= keys.take(self.tx, {key: turn.identity for key, (turn, _) in firsts.items()})
             firsts |= keys.find(self.tx, {call.key or "" for turn, call in keyed if turn.dry_run})
-        joined = []
-        for turn, call in keyed:
-            first_turn, first = firsts.get(call.key or "", (turn, call))
-            # Identical calls in one turn are meant, unless the tool has a key that says otherwise.
-            if first is not call and (first_turn is not turn or "key_ttl" in call.terms):
-                duplicates.join(turn, call, first_turn, first, self.now)
-                joined.append((turn, call, first))
-            elif turn.dry_run:
-                call.key = None
+            for turn in new:
+                duplicates.recognise(turn, firsts, self.now)
         for turn in new:
             for call in turn.calls:
                 asks = "approval_ttl" in call.terms and not (turn.dry_run or call.terms.get("bulk"))
                 if asks and call.state is State.REQUESTED and not call.duplicate_of:
                     approval.request(turn, call, self.now)
         # An all_or_nothing turn must know of an approval that it waits for before anything in it starts.
-        for turn, call, first in joined:
-            if call.duplicate_of and State.PENDING_APPROVAL in (first.state, first.reported):
-                turn.move(call, State.PENDING_APPROVAL)
+        for turn, call in keyed:
+            if call.duplicate_of and not (turn.repeats_own(call) or turn.parent):
+                duplicates.share_approval(turn, call, firsts[call.key or ""][1])
 
     def _count_failures(self) -> None:
-        """Tell a model that keeps sending the same failing call to stop."""
-        failures = [
-            (
-                digest(turn.fleet, turn.tenant, turn.conversation, turn.actor_id, call.tool, call.digest),
-                turn,
-                call,
-            )
-            for turn in self.turns.values()
-            for call in turn.news
-            if call.state in (State.FAILED, State.REJECTED) and not (turn.parent or turn.dry_run)
-        ]
+        failures = repeated_failures.new_failures(self.turns.values())
         counts = keys.strike(self.tx, {name for name, _, _ in failures})
-        for name, turn, call in failures:
-            if counts[name] >= self.settings.max_repeated_failures:
-                turn.note(call, "repeated", times=counts[name])
-                call.message, call.next_step = problems.repeated(counts[name], call.message), NextStep.DO_NOT_RETRY
+        repeated_failures.warn(failures, counts, self.settings.max_repeated_failures)
 
     def _settle_keys(self, saved: Sequence[TurnRecord]) -> dict[str, int]:
         """Free keys and start their clocks. Returns the keys whose duplicates should look again."""
-        free, keep, to_wake = [], [], {}
+        free, keep = [], []
+        to_wake: dict[str, int] = {}
         for turn in saved:
+            to_wake |= {call.key: _EVERY_WAITER for call in turn.to_follow if call.key and not call.duplicate_of}
             just_ended = turn.ready and turn.news and turn.merge == "all_or_nothing"
             owners = [call for call in (turn.calls if just_ended else turn.news) if call.key and not call.duplicate_of]
             held = {call.key for call in turn.calls if call.holds_key} if owners else ()
@@ -222,16 +213,11 @@ class Round:
                 to_wake[key] = _EVERY_WAITER
                 if key not in held:
                     free.append((key, turn.identity))
-                elif call.state in FINAL and "key_ttl" in call.terms:
+                elif call.state in FINAL and "key_ttl" in call.terms and not call.unknown_items:
                     keep.append((key, turn.identity, (call.settled_at or self.now) + call.terms["key_ttl"]))
         keys.free(self.tx, free)
         keys.keep_until(self.tx, keep)
         return to_wake
-
-
-def _done_with(call: CallRecord) -> bool:
-    """A bulk call's arguments are checked again if its failed items are retried."""
-    return not (call.frozen and call.output and (call.mixed or call.state is not State.SUCCEEDED))
 
 
 def _notices(turn: TurnRecord) -> Iterable[tuple[str, str, str | None]]:

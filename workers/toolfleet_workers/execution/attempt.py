@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from toolfleet_contracts.text import storable
 from toolfleet_workers.dispatch.claims import Claim, Member
 from toolfleet_workers.dispatch.operations import Settle
 from toolfleet_workers.execution.runtime import Runtime
@@ -18,6 +17,7 @@ from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.endings import Ending, How
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.lazy import awaited, unrolled
+from toolfleet_workers.tools.masking import Secrets
 
 Endings = Sequence[tuple[Member, Ending]]
 
@@ -34,11 +34,26 @@ class Attempt:
         self.members: Sequence[Member] = claim.members
         self.entered = False
         self.pauses: dict[str, float] = {}
+        #: What a batch's handler says of one call may quote another's secret.
+        self.secrets = (
+            claim.members[0].secrets if len(claim.members) == 1 else Secrets.of_all([m.secrets for m in claim.members])
+        )
         self._task: asyncio.Task[Any] | None = None
         self._cancellable = self._cancelled = self._timed_out = False
 
     def all(self, ending: Ending) -> Endings:
         return [(member, ending) for member in self.members]
+
+    def request_id(self, ctx: Context) -> str | None:
+        return None if ctx.request_id is None else self.secrets.safe_text(str(ctx.request_id), 256)
+
+    def ending_of(self, error: BaseException, member: Member, ctx: Context) -> Ending:
+        """What a handler's exception, or its answer for one item, means. Of several pauses, the longest holds."""
+        for name, seconds in pauses_for(self.claim, error).items():
+            self.pauses[name] = max(seconds, self.pauses.get(name, 0))
+        ending = ending_of(error, self.runtime, self.claim, member, self.secrets)
+        ending.request_id = self.request_id(ctx)
+        return ending
 
     def interrupt(self) -> None:
         """A thread cannot be interrupted; it runs on and keeps its slot."""
@@ -74,11 +89,8 @@ class Attempt:
             return Ending(How.NOT_ENTERED)
         except BaseException as error:
             if self._cancelled and isinstance(error, asyncio.CancelledError):
-                return Ending(How.RAISED, problems.TIMED_OUT, request_id=request_id(ctx))
-            self.pauses |= pauses_for(claim, error)
-            ending = ending_of(error, runtime, claim, self.members[0])
-            ending.request_id = request_id(ctx)
-            return ending
+                return Ending(How.RAISED, problems.TIMED_OUT, request_id=self.request_id(ctx))
+            return self.ending_of(error, self.members[0], ctx)
         finally:
             timer.cancel()
             self._cancellable = False
@@ -88,17 +100,17 @@ class Attempt:
     def _guarded(self, call: Callable[[], Any]) -> Any:
         """As late as can be: nothing stands between this check and the handler's first line."""
         claim = self.claim
+        self.entered = True  # first, so that either this sees the timeout or the timeout sees this
         if self._timed_out or not self.runtime.lease.holds(claim.worker) or (claim.grant and claim.grant.expired):
+            self.entered = False
             raise _NotEntered
-        self.entered = True
         return unrolled(call())
 
     def _time_out(self, ctx: Context, so_far: Callable[[Ending], Endings]) -> None:
         self._timed_out = True
-        endings = so_far(Ending(How.TIMED_OUT, problems.TIMED_OUT, request_id=request_id(ctx)))
+        if self.entered:
+            endings = so_far(Ending(How.TIMED_OUT, problems.TIMED_OUT, request_id=self.request_id(ctx)))
+        else:  # it still waits for a thread, and will now never be entered
+            endings = self.all(Ending(How.RETRY, problems.BUSY))
         self.runtime.record(Settle(self.claim, endings, exited=False))
         self.interrupt()
-
-
-def request_id(ctx: Context) -> str | None:
-    return None if ctx.request_id is None else storable(str(ctx.request_id), 256)

@@ -7,12 +7,13 @@ from typing import Any
 from toolfleet_contracts import Actor, Effect
 from toolfleet_workers.dispatch.claims import Member
 from toolfleet_workers.dispatch.operations import Settle
-from toolfleet_workers.execution.attempt import Attempt, Endings, request_id
+from toolfleet_workers.execution.attempt import Attempt, Endings
 from toolfleet_workers.execution.calls import confirm
-from toolfleet_workers.execution.vetting import ending_of, pauses_for, vet
+from toolfleet_workers.execution.vetting import vet
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.endings import Ending, How
 from toolfleet_workers.tools.batch import BatchItem
+from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.signals import Retry, ToolError
 
 _HOOKS_AT_ONCE = 16
@@ -33,13 +34,17 @@ async def run(attempt: Attempt) -> Endings:
         again = otherwise.how in (How.RAISED, How.TIMED_OUT) or (otherwise.how is How.RETRY and members[0].in_doubt)
         if again and tool.options.effect is Effect.IDEMPOTENT:
             return attempt.all(otherwise)
-        return [
-            (m, _answer(attempt, m, item, request_id(ctx)) or otherwise) for m, item in zip(members, items, strict=True)
-        ]
+        ended = [(m, _answer(attempt, m, item, ctx) or otherwise) for m, item in zip(members, items, strict=True)]
+        # The items share an upstream, so none goes back to it before the longest pause that it asked for.
+        if longest := max(ending.after or 0 for _, ending in ended):
+            for _, ending in ended:
+                if ending.how is How.RETRY:
+                    ending.after = longest
+        return ended
 
     # The handler gets a list of its own, which it may reorder or empty.
     returned = await attempt.enter(ctx, lambda: tool.handler(ctx, list(items)), tool.is_async, endings)
-    unanswered = Ending(How.UNANSWERED, problems.UNANSWERED, request_id=request_id(ctx))
+    unanswered = Ending(How.UNANSWERED, problems.UNANSWERED, request_id=attempt.request_id(ctx))
     ended = endings(returned if isinstance(returned, Ending) else unanswered)
     if "read_back" in tool.hooks:
         succeeded = [(member, ending) for member, ending in ended if ending.how is How.SUCCEEDED]
@@ -75,15 +80,13 @@ async def _vet_all(attempt: Attempt) -> Endings | None:
     return None
 
 
-def _answer(attempt: Attempt, member: Member, item: BatchItem[Any], request: str | None) -> Ending | None:
+def _answer(attempt: Attempt, member: Member, item: BatchItem[Any], ctx: Context) -> Ending | None:
     if item.answer is None:
         return None
     (answer,) = item.answer
     if not isinstance(answer, ToolError | Retry):
-        return Ending(
-            How.SUCCEEDED, output=attempt.runtime.hooks.output(attempt.claim.tool, answer), request_id=request
-        )
-    attempt.pauses |= pauses_for(attempt.claim, answer)
-    ending = ending_of(answer, attempt.runtime, attempt.claim, member)
-    ending.request_id, ending.alone = request, True
+        output = attempt.runtime.hooks.output(attempt.claim.tool, answer, attempt.secrets)
+        return Ending(How.SUCCEEDED, output=output, request_id=attempt.request_id(ctx))
+    ending = attempt.ending_of(answer, member, ctx)
+    ending.alone = True
     return ending

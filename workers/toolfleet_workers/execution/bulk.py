@@ -1,11 +1,12 @@
 """Bulk calls.
 
 `expand` runs the tool's generator and freezes its list in the ledger. After any approval, `gather`
-runs again and again: it admits the list as ordinary turns, a few pages ahead of the work, and when
-all have ended it sums them up. It remembers nothing between runs, so it resumes after any crash.
+runs again and again: it admits the list as ordinary turns, a few pages ahead of the work, until
+all have ended. It remembers nothing between runs, so it resumes after any crash. `lifecycle.bulk` sums them up.
 """
 
 import asyncio
+import contextlib
 import inspect
 import json
 from collections.abc import AsyncIterator, Iterable, Mapping
@@ -13,31 +14,33 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from toolfleet_contracts import Code, NextStep, Outcome, Progress, arguments
+from toolfleet_contracts import Code, NextStep, Outcome, arguments
 from toolfleet_contracts.calls import ProposedCall
-from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.input_limits import MIB
 from toolfleet_contracts.messages import Submit
 from toolfleet_contracts.text import digest, storable
+from toolfleet_workers.admission import Inherited
 from toolfleet_workers.dispatch.claims import Member
 from toolfleet_workers.dispatch.operations import Change
 from toolfleet_workers.dispatch.round import Round
 from toolfleet_workers.execution.attempt import Attempt, Endings
 from toolfleet_workers.execution.runtime import Runtime
 from toolfleet_workers.execution.vetting import vet
-from toolfleet_workers.ledger import bulk, turns
+from toolfleet_workers.ledger import bulk
 from toolfleet_workers.ledger.database import LedgerUnavailable
-from toolfleet_workers.lifecycle import problems
-from toolfleet_workers.lifecycle.advance import CALLED_OFF
+from toolfleet_workers.lifecycle import advance
 from toolfleet_workers.lifecycle.endings import Ending, How
+from toolfleet_workers.lifecycle.records import CALLED_OFF, Terms
+from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
-from toolfleet_workers.tools.masking import masked
+from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.signals import Retry, ToolError
-from toolfleet_workers.tools.tool import Bulk
+from toolfleet_workers.tools.tool import Bulk, Tool
 
 OPEN_PAGES = 16
 _PAGE_BYTES = MIB
 _SAMPLES = 3
+_OF_APPROVAL = ("approvers", "approved_as", "item_defaults")
 _END: Any = object()
 
 
@@ -52,15 +55,25 @@ async def expand(attempt: Attempt) -> Endings:
         return attempt.all(count)
     loaded = runtime.arguments(claim, member)
     try:
-        own = await runtime.hooks.preview(claim.tool, ctx, loaded)
+        own = await runtime.hooks.preview(claim.tool, ctx, loaded, member.secrets)
     except Exception as error:
-        return attempt.all(Ending(How.REFUSED, runtime.hooks.verdict(error, "preview", claim.tool, ctx, loaded)))
-    shown = (storable(arguments.to_text(masked(json.loads(text), child.secrets)), 300) for text in samples)
+        return attempt.all(
+            Ending(How.REFUSED, runtime.hooks.verdict(error, "preview", claim.tool, ctx, member.secrets))
+        )
+    shown = (_sample(child, text, member.secrets) for text in samples)
     listed = f"{count:,} calls to {child.name}" + (f", starting with: {', '.join(shown)}" if samples else "")
-    preview = "\n".join(filter(None, [own, claim.tool.safe_text(listed, member.arguments)]))
+    preview = "\n".join(filter(None, [own, listed]))
     if member.dry_run:
-        return attempt.all(Ending(How.REHEARSED, output=runtime.hooks.output(claim.tool, preview)))
-    return attempt.all(Ending(How.FROZEN, preview=preview, items=count))
+        return attempt.all(Ending(How.REHEARSED, output=runtime.hooks.output(claim.tool, preview, member.secrets)))
+    return attempt.all(Ending(How.FROZEN, preview=preview, items=count, item_defaults=child.defaults_digest))
+
+
+def _sample(child: Tool[..., Any], text: str, secrets: Secrets) -> str:
+    """An item as its handler will get it."""
+    item = json.loads(text)
+    with contextlib.suppress(Exception):  # it is refused when it is admitted
+        item, _ = defaults.filled_in(child.signature.load(text, json.loads(text)), child.secrets)
+    return storable(arguments.to_text(Secrets(child.secrets, secrets.values).mask(item)), 300)
 
 
 async def _freeze(attempt: Attempt, member: Member, ctx: Context, samples: list[str]) -> int:
@@ -74,7 +87,8 @@ async def _freeze(attempt: Attempt, member: Member, ctx: Context, samples: list[
             await runtime.query(bulk.add_page, member.ref, attempt.claim.token, len(seen) - len(page), page)
 
     try:
-        source = _failed_items(runtime, member.retry_of) if member.retry_of else _generated(attempt, member, ctx)
+        retry_of = member.terms.get("retry_of")
+        source = _failed_items(runtime, retry_of) if retry_of else _generated(attempt, member, ctx)
         async for text in source:
             # Paged APIs repeat items when their data shifts between pages.
             mark = bytes.fromhex(digest(json.dumps(json.loads(text), sort_keys=True)))
@@ -118,9 +132,10 @@ async def _generated(attempt: Attempt, member: Member, ctx: Context) -> AsyncIte
 
 
 async def _failed_items(runtime: Runtime, ref: str) -> AsyncIterator[str]:
-    _, earlier = await runtime.query(turns.load_call, runtime.fleet.name, ref)
-    for first in await runtime.query(bulk.page_starts, ref, earlier.frozen):
-        for text in await runtime.query(bulk.failed_items, ref, earlier.frozen, first):
+    for first in sorted(await runtime.query(bulk.page_turns, ref)):
+        for text in await runtime.query(bulk.failed_items, ref, first):
+            if text is None:
+                raise ToolError(Code.TOOL_FAILED, "The items of this bulk call are no longer kept.")
             yield text
 
 
@@ -142,7 +157,7 @@ async def gather(attempt: Attempt) -> Endings:
         await _admit_page(attempt, member, first, stop)
     if open_pages or waiting:
         return attempt.all(Ending(How.GATHERING, after=0 if now or (stop and running) else None))
-    return attempt.all(_summary(attempt, await runtime.query(bulk.progress, member.ref, member.items), stop))
+    return attempt.all(Ending(How.SUCCEEDED))
 
 
 async def _admit_page(attempt: Attempt, member: Member, first: int, stop: Code | None) -> None:
@@ -159,7 +174,10 @@ async def _admit_page(attempt: Attempt, member: Member, first: int, stop: Code |
         merge=rule.merge,
         trace=member.trace or {},
     )
-    draft = runtime.admission.screen(request, covered=member.approved, page=True)
+    terms = Terms(covered=member.approved)
+    if member.approved:
+        terms |= {name: member.terms[name] for name in _OF_APPROVAL if name in member.terms}  # type: ignore[literal-required,typeddict-item]
+    draft = runtime.admission.screen(request, Inherited(terms, member.secrets))
     draft.identity = digest("page", member.ref, str(first))
     draft.parent, draft.first_item, draft.stop = member.ref, first, stop
     if not stop:
@@ -169,28 +187,13 @@ async def _admit_page(attempt: Attempt, member: Member, first: int, stop: Code |
 
 def _stop(round: Round, identities: list[str], reason: Code) -> None:
     for identity in identities:
-        round.turns[identity].stop = round.turns[identity].stop or reason
+        if not round.turns[identity].stop:
+            advance.stop(round.turns[identity], reason, round.now)
 
 
 async def _record(runtime: Runtime, change: Change[None]) -> None:
     runtime.record(change)
     await asyncio.wrap_future(change.outcome)
-
-
-def _summary(attempt: Attempt, progress: Progress, stop: Code | None) -> Ending:
-    problem = None
-    if progress.total and not progress.succeeded:
-        if progress.unknown:
-            problem = problems.UNKNOWN
-        elif stop in CALLED_OFF:
-            problem = problems.cancelled(stop)
-        else:
-            problem = Problem(Code.ALL_ITEMS_FAILED, "No item succeeded. Nothing changed.", NextStep.ASK_USER)
-    summary = progress.model_dump(exclude={"remaining"}, exclude_none=True)
-    mixed = 0 < progress.succeeded < (progress.total or 0)
-    if mixed:
-        summary["note"] = "Only some items succeeded. Do not send this call again: that would repeat them."
-    return Ending(How.SUCCEEDED, problem, attempt.runtime.hooks.output(attempt.claim.tool, summary), mixed=mixed)
 
 
 def _bulk(attempt: Attempt) -> Bulk:

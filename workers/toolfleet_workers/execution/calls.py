@@ -1,9 +1,10 @@
 """The steps of a single call."""
 
+import asyncio
 import json
 
 from toolfleet_workers.dispatch.claims import Member
-from toolfleet_workers.execution.attempt import Attempt, Endings, request_id
+from toolfleet_workers.execution.attempt import Attempt, Endings
 from toolfleet_workers.execution.isolation import ChildUnavailable
 from toolfleet_workers.execution.vetting import vet
 from toolfleet_workers.ledger import turns
@@ -12,6 +13,7 @@ from toolfleet_workers.lifecycle.endings import Ending, How
 from toolfleet_workers.telemetry.observer import Place
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.outputs import Output, only_names
+from toolfleet_workers.tools.signals import Retry
 
 
 class EvidenceIsNotJson(Exception):
@@ -24,19 +26,27 @@ async def run(attempt: Attempt) -> Endings:
     if refusal := await vet(runtime, claim, member, ctx):
         return attempt.all(refusal)
     loaded = runtime.arguments(claim, member)
+    if tool.prepare:
+        try:
+            async with asyncio.timeout(tool.options.timeout):
+                await tool.prepare()
+        except (Retry, TimeoutError) as error:
+            return attempt.all(Ending(How.RETRY, problems.BUSY, error=type(error).__name__))
     if tool.options.isolation:
         try:
             async with runtime.children.lend(tool) as child:
-                returned = await attempt.enter(ctx, lambda: child.call(ctx, loaded.text), on_loop=True)
+                returned = await attempt.enter(ctx, lambda: child.call(ctx, loaded.text, member.secrets), on_loop=True)
         except ChildUnavailable as error:
-            traceback = runtime.hooks.unexpected(error, Place("child process", tool.name, member.ref, claim.tenant))
+            traceback = runtime.hooks.unexpected(
+                error, Place("child process", tool.name, member.ref, claim.tenant), member.secrets
+            )
             return attempt.all(Ending(How.RETRY, problems.BUSY, error=type(error).__name__, traceback=traceback))
     else:
         returned = await attempt.enter(ctx, tool.signature.bind(tool.handler, ctx, loaded), tool.is_async)
     if isinstance(returned, Ending):
         return attempt.all(returned)
-    output = returned if isinstance(returned, Output) else runtime.hooks.output(tool, returned)
-    ending = Ending(How.SUCCEEDED, output=output, request_id=request_id(ctx))
+    output = returned if isinstance(returned, Output) else runtime.hooks.output(tool, returned, member.secrets)
+    ending = Ending(How.SUCCEEDED, output=output, request_id=attempt.request_id(ctx))
     if "read_back" in tool.hooks:
         await confirm(attempt, member, ctx, ending)
     return attempt.all(ending)
@@ -59,13 +69,13 @@ async def _look_upstream(attempt: Attempt, member: Member, ctx: Context) -> Endi
         found = await runtime.hooks.call(claim.tool.hooks["read_back"], ctx, runtime.arguments(claim, member).args)
         if not found:
             return Ending(How.NOT_FOUND)
-        output = runtime.hooks.output(claim.tool, found)
+        output = runtime.hooks.output(claim.tool, found, member.secrets)
         if only_names(output, found):
             raise EvidenceIsNotJson
     except Exception as error:
-        runtime.hooks.unexpected(error, Place("read_back", claim.tool.name, member.ref, claim.tenant))
+        runtime.hooks.unexpected(error, Place("read_back", claim.tool.name, member.ref, claim.tenant), member.secrets)
         return Ending(How.RAISED, error=type(error).__name__)
-    return Ending(How.SUCCEEDED, output=output, evidence=output.shown, request_id=request_id(ctx))
+    return Ending(How.SUCCEEDED, output=output, evidence=output.shown, request_id=attempt.request_id(ctx))
 
 
 async def rehearse(attempt: Attempt) -> Endings:
@@ -75,10 +85,13 @@ async def rehearse(attempt: Attempt) -> Endings:
         return attempt.all(refusal)
     loaded = runtime.arguments(claim, member)
     try:
-        preview = await runtime.hooks.preview(claim.tool, ctx, loaded)
+        preview = await runtime.hooks.preview(claim.tool, ctx, loaded, member.secrets)
     except Exception as error:
-        return attempt.all(Ending(How.REFUSED, runtime.hooks.verdict(error, "preview", claim.tool, ctx, loaded)))
-    return attempt.all(Ending(How.REHEARSED, output=runtime.hooks.output(claim.tool, preview) if preview else None))
+        return attempt.all(
+            Ending(How.REFUSED, runtime.hooks.verdict(error, "preview", claim.tool, ctx, member.secrets))
+        )
+    output = runtime.hooks.output(claim.tool, preview, member.secrets) if preview else None
+    return attempt.all(Ending(How.REHEARSED, output=output))
 
 
 async def undo(attempt: Attempt) -> Endings:

@@ -24,6 +24,7 @@ from toolfleet_workers.execution.threads import ApplicationPool, own_thread
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.lazy import awaited, unrolled
 from toolfleet_workers.tools.limit import Limit
+from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.outputs import encode
 from toolfleet_workers.tools.signals import Retry, ToolError, lineage
 from toolfleet_workers.tools.signatures import FunctionSignature, PlainSignature
@@ -74,7 +75,6 @@ def main() -> None:
     except BaseException as error:
         pipe.exchange(_raised(error))
         sys.exit(1)
-    secrets, *options = setup["encoding"]
     answer: dict[str, Any] = {}
     with asyncio.Runner() as runner:
         runner.get_loop().set_default_executor(ApplicationPool())
@@ -85,7 +85,7 @@ def main() -> None:
             try:
                 arguments = signature.load(job["arguments"], json.loads(job["arguments"]))
                 returned = runner.run(_finish(unrolled(signature.bind(handler, ctx, arguments)())))
-                answer = {"output": encode(returned, frozenset(secrets), *options)}
+                answer = {"output": encode(returned, Secrets(*map(frozenset, job["secrets"])), *setup["encoding"])}
             except ToolError as error:
                 answer = {"refused": [error.code, error.message, error.next_step]}
             except Retry as error:

@@ -6,14 +6,18 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from toolfleet_contracts.arguments import to_text
 from toolfleet_contracts.codes import Problem
-from toolfleet_contracts.text import storable
-from toolfleet_workers.execution.threads import Escaped, Threads
+from toolfleet_workers.execution.threads import Escaped, Threads, own_thread
 from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.lifecycle.endings import ApprovalRequest
+from toolfleet_workers.lifecycle.records import Terms
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.telemetry.observer import Observer, Place, describe
+from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.lazy import awaited, unrolled
+from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.outputs import Output, encode
 from toolfleet_workers.tools.signals import Retry, ToolError
 from toolfleet_workers.tools.signatures import Arguments
@@ -34,10 +38,11 @@ class Hooks:
         if isinstance(args[0], Context):
             args[0].deadline = time.monotonic() + seconds
         try:
-            async with asyncio.timeout(seconds):
-                if inspect.iscoroutinefunction(hook):
-                    return await awaited(hook(*args))
-                return await awaited(await self.in_thread(lambda: unrolled(hook(*args)), kind="hook"))
+            with own_thread():
+                async with asyncio.timeout(seconds):
+                    if inspect.iscoroutinefunction(hook):
+                        return await awaited(hook(*args))
+                    return await awaited(await self.in_thread(lambda: unrolled(hook(*args)), kind="hook"))
         except (SystemExit, KeyboardInterrupt) as error:
             raise Escaped(type(error).__name__) from error
         except asyncio.CancelledError as error:
@@ -46,7 +51,7 @@ class Hooks:
             raise Escaped("CancelledError") from error
 
     async def refusal(
-        self, tool: Tool[..., Any], names: Sequence[HookName], ctx: Context, loaded: Arguments
+        self, tool: Tool[..., Any], names: Sequence[HookName], ctx: Context, loaded: Arguments, secrets: Secrets
     ) -> Problem | None:
         """Why the call may not run, according to those of `authorize` and `check` that are named."""
         for name in names:
@@ -55,7 +60,7 @@ class Hooks:
             try:
                 answer = await self.call(hook, ctx, loaded.args)
             except Exception as error:
-                return self.verdict(error, name, tool, ctx, loaded)
+                return self.verdict(error, name, tool, ctx, secrets)
             # Anything else, such as a message that was meant as a refusal, must not count as a yes.
             if name == "authorize" and answer is not True:
                 return problems.FORBIDDEN
@@ -63,34 +68,50 @@ class Hooks:
                 return problems.AGAINST_RULES
         return None
 
-    async def preview(self, tool: Tool[..., Any], ctx: Context, loaded: Arguments) -> str | None:
+    async def approval(
+        self, tool: Tool[..., Any], ctx: Context, loaded: Arguments, secrets: Secrets
+    ) -> ApprovalRequest | None:
+        """What to put to an approver, or None if the call needs none. Raises what the predicate or the preview does."""
+        options = tool.options
+        if callable(options.approval) and not options.destructive:
+            # Only a plain "no" waives approval: a predicate that forgot to return does not.
+            needed = await self.call(options.approval, loaded.args)
+            if needed is not None and not needed:
+                return None
+        given, paths = defaults.filled_in(loaded, tool.secrets)
+        terms = Terms(approval_ttl=options.approval_ttl, approvers=sorted(options.approvers or ()), defaults=paths)
+        text, digest = to_text(given) if paths else loaded.text, defaults.digest_of(loaded)
+        # A bulk call's preview is made with its list, and a dry run's when its place comes.
+        preview = None if tool.bulk or ctx.dry_run else await self.preview(tool, ctx, loaded, secrets)
+        return ApprovalRequest(terms, text, Secrets(tool.secrets).mask_arguments(given), digest, preview)
+
+    async def preview(self, tool: Tool[..., Any], ctx: Context, loaded: Arguments, secrets: Secrets) -> str | None:
         if not (hook := tool.hooks.get("preview")) or (shown := await self.call(hook, ctx, loaded.args)) is None:
             return None
-        return tool.safe_text(shown if isinstance(shown, str) else self.output(tool, shown).shown, loaded.text, 8000)
+        return secrets.safe_text(shown if isinstance(shown, str) else self.output(tool, shown, secrets).shown, 8000)
 
-    def verdict(self, error: Exception, part: str, tool: Tool[..., Any], ctx: Context, loaded: Arguments) -> Problem:
+    def verdict(self, error: Exception, part: str, tool: Tool[..., Any], ctx: Context, secrets: Secrets) -> Problem:
         """What it means that a hook raised before the handler was entered."""
         if isinstance(error, ToolError):
-            return told(error, tool, loaded)
+            return told(error, secrets)
         if isinstance(error, Retry):
             return problems.UNCHECKED
-        return self.unchecked(error, part, tool, ctx.idempotency_key, ctx.actor.tenant)
+        return self.unchecked(error, Place(part, tool.name, ctx.idempotency_key, ctx.actor.tenant), secrets)
 
-    def unchecked(self, error: Exception, part: str, tool: Tool[..., Any], ref: str, tenant: str) -> Problem:
-        traceback = self.unexpected(error, Place(part, tool.name, ref or None, tenant))
-        problem = problems.UNCHECKED
+    def unchecked(self, error: Exception, place: Place, secrets: Secrets) -> Problem:
+        traceback, problem = self.unexpected(error, place, secrets), problems.UNCHECKED
         return problem._replace(message=f"{problem.message}\n{traceback}") if traceback else problem
 
-    def unexpected(self, error: BaseException, place: Place) -> str | None:
+    def unexpected(self, error: BaseException, place: Place, secrets: Secrets) -> str | None:
         """Report an exception. Returns its traceback if results are to show it."""
         self._observer.raised(error, place)
-        return storable(describe(error, with_text=True)[-4000:]) if self._show_exceptions else None
+        return secrets.safe_text(describe(error, with_text=True), None)[-4000:] if self._show_exceptions else None
 
-    def output(self, tool: Tool[..., Any], value: Any) -> Output:
+    def output(self, tool: Tool[..., Any], value: Any, secrets: Secrets) -> Output:
         settings = self._settings
-        return encode(value, tool.secrets, settings.max_shown_bytes, settings.max_output_bytes, "undo" in tool.hooks)
+        return encode(value, secrets, settings.max_shown_bytes, settings.max_output_bytes, "undo" in tool.hooks)
 
 
-def told(error: ToolError, tool: Tool[..., Any], loaded: Arguments | None) -> Problem:
-    message = tool.safe_text(error.message, loaded and loaded.text)
-    return Problem(storable(error.code, 64) or problems.CRASHED.code, message, error.next_step)
+def told(error: ToolError, secrets: Secrets) -> Problem:
+    code = secrets.safe_text(error.code, 64) or problems.CRASHED.code
+    return Problem(code, secrets.safe_text(error.message), error.next_step)

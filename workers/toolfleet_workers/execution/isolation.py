@@ -12,6 +12,7 @@ from typing import Any
 
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.outputs import Output, Whole
 from toolfleet_workers.tools.signals import Retry, ToolError
 from toolfleet_workers.tools.tool import Tool
@@ -47,7 +48,7 @@ class Child:
     def alive(self) -> bool:
         return self._process.returncode is None
 
-    async def call(self, ctx: Context, arguments: str) -> Output:
+    async def call(self, ctx: Context, arguments: str, secrets: Secrets) -> Output:
         self.reusable = False
         context = {
             "actor": ctx.actor.model_dump(mode="json"),
@@ -57,7 +58,8 @@ class Child:
             "dry_run": ctx.dry_run,
         }
         try:
-            answer = await self.exchange({"arguments": arguments, "context": context, "seconds": ctx.time_left})
+            job = {"arguments": arguments, "context": context, "seconds": ctx.time_left}
+            answer = await self.exchange(job | {"secrets": [sorted(secrets.names), sorted(secrets.values)]})
             while "acquire" in answer:
                 await ctx.acquire(self._limit(answer["acquire"]))
                 answer = await self.exchange({})
@@ -145,12 +147,12 @@ class Children:
             "signature": type(tool.signature).__name__,
             "memory_mb": tool.options.memory_mb,
             "encoding": [
-                sorted(tool.secrets),
                 settings.max_shown_bytes,
                 settings.max_output_bytes,
                 "undo" in tool.hooks,
             ],
         }
+        names = {*tool.options.env, "DJANGO_SETTINGS_MODULE"}
         child = None
         try:
             process = await asyncio.create_subprocess_exec(
@@ -160,7 +162,7 @@ class Children:
                 *sys.path,
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
-                env={name: os.environ[name] for name in tool.options.env if name in os.environ},
+                env={name: os.environ[name] for name in names if name in os.environ},
                 start_new_session=True,
                 limit=16 * (settings.max_output_bytes + settings.max_shown_bytes) + 2**20,
             )

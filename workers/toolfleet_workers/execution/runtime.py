@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from toolfleet_contracts import arguments
-from toolfleet_contracts.input_limits import MIB, InputLimits
 from toolfleet_workers.admission import Admission
 from toolfleet_workers.dispatch.claims import Claim, Member
 from toolfleet_workers.dispatch.lease import Lease
@@ -15,6 +13,7 @@ from toolfleet_workers.execution.pacing import Pacing
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.settings import Settings
+from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.signatures import Arguments
 
@@ -22,9 +21,6 @@ if TYPE_CHECKING:
     from toolfleet_workers.execution.isolation import Children
 
 T = TypeVar("T")
-
-#: What has been admitted is not measured again, whatever the limits are by now.
-_ADMITTED = InputLimits(max_argument_bytes=1024 * MIB, max_argument_depth=190)
 
 
 @dataclass(slots=True)
@@ -50,7 +46,9 @@ class Runtime:
     def arguments(self, claim: Claim, member: Member) -> Arguments:
         """Raises `Refused` if the tool's schema has changed since admission and no longer takes them."""
         if member.loaded is None:
-            member.loaded = claim.tool.signature.load(member.arguments, arguments.parse(member.arguments, _ADMITTED))
+            member.loaded = defaults.load(
+                claim.tool.signature, member.arguments, member.terms.get("defaults", ()), member.digest
+            )
         return member.loaded
 
     async def query(self, function: Callable[..., T], *args: Any) -> T:

@@ -1,20 +1,24 @@
 """The last checks before a handler, and what an exception from a handler means."""
 
+import json
 from typing import Any
 
 from toolfleet_contracts import Code, Effect
-from toolfleet_contracts.codes import Refused
+from toolfleet_contracts.codes import Problem, Refused
 from toolfleet_workers.dispatch.claims import Claim, Member
 from toolfleet_workers.execution.connection_errors import is_connection_error
 from toolfleet_workers.execution.hooks import told
 from toolfleet_workers.execution.isolation import RemoteError
 from toolfleet_workers.execution.runtime import Runtime
-from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.lifecycle import approval, problems
 from toolfleet_workers.lifecycle.endings import Ending, How
 from toolfleet_workers.telemetry.observer import Place
+from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.signals import Retry, ToolError, lineage
-from toolfleet_workers.tools.tool import HookName
+from toolfleet_workers.tools.signatures import Arguments
+from toolfleet_workers.tools.tool import HookName, Tool
 
 
 async def vet(runtime: Runtime, claim: Claim, member: Member, ctx: Context) -> Ending | None:
@@ -22,26 +26,64 @@ async def vet(runtime: Runtime, claim: Claim, member: Member, ctx: Context) -> E
     tool = claim.tool
     if member.in_doubt and tool.options.effect is Effect.WRITE:  # it was idempotent when last entered
         return Ending(How.REFUSED, problems.UNKNOWN)
+    if not member.in_doubt and not tool.visible_to(member.actor):  # its roles have changed since admission
+        return Ending(How.REFUSED, problems.not_available(tool.name))
     try:
         loaded = runtime.arguments(claim, member)
     except Refused as refused:
-        message = tool.safe_text(refused.problem.message, member.arguments)
-        return Ending(How.REFUSED, refused.problem._replace(message=message))
+        return Ending(How.REFUSED, refused.problem._replace(message=member.secrets.safe_text(refused.problem.message)))
     except Exception as error:
-        return Ending(How.RETRY, runtime.hooks.unchecked(error, "arguments", tool, member.ref, claim.tenant))
+        place = Place("arguments", tool.name, member.ref, claim.tenant)
+        return Ending(How.RETRY, runtime.hooks.unchecked(error, place, member.secrets))
+    if not member.in_doubt and (member.approved or member.covered or tool.options.may_need_approval):
+        try:
+            if ending := await _lacks_approval(runtime, claim, member, ctx, loaded):
+                return ending
+        except Exception as error:
+            return _refused(runtime.hooks.verdict(error, "approval", tool, ctx, member.secrets))
     # An attempt in doubt may itself have changed what `check` looks at.
     if member.checked or not tool.hooks:
         return None
     names: tuple[HookName, ...] = ("authorize", "check") if member.approved else ("check",)
-    if problem := await runtime.hooks.refusal(tool, names, ctx, loaded):
-        return Ending(How.RETRY if problem.code == Code.CHECK_UNAVAILABLE else How.REFUSED, problem)
-    return None
+    problem = await runtime.hooks.refusal(tool, names, ctx, loaded, member.secrets)
+    return _refused(problem) if problem else None
 
 
-def ending_of(error: BaseException, runtime: Runtime, claim: Claim, member: Member) -> Ending:
+def _refused(problem: Problem) -> Ending:
+    return Ending(How.RETRY if problem.code == Code.CHECK_UNAVAILABLE else How.REFUSED, problem)
+
+
+async def _lacks_approval(
+    runtime: Runtime, claim: Claim, member: Member, ctx: Context, loaded: Arguments
+) -> Ending | None:
+    """The tool may have been deployed anew since the call was admitted or approved."""
+    tool = claim.tool
+    if member.approved or member.covered:
+        if _differs_from_approved(tool, member, loaded):
+            return Ending(How.REFUSED, problems.CHANGED_SINCE_APPROVAL)
+        if approval.still_stands(member.terms, tool.options):
+            return None
+    elif member.admitted_here or "approval_ttl" in member.terms:  # a dry run, or a bulk call that is yet to ask
+        return None
+    asked = await runtime.hooks.approval(tool, ctx, loaded, member.secrets)
+    return Ending(How.UNAPPROVED, approval=asked) if asked else None
+
+
+def _differs_from_approved(tool: Tool[..., Any], member: Member, loaded: Arguments) -> bool:
+    of_items = (tool.bulk.child if tool.bulk else tool).defaults_digest
+    if member.terms.get("item_defaults", of_items) != of_items:
+        return True
+    comparable = member.approved and ("defaults" in member.terms or tool.options.effect is not Effect.READ)
+    if not comparable or (found := defaults.digest_of(loaded)) == member.digest:
+        return False
+    # A validator that gives something new each time, such as the time, has not changed.
+    return found == defaults.digest_of(tool.signature.load(loaded.text, json.loads(loaded.text)))
+
+
+def ending_of(error: BaseException, runtime: Runtime, claim: Claim, member: Member, secrets: Secrets) -> Ending:
     tool, options = claim.tool, claim.tool.options
     if isinstance(error, ToolError):
-        return Ending(How.FAILED, told(error, tool, member.loaded))
+        return Ending(How.FAILED, told(error, secrets))
     if isinstance(error, Retry):
         return Ending(How.RETRY, problems.BUSY, after=error.after)
     ancestors = error.lineage if isinstance(error, RemoteError) else lineage(type(error))
@@ -55,7 +97,7 @@ def ending_of(error: BaseException, runtime: Runtime, claim: Claim, member: Memb
             return Ending(How.RETRY, problems.BUSY, error=name)
     transient = is_connection_error(error, ancestors)
     part = "undo" if claim.step == "undo" else "handler"
-    traceback = runtime.hooks.unexpected(error, Place(part, tool.name, member.ref, claim.tenant))
+    traceback = runtime.hooks.unexpected(error, Place(part, tool.name, member.ref, claim.tenant), secrets)
     problem = problems.UNREACHABLE if transient else problems.CRASHED
     return Ending(How.RAISED, problem, transient=transient, error=name, traceback=traceback)
 

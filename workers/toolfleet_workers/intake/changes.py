@@ -6,9 +6,10 @@ from toolfleet_contracts import NotFound, TurnConflict
 from toolfleet_contracts.calls import ProposedCall
 from toolfleet_contracts.identity import turn_identity
 from toolfleet_contracts.messages import AboutTurn, Cancel, Decide, Failure, Reply, Watch
-from toolfleet_workers.admission import Draft
 from toolfleet_workers.dispatch.operations import Change, on_call
 from toolfleet_workers.dispatch.round import Operation, Round
+from toolfleet_workers.drafts import Draft
+from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.lifecycle import advance, approval
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import report_of
@@ -26,7 +27,7 @@ class Admit(Operation):
     def __init__(self, draft: Draft, done: Done) -> None:
         self._draft = draft
         self._done = done
-        self._replayed = False
+        self._replayed = self._same = False
         self.identities = (draft.identity,)
         self.weight = draft.weight
 
@@ -36,13 +37,14 @@ class Admit(Operation):
     def apply(self, round: Round) -> None:
         turn = round.turns[self._draft.identity]
         self._replayed = turn.ready and turn.request_id != self._draft.request.id
-        if turn.fingerprint == self._draft.fingerprint:
+        self._same = self._draft.is_resend_of(turn, round.settings)
+        if self._same:
             _watch(turn, self._draft.watcher)
 
     def committed(self, round: Round) -> None:
         turn, request = round.turns[self._draft.identity], self._draft.request
         first_time = turn.identity in round.created and turn.request_id == request.id
-        if turn.fingerprint != self._draft.fingerprint:
+        if not self._same:
             self._done(_conflict(turn, self._draft))
         elif first_time and (turn.ready or not request.confirm):
             self._done(None)  # as a watcher, it is told when the results are ready
@@ -66,9 +68,9 @@ def about_turn(fleet: str, request: Watch | Cancel, reply_to: str | None) -> Cha
     return Change([identity], change, lambda round: Reply(id=request.id, report=report_of(round.turns[identity])))
 
 
-def decision(request: Decide) -> Change[Reply]:
+def decision(fleet: Fleet, request: Decide) -> Change[Reply]:
     def change(turn: TurnRecord, call: CallRecord, now: float) -> None:
-        approval.decide(turn, call, request.actor, request.approve, request.reason, now)
+        approval.decide(turn, call, fleet.options_of(call.tool), request.actor, request.approve, request.reason, now)
 
     return on_call(request.ref, request.actor.tenant, change, lambda view: Reply(id=request.id, calls=[view]))
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from toolfleet_workers.admission import Draft
+from toolfleet_workers.drafts import Draft
 from toolfleet_workers.execution.runtime import Runtime
 from toolfleet_workers.intake.changes import Admit, Answer, Done
 

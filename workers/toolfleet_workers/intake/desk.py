@@ -102,7 +102,7 @@ class Desk:
             case wire.Watch() | wire.Cancel():
                 return _ending_in(changes.about_turn(fleet, request, header.reply_to), done)
             case wire.Decide():
-                return _ending_in(changes.decision(request), done)
+                return _ending_in(changes.decision(self._fleet, request), done)
             case wire.ListTools():
                 tools = [tool.spec() for tool in self._fleet.tools.values() if tool.visible_to(request.actor)]
                 done(Reply(id=request.id, tools=tools))
@@ -111,7 +111,7 @@ class Desk:
             case wire.RetryFailed():
                 self._read(partial(self._retry_failed, header, request, done), _only_errors(done))
             case wire.ListApprovals() | wire.GetCall() | wire.GetProgress() | wire.ListItems():
-                self._read(lambda tx: lookups.answer(tx, fleet, request), done)
+                self._read(lambda tx: lookups.answer(tx, self._fleet, request), done)
         return None
 
     def _admit(self, header: Header, request: wire.Submit, done: Done, retry_of: str | None = None) -> Operation | None:

@@ -3,6 +3,7 @@
 from itertools import islice
 
 from toolfleet_contracts import Item, NotAllowed, State
+from toolfleet_contracts.arguments import to_text
 from toolfleet_contracts.calls import ProposedCall
 from toolfleet_contracts.messages import (
     AboutCall,
@@ -16,21 +17,28 @@ from toolfleet_contracts.messages import (
 )
 from toolfleet_contracts.states import FINAL
 from toolfleet_producers.broker import envelope
+from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import audit, bulk, turns
 from toolfleet_workers.ledger.tx import Tx
+from toolfleet_workers.lifecycle import approval
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of
+from toolfleet_workers.tools import defaults
 
 Lookup = ListApprovals | GetCall | GetProgress | ListItems
 
 
-def answer(tx: Tx, fleet: str, request: Lookup) -> Reply:
+def answer(tx: Tx, fleet: Fleet, request: Lookup) -> Reply:
     if isinstance(request, ListApprovals):
-        found = islice(audit.inbox(tx, fleet, request.actor, request.after), request.limit)
-        return Reply(id=request.id, calls=[view_of(turn, call) for turn, call in found])
+        found = (
+            view_of(turn, call)
+            for turn, call in audit.awaiting_approval(tx, fleet.name, request.actor.tenant, request.after)
+            if not approval.objection(request.actor, turn, call, fleet.options_of(call.tool))
+        )
+        return Reply(id=request.id, calls=list(islice(found, request.limit)))
     if isinstance(request, GetCall):
-        return _with_whole_output(tx, request, *_own_call(tx, fleet, request))
-    turn, call = _bulk_call(tx, fleet, request)
+        return _with_whole_output(tx, request, *_own_call(tx, fleet.name, request))
+    turn, call = _bulk_call(tx, fleet.name, request)
     if isinstance(request, GetProgress):
         return Reply(id=request.id, progress=bulk.progress(tx, turn.ref(call), call.items))
     page = bulk.items(tx, turn.ref(call), request.status, request.start, request.limit)
@@ -48,7 +56,10 @@ def retry_of(tx: Tx, fleet: str, request: RetryFailed) -> tuple[Submit, str]:
     if call.output is None or not call.frozen or not (call.mixed or call.code):
         raise NotAllowed("This bulk call has no failed items: either all succeeded, or it never ran.")
     ref = turn.ref(call)
-    again = ProposedCall(id=call.call_id, name=call.tool, arguments=call.arguments)
+    if not call.digest or bulk.has_erased_failures(tx, ref):
+        raise NotAllowed("This bulk call had secret arguments, which have been erased. Send its failed items anew.")
+    sent = to_text(defaults.as_sent(call.arguments, call.terms.get("defaults", ())))
+    again = ProposedCall(id=call.call_id, name=call.tool, arguments=sent)
     submit = Submit(
         id=request.id,
         actor=request.actor,

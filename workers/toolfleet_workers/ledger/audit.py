@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Select, func, insert, select, text, tuple_
 
-from toolfleet_contracts import Actor, State
+from toolfleet_contracts import State
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.text import storable
 from toolfleet_workers.ledger.schema import bad_messages, calls, events, turns
 from toolfleet_workers.ledger.sql import Clock
 from toolfleet_workers.ledger.turns import WITH_TURNS, pair
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle.approval import objection
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import moment
 
@@ -72,13 +71,6 @@ def awaiting_approval(tx: Tx, fleet: str, tenant: str | None, after: str | None 
     return ((turn, call) for turn, call in pending if not call.duplicate_of)
 
 
-def inbox(tx: Tx, fleet: str, approver: Actor, after: str | None = None) -> Iterator[Found]:
-    """The calls that this person may decide on."""
-    for turn, call in awaiting_approval(tx, fleet, approver.tenant, after):
-        if not objection(approver, turn.actor_id, call.terms.get("approvers")):
-            yield turn, call
-
-
 def history(tx: Tx, turn: TurnRecord) -> list[Entry]:
     rows = tx.run(select(events.c.at, events.c.entries).where(events.c.turn_id == turn.id).order_by(events.c.revision))
     return [
@@ -92,7 +84,8 @@ def revision(tx: Tx, turn: TurnRecord) -> int:
 
 
 def set_aside(tx: Tx, fleet: str, reason: str, body: str) -> None:
-    kept = storable(body, _KEPT_OF_A_BAD_MESSAGE)
+    """Keeps its beginning, up to any arguments, since nothing says which of those are secret."""
+    kept = storable(body[:_KEPT_OF_A_BAD_MESSAGE].partition("arguments")[0])
     tx.run(insert(bad_messages).values(fleet=fleet, at=Clock(), reason=reason, body=kept))
 
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import orjson
-from sqlalchemy import func, insert, select
+from sqlalchemy import case, delete, exists, func, insert, literal, select
 
 from toolfleet_contracts import Outcome, Progress, State
+from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.states import NO_EFFECT
 from toolfleet_contracts.views import Cause
 from toolfleet_workers.ledger.schema import calls, pages, turns
+from toolfleet_workers.ledger.sql import among
 from toolfleet_workers.ledger.turns import WITH_TURNS, pair
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
@@ -17,6 +19,7 @@ from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 PAGE_ITEMS = 250
 _CAUSES = 20
 _OF_PAGE = calls.c.turn_id == turns.c.id
+_DROP_LISTS = delete(pages).where(among(pages.c.ref))
 
 
 class PageTurn(NamedTuple):
@@ -26,8 +29,19 @@ class PageTurn(NamedTuple):
 
 
 def add_page(tx: Tx, ref: str, token: str, first_item: int, items: Sequence[str]) -> None:
-    body = orjson.dumps(items).decode()
-    tx.run(insert(pages), ref=ref, token=token, first_item=first_item, size=len(items), body=body)
+    """Only while the claim stands: a page that came after its call had ended would never be dropped."""
+    identity, position = split_ref(ref)
+    row = [ref, token, first_item, len(items), orjson.dumps(items).decode()]
+    turn_id = select(turns.c.id).where(turns.c.identity == identity).scalar_subquery()
+    claimed = select(*map(literal, row)).where(
+        calls.c.turn_id == turn_id, calls.c.position == position, calls.c.token == token
+    )
+    tx.run(insert(pages).from_select(list(pages.c), claimed.with_for_update(read=True)))
+
+
+def drop_lists(tx: Tx, refs: Sequence[str]) -> None:
+    """A list may hold secrets, and is of no use once its call has ended."""
+    tx.bulk(_DROP_LISTS, [(ref,) for ref in refs])
 
 
 def page_starts(tx: Tx, ref: str, token: str) -> list[int]:
@@ -46,14 +60,23 @@ def page_turns(tx: Tx, ref: str) -> dict[int, PageTurn]:
     return {first: PageTurn(identity, Outcome(outcome), stop) for first, identity, outcome, stop in tx.run(found)}
 
 
-def failed_items(tx: Tx, ref: str, token: str, first_item: int) -> list[str]:
-    """The arguments of a page's items that certainly changed nothing."""
-    failed = select(calls.c.position).where(
-        _OF_PAGE, turns.c.parent == ref, turns.c.first_item == first_item, calls.c.state.in_(list(NO_EFFECT))
-    )
-    positions = sorted(tx.run(failed).scalars())
-    items = page(tx, ref, token, first_item) if positions else []
-    return [items[position] for position in positions]
+def failed_items(tx: Tx, ref: str, first_item: int) -> list[str | None]:
+    """The arguments of the items that certainly changed nothing; None for those that are no longer kept whole."""
+    kept = case((calls.c.digest != "", calls.c.arguments))
+    failed = select(kept).where(_OF_PAGE, turns.c.parent == ref, calls.c.state.in_(list(NO_EFFECT)))
+    # Arguments that never parsed would only be refused again.
+    failed = failed.where(turns.c.first_item == first_item, calls.c.arguments.is_not(None) | turns.c.purged)
+    return list(tx.run(failed.order_by(calls.c.position)).scalars())
+
+
+def has_erased_failures(tx: Tx, ref: str) -> bool:
+    erased = exists().where(_OF_PAGE, turns.c.parent == ref, calls.c.state.in_(list(NO_EFFECT)), calls.c.digest == "")
+    return bool(tx.run(select(erased)).scalar())
+
+
+def is_open(tx: Tx, ref: str) -> bool:
+    """Whether any item that has been admitted waits or runs."""
+    return any(page.outcome is Outcome.PENDING for page in page_turns(tx, ref).values())
 
 
 def progress(tx: Tx, ref: str, total: int | None) -> Progress:

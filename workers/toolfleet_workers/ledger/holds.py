@@ -21,6 +21,7 @@ _TAKE = _ADD.returning(holds.c.name, holds.c.slot)
 _TAKEN = select(holds.c.name, holds.c.slot, holds.c.token).where(among(holds.c.name))
 _RELEASE = delete(holds).where(among(holds.c.name, holds.c.slot, holds.c.token))
 _PAUSED = select(pauses.c.name, pauses.c.until - Clock()).where(among(pauses.c.name), pauses.c.until > Clock())
+_DROP_PAUSES = delete(pauses).where(among(pauses.c.name))
 _pause = insert_rows(pauses, ["name", "until"])
 _PAUSE = _pause.on_conflict_do_update(
     index_elements=[pauses.c.name],
@@ -49,3 +50,7 @@ def paused_for(tx: Tx, names: Collection[str]) -> dict[str, float]:
 
 def pause(tx: Tx, until: Mapping[str, float]) -> None:
     tx.bulk(_PAUSE, sorted(until.items()))
+
+
+def drop_pauses(tx: Tx, names: Collection[str]) -> None:
+    tx.bulk(_DROP_PAUSES, [(name,) for name in names])

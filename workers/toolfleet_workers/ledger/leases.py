@@ -15,6 +15,12 @@ class Peer(NamedTuple):
     id: str
     queues: list[str]
     tools: list[str]
+    #: By tool: its queue, and a digest of how it is declared. None if the worker did not say.
+    catalog: dict[str, list[str]] | None = None
+
+    def runs(self, tool: str, queue: str) -> bool:
+        """Whether it takes this tool's calls from this queue."""
+        return queue in self.queues and tool in self.tools and (not self.catalog or self.catalog[tool][0] == queue)
 
 
 class OpenClaim(NamedTuple):
@@ -55,7 +61,7 @@ def reap(tx: Tx, fleet: str) -> int:
 
 def peers(tx: Tx, fleet: str) -> list[Peer]:
     """The live workers that still take calls."""
-    live = select(workers.c.id, workers.c.queues, workers.c.tools).where(
+    live = select(workers.c.id, workers.c.queues, workers.c.tools, workers.c.catalog).where(
         workers.c.fleet == fleet, workers.c.expires_at > Clock(), ~workers.c.draining
     )
     return [Peer(*row) for row in tx.run(live)]

@@ -4,14 +4,12 @@ from typing import Any
 
 from sqlalchemy import Column, Table, delete, select, text, tuple_, update
 
-from toolfleet_contracts.identity import make_ref
 from toolfleet_workers.ledger.schema import (
     bad_messages,
     calls,
     keys,
     notices,
     outputs,
-    pages,
     pauses,
     strikes,
     turns,
@@ -27,7 +25,7 @@ def purge(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
     """One step. Returns how many turns it purged, and whether another step would find more to do."""
     cutoff = tx.now - older_than
     old = (
-        select(turns.c.id, turns.c.identity)
+        select(turns.c.id)
         .where(
             turns.c.fleet == fleet,
             text("NOT purged"),
@@ -38,24 +36,31 @@ def purge(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
         .limit(STEP)
         .with_for_update(skip_locked=True)
     )
-    identities = {turn_id: identity for turn_id, identity in tx.run(old)}
-    if ids := list(identities):
-        bulk = select(calls.c.turn_id, calls.c.position).where(
-            calls.c.turn_id.in_(ids), calls.c.terms["bulk"].as_string().is_not(None)
-        )
-        if refs := [make_ref(identities[turn_id], position) for turn_id, position in tx.run(bulk)]:
-            tx.run(delete(pages).where(pages.c.ref.in_(refs)))
+    if ids := list(tx.run(old).scalars()):
         tx.run(update(calls).where(calls.c.turn_id.in_(ids)).values(dict.fromkeys(_PAYLOADS) | {"truncated": False}))
         tx.run(delete(outputs).where(outputs.c.turn_id.in_(ids)))
         tx.run(update(turns).where(turns.c.id.in_(ids)).values(purged=True, revision=turns.c.revision + 1))
     dropped = [
-        _drop(tx, keys, keys.c.expires_at < tx.now),
+        _drop_keys(tx),
         _drop(tx, strikes, strikes.c.expires_at < tx.now),
         _drop(tx, pauses, pauses.c.until < tx.now),
         _drop(tx, notices, notices.c.fleet == fleet, notices.c.created_at < cutoff),
         _drop(tx, bad_messages, bad_messages.c.fleet == fleet, bad_messages.c.at < cutoff),
     ]
     return len(ids), STEP in (len(ids), *dropped)
+
+
+def _drop_keys(tx: Tx) -> int:
+    """A call whose secrets are erased keeps its key only for as long as the key is in use."""
+    some = select(keys.c.key).where(keys.c.expires_at < tx.now).limit(STEP).with_for_update(skip_locked=True)
+    dropped = tx.run(
+        delete(keys).where(keys.c.key.in_(some.correlate(None))).returning(keys.c.key, keys.c.identity)
+    ).all()
+    if dropped:
+        owners = select(turns.c.id).where(turns.c.identity.in_([identity for _, identity in dropped]))
+        expired = calls.c.key.in_([key for key, _ in dropped])
+        tx.run(update(calls).where(calls.c.turn_id.in_(owners), calls.c.digest == "", expired).values(key=None))
+    return len(dropped)
 
 
 def _drop(tx: Tx, table: Table, *conditions: Any) -> int:

@@ -118,6 +118,7 @@ calls = Table(
     Column("frozen", Text),
     Column("items", Integer),
     Column("mixed", Boolean, nullable=False),
+    Column("unknown_items", Integer, nullable=False, server_default="0"),
     # A call with a step to take is either due or claimed, and never both or neither: none is forgotten.
     CheckConstraint(
         "(step IS NULL AND due_at IS NULL AND worker IS NULL)"
@@ -188,6 +189,8 @@ workers = Table(
     Column("draining", Boolean, nullable=False),
     # The lanes that this worker lately found held by a limit: more workers would not help them.
     Column("held_lanes", Json, nullable=False),
+    # By tool: its queue, and a digest of how it is declared.
+    Column("catalog", Json),
 )
 
 #: Limits that an upstream has asked everyone to leave alone.

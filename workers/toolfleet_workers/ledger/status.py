@@ -114,6 +114,7 @@ def _for_people(tx: Tx, fleet: str, now: float) -> dict[str, dict[str, Waiting]]
     found = (
         select(calls.c.state, calls.c.tool, admitted.scalar_subquery().label("at"))
         .where(FOR_PEOPLE, calls.c.duplicate_of.is_(None))
+        .where((calls.c.state != State.UNKNOWN) | calls.c.frozen.is_(None))  # a bulk call's items are counted
         .subquery()
     )
     counted = select(found.c.state, found.c.tool, func.count(found.c.at), func.min(found.c.at))

@@ -18,12 +18,14 @@ from toolfleet_workers.tools.outputs import Whole
 _TURN = [field.name for field in fields(TurnRecord) if field.name in turns.c]
 _CALL = [field.name for field in fields(CallRecord) if field.name in calls.c]
 _NEW_TURN = [name for name in _TURN if name != "id"]
-_TURN_CHANGES = _TURN[_TURN.index("id") : _TURN.index("purged")]
+_TURN_CHANGES = [*_TURN[_TURN.index("id") : _TURN.index("purged")], "fingerprint"]
+_CALL_AMENDMENTS = ["position", "queue", "digest", "key", "terms", "arguments", "masked"]
 _CALL_CHANGES = ["position", "effect", *_CALL[_CALL.index("state") :]]
 
 _new_turn_row = attrgetter(*_NEW_TURN)
 _turn_changes = attrgetter(*_TURN_CHANGES)
 _new_call_row = attrgetter(*_CALL)
+_call_amendments = attrgetter(*_CALL_AMENDMENTS)
 _call_changes = attrgetter(*_CALL_CHANGES)
 
 TURN_COLUMNS = [turns.c[name] for name in _TURN]
@@ -42,7 +44,7 @@ _INSERT_EVENTS = insert_rows(events, ["turn_id", "revision", "at", "entries"])
 _INSERT_OUTPUTS = insert_rows(outputs, ["turn_id", "position", "body", "cut"]).on_conflict_do_nothing()
 _UPDATE_TURNS = _update(turns, ["id"], _TURN_CHANGES)
 _UPDATE_CALLS = _update(calls, ["turn_id", "position"], ["turn_id", *_CALL_CHANGES])
-_ERASE_SECRETS = _update(calls, ["turn_id", "position"], ["turn_id", "position", "arguments", "masked"])
+_AMEND_CALLS = _update(calls, ["turn_id", "position"], ["turn_id", *_CALL_AMENDMENTS])
 _NAMED = among(turns.c.identity) & (turns.c.fleet.concat("") == bindparam("of_fleet"))
 _LOCK = select(turns.c.identity, turns.c.revision).where(_NAMED).order_by(turns.c.identity).with_for_update()
 _LOAD_TURNS = select(*TURN_COLUMNS).where(_NAMED)
@@ -124,15 +126,10 @@ def save(tx: Tx, created: Sequence[TurnRecord], changed: Sequence[TurnRecord], r
     tx.write(_UPDATE_CALLS, [(turn.id, *_call_changes(call)) for turn in changed for call in turn.changed.values()])
     tx.write(_UPDATE_TURNS, [_turn_changes(turn) for turn in rewritten])
     tx.write(_INSERT_EVENTS, [(t.id, t.revision, tx.now, t.events) for t in both if t.events])
+    tx.bulk(_AMEND_CALLS, [(turn.id, *_call_amendments(call)) for turn in changed for call in turn.amended.values()])
     for turn in both:
         for position, whole in turn.whole_outputs.items():
             tx.bulk(_INSERT_OUTPUTS, [(turn.id, position, *whole)])
-
-
-def erase_secrets(tx: Tx, done: Sequence[tuple[TurnRecord, CallRecord]]) -> None:
-    for _, call in done:
-        call.arguments, call.masked = call.masked, None
-    tx.bulk(_ERASE_SECRETS, [(turn.id, call.position, call.arguments, None) for turn, call in done])
 
 
 def pair(row: Sequence[Any]) -> tuple[TurnRecord, CallRecord]:

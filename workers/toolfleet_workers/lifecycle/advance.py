@@ -3,11 +3,9 @@
 from toolfleet_contracts import Code, Effect, Outcome, State
 from toolfleet_contracts.merge import Merge, Tally
 from toolfleet_contracts.states import FINAL
-from toolfleet_workers.lifecycle import order, problems
-from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
+from toolfleet_workers.lifecycle import duplicates, order, problems
+from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, Step, TurnRecord
 
-#: The reasons to stop that come from outside the turn.
-CALLED_OFF = (Code.CANCELLED, Code.DEADLINE_PASSED)
 _RESULTS = FINAL | {State.PENDING_APPROVAL, State.UNKNOWN}
 
 
@@ -17,12 +15,17 @@ def advance(turn: TurnRecord, now: float) -> None:
     if turn.wake_at is not None and turn.wake_at <= now:
         _expire(turn, now)
     held: set[int] = set()
+    repeats = [call for call in turn.calls if call.duplicate_of]
     again = True
     while again:
-        if merge.name != "collect" and not turn.stop:
-            turn.stop = merge.reason_to_stop(tally(turn))
+        if repeats:
+            duplicates.follow_within(turn, now)
+        if merge.name != "collect" and not turn.stop and (reason := merge.reason_to_stop(tally(turn))):
+            stop(turn, reason, now)
         if turn.stop:
-            _stop(turn, turn.stop, now)
+            _cancel_waiting(turn, turn.stop, now)
+            if repeats:
+                duplicates.follow_within(turn, now)
         all_held = merge.atomic and any(
             call.state is State.PENDING_APPROVAL and not turn.repeats_own(call) for call in turn.calls
         )
@@ -30,6 +33,10 @@ def advance(turn: TurnRecord, now: float) -> None:
     if merge.atomic and turn.stop:
         _undo_next(turn, now)
     _report(turn, held)
+    for call in repeats:
+        after = call.terms.get("after", ())
+        if call.step and any(earlier.position in after for earlier in turn.news):
+            turn.plan(call, Step.JOIN, now)  # it may have waited only for that dependency
     if not turn.ready or (counts := tally(turn)).open:
         turn.outcome = Outcome.PENDING
         _set_timers(turn, now)
@@ -38,32 +45,29 @@ def advance(turn: TurnRecord, now: float) -> None:
     turn.wake_at = turn.deadline_at = turn.time_left = None
     if not counts.unknown and turn.closed_at is None:
         turn.closed_at = now
-        for call in turn.calls:
-            if call.unmasked:
-                call.unmasked = None
-                turn.touch(call)
 
 
 def cancel(turn: TurnRecord, now: float) -> None:
     if turn.outcome is Outcome.PENDING:
-        _call_off(turn, Code.CANCELLED, now)
+        stop(turn, Code.CANCELLED, now)
 
 
-def _call_off(turn: TurnRecord, reason: Code, now: float) -> None:
+def stop(turn: TurnRecord, reason: Code, now: float) -> None:
+    """Start no more calls. Bulk calls and duplicates, which wait for other calls, are woken to hear of it."""
     turn.stop = reason
     for call in turn.calls:
-        if call.step is Step.GATHER and call.state is State.RUNNING and call.due_at:
-            turn.plan(call, Step.GATHER, now)  # so that it stops its items
+        if call.step in (Step.GATHER, Step.JOIN) and call.due_at:
+            turn.plan(call, call.step, now)
 
 
 def tally(turn: TurnRecord) -> Tally:
     counts = Tally()
     for call in turn.calls:
-        if call.state is State.UNKNOWN and not order.verifying(call):
+        if call.in_doubt:
             counts.unknown += 1
         elif call.state not in FINAL or call.step is Step.UNDO:
             counts.open += 1
-        elif not order.went_well(call):
+        elif not call.went_well:
             counts.failed += 1
         elif call.undo == "done":
             counts.undone += 1
@@ -81,21 +85,18 @@ def _expire(turn: TurnRecord, now: float) -> None:
     if turn.deadline_at is not None and turn.deadline_at <= now:
         turn.deadline_at = None
         if turn.stop != Code.CANCELLED:
-            _call_off(turn, Code.DEADLINE_PASSED, now)
+            stop(turn, Code.DEADLINE_PASSED, now)
 
 
 def _expiry(call: CallRecord) -> float | None:
     return call.approval_expires_at if call.state is State.PENDING_APPROVAL else None
 
 
-def _stop(turn: TurnRecord, reason: str, now: float) -> None:
+def _cancel_waiting(turn: TurnRecord, reason: str, now: float) -> None:
     for call in turn.calls:
-        if call.state in FINAL or call.state is State.UNKNOWN:
+        if call.state in FINAL or call.state is State.UNKNOWN or call.step is Step.JOIN:
             continue
-        if call.step is Step.JOIN:
-            if reason in CALLED_OFF and call.due_at and call.due_at > now:
-                turn.plan(call, Step.JOIN, now, call.waits_for)
-        elif call.state is State.RUNNING:
+        if call.state is State.RUNNING:
             harmless = call.step in (Step.EXPAND, Step.REHEARSE) or (call.step is Step.RUN and not call.writes)
             if harmless and reason in (Code.CANCELLED, Code.QUORUM_ENDED):
                 turn.end(call, State.CANCELLED, problems.cancelled(reason), now)
@@ -132,15 +133,14 @@ def _report(turn: TurnRecord, held: set[int]) -> None:
     ready = True
     for call in turn.calls:
         status: State | None = None
-        if call.state in _RESULTS and not (call.step and order.verifying(call)):
+        if call.state in _RESULTS and not (call.step and call.verifying):
             status = call.state
         elif call.position in held:
             status = State.PENDING_APPROVAL
         if status is not call.reported:
             call.reported = status
             turn.touch(call)
-            if status:
-                turn.news.append(call)
+            (turn.news if status else turn.to_follow).append(call)
         if status is None or call.step is Step.UNDO:
             ready = False
     turn.ready = ready

@@ -1,9 +1,19 @@
-"""What people decide: approvals, and the outcomes that nothing else could establish."""
+"""What people decide: approvals, and the outcomes that nothing else could establish.
+
+`options` are those of the call's tool as it is deployed now, or None where it is not known. Where they differ from
+the call's terms, both must be met.
+"""
 
 from toolfleet_contracts import Actor, NotAllowed, State
+from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.text import storable
 from toolfleet_workers.lifecycle import problems
-from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.endings import ApprovalRequest
+from toolfleet_workers.lifecycle.records import CallRecord, Terms, TurnRecord
+from toolfleet_workers.tools.options import Options
+
+#: What an approver needs if the tool names no `approvers`.
+DEFAULT_ROLE = "approver"
 
 
 def request(turn: TurnRecord, call: CallRecord, now: float) -> None:
@@ -11,18 +21,60 @@ def request(turn: TurnRecord, call: CallRecord, now: float) -> None:
     turn.move(call, State.PENDING_APPROVAL, items=call.items)
 
 
-def objection(approver: Actor, actor_id: str, roles: list[str] | None) -> str | None:
-    """Why this person, of the call's tenant, may not decide on it."""
-    if approver.id == actor_id:
+def request_late(turn: TurnRecord, call: CallRecord, asked: ApprovalRequest, now: float) -> None:
+    """For a call that was about to start, and that a deploy has made need an approval which it lacks."""
+    if turn.parent or Merge.parse(turn.merge).atomic:  # these have all their approvals before anything starts
+        turn.end(call, State.REJECTED, problems.NOW_NEEDS_APPROVAL, now)
+        return
+    approvers = sorted(set(call.terms.get("approvers", ())) & set(asked.terms["approvers"]))
+    if "defaults" not in call.terms:
+        call.arguments, call.masked, call.digest = asked.arguments, asked.masked, asked.digest
+        call.terms["defaults"] = asked.terms["defaults"]
+    call.terms["approval_ttl"], call.terms["approvers"] = (
+        asked.terms["approval_ttl"],
+        approvers or asked.terms["approvers"],
+    )
+    call.approver, call.preview, call.batch, call.frozen = None, asked.preview, None, None
+    turn.amend(call)
+    turn.unplan(call)
+    if turn.dry_run or call.terms.get("bulk"):  # it starts again; a bulk call asks once its list is frozen
+        turn.move(call, State.REQUESTED)
+    else:
+        request(turn, call, now)
+
+
+def required_roles(terms: Terms, options: Options | None) -> list[list[str]]:
+    """Whoever decides on the call needs a role from each of these lists."""
+    named = {frozenset(roles) for roles in (terms.get("approvers"), options and options.approvers) if roles}
+    if not named and ("approval_ttl" in terms or (options and options.may_need_approval)):
+        return [[DEFAULT_ROLE]]
+    return sorted(sorted(roles) for roles in named if not any(other < roles for other in named))
+
+
+def still_stands(terms: Terms, options: Options) -> bool:
+    """Whether an approval that was given is from someone whom the tool, as it is now, lets approve."""
+    if options.approvers is None:
+        return True
+    if "approved_as" in terms:
+        return not options.approvers.isdisjoint(terms["approved_as"])
+    return options.approvers.issuperset(terms.get("approvers") or [DEFAULT_ROLE])
+
+
+def objection(person: Actor, turn: TurnRecord, call: CallRecord, options: Options | None) -> str | None:
+    """Why this person, of the call's tenant, may not approve, deny or resolve it."""
+    if person.id == turn.actor_id:
         return "Nobody may decide on their own call."
-    if roles and approver.roles.isdisjoint(roles):
-        return f"Deciding on this call takes one of the roles: {', '.join(roles)}."
+    for roles in required_roles(call.terms, options):
+        if person.roles.isdisjoint(roles):
+            return f"Deciding on this call takes one of the roles: {', '.join(roles)}."
     return None
 
 
-def decide(turn: TurnRecord, call: CallRecord, approver: Actor, approve: bool, reason: str, now: float) -> None:
+def decide(
+    turn: TurnRecord, call: CallRecord, options: Options | None, approver: Actor, approve: bool, reason: str, now: float
+) -> None:
     """The same decision by the same person again changes nothing, and is no error."""
-    if why := objection(approver, turn.actor_id, call.terms.get("approvers")):
+    if why := objection(approver, turn, call, options):
         raise NotAllowed(why)
     if call.approver == approver.id and approve == (call.code != problems.denied("").code):
         return
@@ -35,21 +87,36 @@ def decide(turn: TurnRecord, call: CallRecord, approver: Actor, approve: bool, r
         raise NotAllowed("The time to approve this call has run out.")
     call.approver, reason = approver.id, storable(reason, 2000)
     if approve:
+        call.terms["approved_as"] = sorted(approver.roles)
+        turn.amend(call)
         turn.move(call, State.APPROVED, by=approver.id, reason=reason or None)
     else:
         turn.end(call, State.REJECTED, problems.denied(reason), now, by=approver.id, reason=reason or None)
 
 
 def resolve(
-    turn: TurnRecord, call: CallRecord, by: str, happened: bool, output: str | None, note: str, now: float
+    turn: TurnRecord,
+    call: CallRecord,
+    options: Options | None,
+    person: Actor,
+    stands: bool,
+    output: str | None,
+    note: str,
+    now: float,
 ) -> None:
-    """A person has looked upstream and says whether the call took effect."""
+    """A person has looked upstream and says whether the call's effect is there."""
+    if why := objection(person, turn, call, options):
+        raise NotAllowed(why)
     if call.duplicate_of:
         raise NotAllowed(f"This call repeats {call.duplicate_of}; resolve that one, and this follows.")
-    if call.state is not State.UNKNOWN:
+    if call.terms.get("bulk"):
+        raise NotAllowed("A bulk call has no outcome of its own; resolve its unknown items, and it follows.")
+    detail = {"by": person.id, "note": storable(note, 2000) or None}
+    if call.undo == "unknown":
+        turn.undone(call, "failed" if stands else "done", **detail)
+    elif call.state is not State.UNKNOWN:
         raise NotAllowed(f"Only an unknown call can be resolved; this one is {call.state}.")
-    detail = {"by": storable(by, 256), "note": storable(note, 2000) or None}
-    if happened:
+    elif stands:
         call.output = output or call.output
         turn.end(call, State.SUCCEEDED, None, now, **detail)
     else:

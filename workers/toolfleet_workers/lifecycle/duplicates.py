@@ -1,62 +1,167 @@
-"""A call that repeats an earlier one: it never runs, and comes to whatever the earlier one does."""
+"""A call that repeats an earlier one, its original. It never runs, and it is done only if its original is."""
+
+from collections.abc import Mapping
 
 from toolfleet_contracts import NextStep, Outcome, State
 from toolfleet_contracts.codes import Problem
+from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.merge import Merge
+from toolfleet_contracts.results import Undo
 from toolfleet_contracts.states import FINAL
-from toolfleet_workers.lifecycle import problems
-from toolfleet_workers.lifecycle.advance import CALLED_OFF
-from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
-
-_OTHER_ACTOR = "Another user's call already covers this."
+from toolfleet_workers.lifecycle import order, problems
+from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, Step, TurnRecord
 
 
-def join(turn: TurnRecord, call: CallRecord, first_turn: TurnRecord, first: CallRecord, now: float) -> None:
-    if call.digest != first.digest:
-        call.key = None
-        turn.end(call, State.REJECTED, problems.KEY_CONFLICT, now, original=first_turn.ref(first))
+def recognise(turn: TurnRecord, owners: Mapping[str, tuple[TurnRecord, CallRecord]], now: float) -> None:
+    """Join a new turn's repeats to their originals. `owners` has the call that holds each key."""
+    # Of the writes that will run: the last with each key, and the place of the last on each resource and on any.
+    with_key: dict[str, tuple[int, CallRecord]] = {}
+    on_resource: dict[str | None, int] = {}
+    on_any = -1
+    for place, call in enumerate(order.in_order(turn.calls)):
+        if not call.key:
+            continue
+        resource, owner = call.terms.get("resource"), owners.get(call.key)
+        if owner and owner[0] is not turn:
+            _join(turn, call, *owner, now)
+            continue
+        if earlier := with_key.get(call.key):
+            last_write = max(on_resource.get(resource, -1), on_resource.get(None, -1)) if resource else on_any
+            # After a different write to the same thing, the same call is a new action, as in on, off, on.
+            if "key_ttl" in call.terms or (last_write == earlier[0] and "repeatable" not in call.terms):
+                _join(turn, call, turn, earlier[1], now)
+                continue
+        with_key[call.key], on_resource[resource], on_any = (place, call), place, place
+        if turn.dry_run:
+            call.key = None
+
+
+def _join(turn: TurnRecord, call: CallRecord, first_turn: TurnRecord, first: CallRecord, now: float) -> None:
+    if first_turn.actor_id != turn.actor_id:
+        problem = problems.key_of_another_actor(first.state is State.SUCCEEDED and not _may_be_undone(first_turn))
+    elif call.digest != first.digest:
+        problem = problems.KEY_CONFLICT if first.digest else problems.KEY_OF_ERASED
+    else:
+        call.duplicate_of = first_turn.ref(first)
+        turn.note(call, "duplicate", original=call.duplicate_of)
+        turn.plan(call, Step.JOIN, now)
         return
-    call.duplicate_of = first_turn.ref(first)
-    turn.note(call, "duplicate", original=call.duplicate_of)
-    turn.plan(call, Step.JOIN, now)
+    call.key = None
+    turn.end(call, State.REJECTED, problem, now, original=first_turn.ref(first))
+
+
+def share_approval(turn: TurnRecord, call: CallRecord, first: CallRecord) -> None:
+    """A duplicate of another turn's call awaits approval for as long as that call does."""
+    if State.PENDING_APPROVAL in (first.state, first.reported):
+        if call.state is State.REQUESTED:
+            turn.move(call, State.PENDING_APPROVAL)
+    elif call.state is State.PENDING_APPROVAL:
+        turn.move(call, State.REQUESTED)
 
 
 def follow(
     turn: TurnRecord, call: CallRecord, first_turn: TurnRecord, first: CallRecord, now: float, patience: float
 ) -> None:
-    # A success may yet be undone while its all_or_nothing turn is open.
-    provisional = (
-        first.state is State.SUCCEEDED
-        and first_turn.identity != turn.identity
-        and Merge.parse(first_turn.merge).atomic
-        and first_turn.outcome is Outcome.PENDING
-    )
-    if first.state in FINAL and not provisional:
-        _mirror(turn, call, first, first_turn.actor_id == turn.actor_id, now)
-        return
-    if call.state is not State.UNKNOWN:
-        pending = first.reported is State.PENDING_APPROVAL
-        patient = pending or call.state is State.PENDING_APPROVAL or now - turn.created_at < patience
-        if first.reported is State.UNKNOWN or turn.stop in CALLED_OFF or not patient:
+    """Bring a duplicate up to date with its original, and plan its next look if it needs one.
+
+    patience: the seconds for which it waits for an original that has started.
+    """
+    since = max(turn.created_at, first.started_at or now)
+    if first_turn.identity != turn.identity:
+        _follow_other_turn(turn, call, first_turn, first, now, impatient=now - since >= patience)
+    if call.state not in FINAL or call.unknown_items:
+        turn.watch(call, call.key, turn.created_at, now)
+        if call.due_at and now < since + patience < call.due_at:
+            call.due_at = since + patience
+
+
+def follow_within(turn: TurnRecord, now: float) -> None:
+    """Bring up to date the duplicates whose originals are in the same turn."""
+    for call in order.in_order(turn.calls):
+        if not turn.repeats_own(call):
+            continue
+        first = turn.calls[split_ref(call.duplicate_of or "")[1]]
+        if call.state is State.SUCCEEDED:
+            _follow_success(turn, call, first, first.undo)
+        elif call.state in FINAL:
+            continue
+        elif not order.dependencies_met(turn, call):
+            if turn.stop:
+                _cancel(turn, call, problems.cancelled(turn.stop), now)
+        elif first.state in FINAL:
+            _mirror(turn, call, first, now)
+            call.undo = first.undo
+        elif first.in_doubt and call.state is not State.UNKNOWN:
             turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause="duplicate")
-        elif pending and call.state is not State.PENDING_APPROVAL:
-            turn.move(call, State.PENDING_APPROVAL)
-    # A change to the original wakes this call; the timer covers a wake-up that was missed.
-    at = now + min(max((now - turn.created_at) / 2, 0.1), 600)
-    if call.state is State.REQUESTED:
-        at = min(at, turn.created_at + patience)
-    turn.plan(call, Step.JOIN, at, waits_for=call.key)
+        elif call.state is State.PENDING_APPROVAL and first.state is not State.PENDING_APPROVAL:
+            turn.move(call, State.REQUESTED)
 
 
-def _mirror(turn: TurnRecord, call: CallRecord, first: CallRecord, same_actor: bool, now: float) -> None:
+def _follow_other_turn(
+    turn: TurnRecord, call: CallRecord, first_turn: TurnRecord, first: CallRecord, now: float, impatient: bool
+) -> None:
+    may_end = order.dependencies_met(turn, call)
+    settled = first.state in FINAL and not (first.state is State.SUCCEEDED and _may_be_undone(first_turn))
+    if call.state is State.SUCCEEDED:
+        _follow_success(turn, call, first, None)
+    elif first_turn.actor_id != turn.actor_id:  # a ledger may hold such duplicates, though none is made
+        call.duplicate_of = None
+        turn.end(call, State.REJECTED, problems.key_of_another_actor(settled and first.went_well), now)
+    elif first.undo == "done":
+        turn.end(call, State.CANCELLED, problems.ORIGINAL_UNDONE, now)
+        call.undo = "done"
+    elif may_end and settled and first.undo != "unknown":
+        _mirror(turn, call, first, now)
+    elif call.state is State.UNKNOWN:
+        return
+    elif turn.stop and (first.untouched or not may_end):
+        _cancel(turn, call, problems.cancelled(turn.stop), now)
+    elif first.untouched and _cannot_wait(turn, first):
+        _cancel(turn, call, problems.ORIGINAL_WAITING, now)
+    elif may_end and (
+        first.in_doubt or first.undo == "unknown" or turn.stop in CALLED_OFF or (impatient and not first.untouched)
+    ):
+        turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause="duplicate")
+    else:
+        share_approval(turn, call, first)
+
+
+def _may_be_undone(turn: TurnRecord) -> bool:
+    return turn.outcome is Outcome.PENDING and Merge.parse(turn.merge).atomic
+
+
+def _cannot_wait(turn: TurnRecord, first: CallRecord) -> bool:
+    if turn.parent:  # an original that waits for its place in its turn may be waiting for this item's bulk call
+        return first.step is None
+    # Reporting an all_or_nothing turn as pending would show successes that may yet be undone.
+    started = any(not call.duplicate_of and (call.step or call.attempts) for call in turn.calls)
+    return started and first.reported is State.PENDING_APPROVAL and Merge.parse(turn.merge).atomic
+
+
+def _cancel(turn: TurnRecord, call: CallRecord, problem: Problem, now: float) -> None:
+    turn.end(call, State.CANCELLED, problems.leaving_original(problem), now)
+
+
+def _mirror(turn: TurnRecord, call: CallRecord, first: CallRecord, now: float) -> None:
     problem = None
     if first.code:
-        message = first.message if same_actor else _OTHER_ACTOR
+        message = f"That call's result was: {first.message}" if first.state is State.CANCELLED else first.message
         problem = Problem(first.code, message or "", NextStep(first.next_step or NextStep.DO_NOT_RETRY))
     turn.end(call, first.state, problem, now)
-    call.undo, call.mixed = first.undo, first.mixed
-    if same_actor:
-        call.output, call.truncated, call.images = first.output, first.truncated, first.images
-        call.request_id = first.request_id
-    else:
-        call.message = _OTHER_ACTOR
+    _copy_output(call, first)
+
+
+def _follow_success(turn: TurnRecord, call: CallRecord, first: CallRecord, undo: Undo | None) -> None:
+    """What can still change after a success: it is undone, or a bulk call's unknown items are settled."""
+    if (call.undo, call.unknown_items) != (undo, first.unknown_items):
+        call.undo = undo
+        _copy_output(call, first)
+        turn.touch(call)
+        if not call.unknown_items:
+            turn.unplan(call)
+            turn.news.append(call)
+
+
+def _copy_output(call: CallRecord, first: CallRecord) -> None:
+    call.output, call.truncated, call.images = first.output, first.truncated, first.images
+    call.request_id, call.mixed, call.unknown_items = first.request_id, first.mixed, first.unknown_items

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from toolfleet_contracts.codes import Problem
+from toolfleet_workers.lifecycle.records import Terms
 from toolfleet_workers.tools.outputs import Output
 
 
@@ -24,9 +25,22 @@ class How(StrEnum):
     REHEARSED = "rehearsed"
     FROZEN = "frozen"
     GATHERING = "gathering"
+    # A deploy has made the call need an approval that it lacks.
+    UNAPPROVED = "unapproved"
 
 
 HARMLESS = frozenset({How.NOT_ENTERED, How.REFUSED, How.FAILED, How.RETRY})
+
+
+@dataclass(frozen=True, slots=True)
+class ApprovalRequest:
+    """A call as it is put to an approver: its arguments have their defaults filled in."""
+
+    terms: Terms
+    arguments: str
+    masked: str | None
+    digest: str
+    preview: str | None
 
 
 @dataclass(slots=True)
@@ -49,4 +63,6 @@ class Ending:
     alone: bool = False
     preview: str | None = None
     items: int | None = None
-    mixed: bool = False
+    #: For `FROZEN`: see `Terms`.
+    item_defaults: str | None = None
+    approval: ApprovalRequest | None = None

@@ -8,6 +8,7 @@ that it conflicts with, or depends on, is still in the way.
 from collections.abc import Sequence
 
 from toolfleet_contracts import Code, State
+from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.merge import run_order
 from toolfleet_contracts.states import FINAL
 from toolfleet_workers.lifecycle import problems
@@ -45,15 +46,6 @@ class _Bars:
             self._any_write = max(bar, self._any_write)
 
 
-def verifying(call: CallRecord) -> bool:
-    """An unknown call is not reported, and cancels nothing, until its first read-back has had its say."""
-    return call.step is Step.READ_BACK and not call.read_backs
-
-
-def went_well(call: CallRecord) -> bool:
-    return call.state is State.SUCCEEDED or call.code == Code.DRY_RUN
-
-
 def release(turn: TurnRecord, now: float, all_held: bool) -> tuple[set[int], bool]:
     """Plan the calls that may start, and cancel those that never may.
 
@@ -63,33 +55,49 @@ def release(turn: TurnRecord, now: float, all_held: bool) -> tuple[set[int], boo
     left: dict[int, int] = {}
     held, cancelled = set(), False
     for call in in_order(turn.calls):
-        if call.state in FINAL:
+        if call.in_doubt:
+            bar = UNKNOWN
+        elif call.state in FINAL:
             continue
-        if call.state is State.UNKNOWN:
-            bar = BUSY if verifying(call) else UNKNOWN
-        elif call.step is not None:
-            bar = APPROVAL if call.state is State.PENDING_APPROVAL else BUSY
+        elif call.state is State.UNKNOWN or (call.step is not None and not call.duplicate_of):
+            bar = BUSY
         else:
-            bar = max(bars.before(call), APPROVAL if all_held or call.state is State.PENDING_APPROVAL else CLEAR)
+            if call.duplicate_of:  # it changes nothing, so only its original and its dependencies are in its way
+                bar = _bar_of_original(turn, call, left)
+            else:
+                bar = max(bars.before(call), APPROVAL if all_held or call.state is State.PENDING_APPROVAL else CLEAR)
             problem = problems.cancelled(Code.BEHIND_UNKNOWN) if bar == UNKNOWN else None
             for position in call.terms.get("after", ()):
                 earlier, its_bar = turn.calls[position], left.get(position, CLEAR)
                 bar = max(bar, its_bar)
-                if its_bar in (CLEAR, UNKNOWN) and (not went_well(earlier) or earlier.mixed):
+                if its_bar in (CLEAR, UNKNOWN) and (not earlier.went_well or earlier.mixed):
                     state = "only partly done" if earlier.mixed else earlier.state
                     problem = problems.dependency_failed(position, earlier.tool, state)
             if problem:
-                turn.end(call, State.CANCELLED, problem, now)
+                turn.end(
+                    call, State.CANCELLED, problems.leaving_original(problem) if call.duplicate_of else problem, now
+                )
                 cancelled = True
                 continue
-            if bar == CLEAR:
-                turn.plan(call, _first_step(turn, call), now)
-                bar = BUSY
-            elif bar == APPROVAL:
+            if bar == APPROVAL:
                 held.add(call.position)
+            elif bar == CLEAR:
+                if not call.duplicate_of:
+                    turn.plan(call, _first_step(turn, call), now)
+                bar = BUSY
         left[call.position] = bar
         bars.add(call, bar)
     return held, cancelled
+
+
+def dependencies_met(turn: TurnRecord, call: CallRecord) -> bool:
+    return all(turn.calls[each].went_well and not turn.calls[each].mixed for each in call.terms.get("after", ()))
+
+
+def _bar_of_original(turn: TurnRecord, call: CallRecord, left: dict[int, int]) -> int:
+    if turn.repeats_own(call):
+        return left.get(split_ref(call.duplicate_of or "")[1], CLEAR)
+    return APPROVAL if call.state is State.PENDING_APPROVAL else CLEAR
 
 
 def _first_step(turn: TurnRecord, call: CallRecord) -> Step:

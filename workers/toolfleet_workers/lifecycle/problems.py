@@ -5,8 +5,11 @@ from toolfleet_contracts.codes import Problem
 
 _CANCELLED = {
     Code.CANCELLED: ("The turn was cancelled.", NextStep.DO_NOT_RETRY),
-    Code.DEADLINE_PASSED: ("The turn's deadline passed before this call could start.", NextStep.RETRY_LATER),
-    Code.SIBLING_FAILED: ("Another call in the same turn did not succeed.", NextStep.RETRY_LATER),
+    Code.DEADLINE_PASSED: ("The turn's deadline passed.", NextStep.RETRY_LATER),
+    Code.SIBLING_FAILED: (
+        "Another call in the same turn did not succeed, or is not known to have.",
+        NextStep.RETRY_LATER,
+    ),
     Code.QUORUM_ENDED: ("The turn was decided by its other calls.", NextStep.DO_NOT_RETRY),
     Code.BEHIND_UNKNOWN: (
         "It had to follow another call in the same turn, whose outcome is unknown.",
@@ -49,11 +52,48 @@ KEY_CONFLICT = Problem(
     "An earlier call already covers this, with different arguments. This one did not run.",
     NextStep.ASK_USER,
 )
+KEY_OF_ERASED = Problem(
+    Code.IDEMPOTENCY_CONFLICT,
+    "An earlier call already covers this. Its secret arguments are no longer kept, so they cannot be compared with "
+    "these. This one did not run.",
+    NextStep.ASK_USER,
+)
+ORIGINAL_UNDONE = Problem(
+    Code.ORIGINAL_UNDONE,
+    "That call was undone, so this is not done. This call changed nothing.",
+    NextStep.RETRY_LATER,
+)
+ORIGINAL_WAITING = Problem(
+    Code.ORIGINAL_WAITING,
+    "That call is still waiting, and this one could not wait for it. This call changed nothing.",
+    NextStep.DO_NOT_RETRY,
+)
+CHANGED_SINCE_APPROVAL = Problem(
+    Code.TOOL_CHANGED,
+    "The tool has changed, so this call would no longer do what was approved. It did not run.",
+    NextStep.RETRY_LATER,
+)
+NOW_NEEDS_APPROVAL = Problem(
+    Code.TOOL_CHANGED,
+    "The tool has changed, and this call now needs an approval that it lacks. It did not run.",
+    NextStep.RETRY_LATER,
+)
+ALL_ITEMS_FAILED = Problem(Code.ALL_ITEMS_FAILED, "No item succeeded. Nothing changed.", NextStep.ASK_USER)
 
 
 def cancelled(code: str) -> Problem:
     reason, next_step = _CANCELLED[Code(code)]
     return Problem(code, f"{reason} This call changed nothing.", next_step)
+
+
+def leaving_original(problem: Problem) -> Problem:
+    """For a duplicate that is cancelled on its own account."""
+    return problem._replace(message=f"{problem.message} The earlier call is not affected, and may still take effect.")
+
+
+def key_of_another_actor(done: bool) -> Problem:
+    what = "has already done this" if done else "has already asked for this, and that may take effect"
+    return Problem(Code.IDEMPOTENCY_CONFLICT, f"Someone else {what}. This call did not run.", NextStep.ASK_USER)
 
 
 def not_available(name: str) -> Problem:
@@ -83,5 +123,8 @@ def against_merge(rule: str, why: str) -> Problem:
     return Problem(Code.NOT_ALLOWED_BY_MERGE, message, NextStep.ASK_USER)
 
 
-def repeated(count: int, message: str | None) -> str:
-    return f"{message} This same call has now failed {count} times. Stop sending it, and tell the user."
+def repeated(count: int, message: str | None, identical: bool) -> str:
+    """identical: the calls are known to have had the same arguments, which cannot be told of secret ones."""
+    if identical:
+        return f"{message} This same call has now failed {count} times. Stop sending it, and tell the user."
+    return f"{message} Calls like this one have now failed {count} times. Stop sending them, and tell the user."

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, TypedDict
 
-from toolfleet_contracts import Actor, Effect, Outcome, State
+from toolfleet_contracts import Actor, Code, Effect, Outcome, State
 from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.identity import make_ref
 from toolfleet_contracts.results import Undo
-from toolfleet_contracts.states import FINAL, TRANSITIONS
+from toolfleet_contracts.states import FINAL, TRANSITIONS, WAITING
 from toolfleet_workers.tools.outputs import Whole
 
 
@@ -17,11 +17,11 @@ class Step(StrEnum):
 
     RUN = "run"
     REHEARSE = "rehearse"  # a write in a dry run: its checks and its preview
-    JOIN = "join"  # a duplicate: look at the original
+    JOIN = "join"  # a duplicate: look at its original; a bulk call: sum up its items
     READ_BACK = "read_back"
     UNDO = "undo"
     EXPAND = "expand"  # a bulk call: freeze its list
-    GATHER = "gather"  # a bulk call: admit more items, or sum them up
+    GATHER = "gather"  # a bulk call: admit more items
 
 
 #: After this many lost workers a call is a suspect, and no worker runs two suspects at once.
@@ -44,6 +44,10 @@ class Lane(NamedTuple):
         return cls(*lane.split("|", 4))
 
 
+#: The reasons to stop that come from outside the turn.
+CALLED_OFF = (Code.CANCELLED, Code.DEADLINE_PASSED)
+
+
 class Terms(TypedDict, total=False):
     """What the tool's definition said at admission. Recovery follows these, whatever is deployed since."""
 
@@ -52,13 +56,25 @@ class Terms(TypedDict, total=False):
     after: list[int]
     #: By limit, which count this call falls under, for limits per actor or argument.
     scopes: dict[str, str]
+    #: The limits among those whose counts are named by a secret.
+    secret_scopes: list[str]
     #: Only for a key that the tool declared.
     key_ttl: float
+    repeatable: bool
     read_back: bool
     lands_within: float
     #: Present if the call needs approval.
     approval_ttl: float
+    #: Empty if the tool named none.
     approvers: list[str]
+    #: The roles of the person who approved.
+    approved_as: list[str]
+    #: The paths of the arguments that the model left out, and whose defaults were filled in for the approver.
+    defaults: list[list[str | int]]
+    #: For a bulk call and its items: identifies the defaults that the items' tool had when the list was frozen.
+    item_defaults: str
+    #: For a bulk call's item: whether that call was approved, which stands for the item.
+    covered: bool
     bulk: bool
     retry_of: str
 
@@ -72,7 +88,7 @@ class CallRecord:
     position: int
     call_id: str
     tool: str
-    #: Equal for equal arguments.
+    #: Equal for equal arguments. Empty once their secrets are erased, since those could be guessed from it.
     digest: str
     terms: Terms
     effect: Effect = Effect.READ
@@ -132,6 +148,8 @@ class CallRecord:
     items: int | None = None
     #: For a bulk call: whether some of its items did not succeed.
     mixed: bool = False
+    #: For a bulk call that has been summed up: how many of its items are unknown.
+    unknown_items: int = 0
 
     #: Not stored: the arguments as admission loaded them, for the first attempt on the same worker.
     loaded: Any = None
@@ -145,11 +163,30 @@ class CallRecord:
         return self.masked or self.arguments
 
     @property
+    def verifying(self) -> bool:
+        """An unknown call is not reported, and cancels nothing, until its first read-back has had its say."""
+        return self.step is Step.READ_BACK and not self.read_backs
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether it, or an item of it, is reported as unknown."""
+        return self.unknown_items > 0 or (self.state is State.UNKNOWN and not self.verifying)
+
+    @property
+    def went_well(self) -> bool:
+        return self.state is State.SUCCEEDED or self.code == Code.DRY_RUN
+
+    @property
+    def untouched(self) -> bool:
+        """Whether it waits, and has certainly changed nothing so far."""
+        return not self.doubts and (self.state in WAITING or self.state is State.PENDING_APPROVAL)
+
+    @property
     def holds_key(self) -> bool:
         if self.key is None or self.duplicate_of:
             return False
         if self.state is State.SUCCEEDED:
-            return "key_ttl" in self.terms and self.undo != "done"
+            return self.unknown_items > 0 or ("key_ttl" in self.terms and self.undo != "done")
         return self.state not in FINAL
 
 
@@ -162,6 +199,7 @@ class TurnRecord:
     turn: str
     actor_id: str
     roles: list[str]
+    #: Equal for the same turn sent again. Empty if one of its calls has no digest.
     fingerprint: str
     created_at: float
     merge: str = "collect"
@@ -202,6 +240,10 @@ class TurnRecord:
     events: list[Event] = field(default_factory=list)
     #: Calls with a new result.
     news: list[CallRecord] = field(default_factory=list)
+    #: Calls without one, but with a change that their duplicates should follow.
+    to_follow: list[CallRecord] = field(default_factory=list)
+    #: Calls with a change to what admission recorded: their queue, terms, arguments, digest or key.
+    amended: dict[int, CallRecord] = field(default_factory=dict)
     whole_outputs: dict[int, Whole] = field(default_factory=dict)
 
     @property
@@ -219,6 +261,14 @@ class TurnRecord:
     def touch(self, call: CallRecord) -> None:
         self.changed[call.position] = call
 
+    def amend(self, call: CallRecord) -> None:
+        self.changed[call.position] = self.amended[call.position] = call
+
+    def forget_changes(self) -> None:
+        """Once they are committed."""
+        self.changed, self.amended, self.whole_outputs = {}, {}, {}
+        self.events, self.news, self.to_follow = [], [], []
+
     def note(self, call: CallRecord, what: str, **detail: Any) -> None:
         self._note(call, what, detail)
 
@@ -233,6 +283,13 @@ class TurnRecord:
         call.batch = call.loaded = None
         self.unplan(call)
 
+    def undone(self, call: CallRecord, undo: Undo, **detail: Any) -> None:
+        """Record how the call's undo ended."""
+        call.undo = undo
+        self.unplan(call)
+        self._note(call, f"undo_{undo}", detail)
+        self.news.append(call)
+
     def plan(self, call: CallRecord, step: Step, at: float, waits_for: str | None = None) -> None:
         """Make `step` due at `at`."""
         kind = call.batch or (SUSPECT if call.losses >= SUSPECT_AFTER and step is Step.RUN else step)
@@ -240,6 +297,13 @@ class TurnRecord:
         call.step, call.due_at, call.waits_for = step, at, waits_for
         call.token = call.worker = None
         self.changed[call.position] = call
+
+    def watch(self, call: CallRecord, name: str | None, since: float, now: float) -> None:
+        """Plan a look at the calls that this one follows.
+
+        A change under `name` makes the look due. The timer, which slows down with age, covers one that was missed.
+        """
+        self.plan(call, Step.JOIN, now + min(max((now - since) / 2, 0.1), 600), waits_for=name)
 
     def unplan(self, call: CallRecord) -> None:
         call.step = call.lane = call.due_at = call.waits_for = call.token = call.worker = None

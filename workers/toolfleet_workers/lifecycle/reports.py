@@ -6,7 +6,7 @@ from typing import Any
 from toolfleet_contracts import CallView, Result, State
 from toolfleet_contracts.input_limits import MIB, size_of
 from toolfleet_contracts.messages import TurnReport
-from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.lifecycle import approval, problems
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.tools.outputs import beginning
 
@@ -79,7 +79,7 @@ def view_of(turn: TurnRecord, call: CallRecord) -> CallView:
         arguments_json=call.shown_arguments,
         created_at=moment(turn.created_at),
         preview=call.preview,
-        approver_roles=call.terms.get("approvers", []),
+        approver_roles=[role for roles in approval.required_roles(call.terms, None) for role in roles],
         approval_expires_at=None if call.approval_expires_at is None else moment(call.approval_expires_at),
         approver=call.approver,
         duplicate_of=call.duplicate_of,

@@ -12,7 +12,7 @@ from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.results import Undo
 from toolfleet_contracts.states import FINAL, NO_EFFECT, WAITING
 from toolfleet_workers.lifecycle import approval, problems
-from toolfleet_workers.lifecycle.advance import CALLED_OFF, doubt
+from toolfleet_workers.lifecycle.advance import doubt
 from toolfleet_workers.lifecycle.endings import HARMLESS, Ending, How
 from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
 
@@ -21,8 +21,6 @@ MAX_LOSSES = 4
 MAX_READ_BACKS = 12
 LONGEST_BACKOFF = 60.0
 GATHER_BACKSTOP = 1.0
-
-_SUMMED_UP: dict[str, State] = {Code.OUTCOME_UNKNOWN: State.UNKNOWN, **dict.fromkeys(CALLED_OFF, State.CANCELLED)}
 
 
 @dataclass(slots=True)
@@ -55,6 +53,9 @@ def settle(turn: TurnRecord, call: CallRecord, ticket: Ticket, ending: Ending, n
     """Safe to apply twice, as happens when a commit succeeds and reports an error."""
     if call.token != ticket.token:
         _late(turn, call, ticket, ending, now)
+    elif ending.approval:
+        call.attempts -= ticket.step is not Step.GATHER
+        approval.request_late(turn, call, ending.approval, now)
     elif ticket.step is Step.READ_BACK:
         _read_back(turn, call, ticket, ending, now, backoff)
     elif ticket.step is Step.UNDO:
@@ -80,6 +81,8 @@ def _attempt(turn: TurnRecord, call: CallRecord, ticket: Ticket, ending: Ending,
         call.frozen, call.items, call.preview = ticket.token, ending.items, ending.preview
         turn.unplan(call)
         if "approval_ttl" in call.terms and call.items:
+            call.terms["item_defaults"] = ending.item_defaults or ""
+            turn.amend(call)
             approval.request(turn, call, now)
         else:
             turn.move(call, State.REQUESTED, items=call.items)
@@ -168,8 +171,11 @@ def _keep_output(turn: TurnRecord, call: CallRecord, ending: Ending) -> None:
 def _late(turn: TurnRecord, call: CallRecord, ticket: Ticket, ending: Ending, now: float) -> None:
     """The claim was closed without this ending: by a timeout, a lost lease or a cancellation."""
     how = ending.how
-    if ticket.step is Step.UNDO and how is How.SUCCEEDED and call.undo == "unknown":
-        _undone(turn, call, "done", ending)
+    if ticket.step is Step.UNDO and how is How.SUCCEEDED:
+        if call.undo == "unknown":
+            _undone(turn, call, "done", ending)
+        elif call.undo == "failed":  # as a person said, too soon
+            turn.note(call, "contradicted", step="undo")
     if ticket.step is not Step.RUN or how in (How.TIMED_OUT, How.LOST):
         return
     if how is How.SUCCEEDED:
@@ -242,15 +248,7 @@ def _undo(turn: TurnRecord, call: CallRecord, ending: Ending, now: float, backof
 
 
 def _undone(turn: TurnRecord, call: CallRecord, undo: Undo, ending: Ending) -> None:
-    call.undo = undo
-    turn.unplan(call)
-    turn.note(call, f"undo_{undo}", code=ending.problem and ending.problem.code, error=ending.error)
-    turn.news.append(call)
-    for other in turn.calls:
-        if other.duplicate_of == turn.ref(call) and other.state is State.SUCCEEDED:
-            other.undo = undo
-            turn.touch(other)
-            turn.news.append(other)
+    turn.undone(call, undo, code=ending.problem and ending.problem.code, error=ending.error)
 
 
 def _gather(turn: TurnRecord, call: CallRecord, ending: Ending, now: float) -> None:
@@ -260,10 +258,7 @@ def _gather(turn: TurnRecord, call: CallRecord, ending: Ending, now: float) -> N
     elif ending.problem and ending.problem.code == Code.CHECK_UNAVAILABLE and not _spend(call, ending.how):
         turn.end(call, State.FAILED, ending.problem, now)  # `check` runs only while no item has been admitted
     elif ending.how is How.SUCCEEDED:
-        _keep_output(turn, call, ending)
-        call.mixed = ending.mixed
-        state = _SUMMED_UP.get(ending.problem.code, State.FAILED) if ending.problem else State.SUCCEEDED
-        turn.end(call, state, ending.problem, now)
+        turn.plan(call, Step.JOIN, now)
     else:
         pause = GATHER_BACKSTOP if ending.after is None else ending.after
         turn.plan(call, Step.GATHER, now + pause, waits_for=turn.ref(call))

@@ -33,6 +33,11 @@ class Connection:
             self._open[loop] = ready, loop.create_task(self._hold(ready))
         return await asyncio.shield(self._open[loop][0])
 
+    def ready(self) -> Client | None:
+        """The client, if it is connected now."""
+        ready, _ = self._open.get(asyncio.get_running_loop(), (None, None))
+        return ready.result() if ready and ready.done() and not ready.cancelled() and not ready.exception() else None
+
     def drop(self, client: Client) -> None:
         """The next call connects again."""
         loop = asyncio.get_running_loop()

@@ -7,9 +7,10 @@ error changed nothing.
 import base64
 import logging
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from mcp import Client, MCPError, types
+from mcp import MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from toolfleet_contracts import Code, ConfigurationError, Effect, Image, NextStep, State
@@ -55,8 +56,10 @@ def mount(
     for name, tool in offered.items():
         if only is None or name in only:
             given = {"description": tool.description or tool.title, **options, **overrides.get(name, {})}
-            handler = _handler(connection, name, given.get("effect") == Effect.READ, trust_errors)
+            reads = given.get("effect") == Effect.READ
+            handler = _handler(connection, name, reads, trust_errors)
             mounted[name] = fleet.add_tool(name=prefix + name, schema=tool.input_schema, handler=handler, **given)
+            mounted[name].prepare = partial(_connect, connection, name, probe=not reads)
     return mounted
 
 
@@ -67,7 +70,8 @@ def _handler(connection: Connection, name: str, reads: bool, trust_errors: bool)
         return McpToolError(text)
 
     async def call(ctx: Context, arguments: dict[str, Any]) -> Any:
-        client = await _connected(connection, name, probe=not reads)
+        if not (client := connection.ready()):  # lost since `_connect`
+            raise Retry
         try:
             meta = cast("types.RequestParamsMeta", {TURN_KEY: ctx.idempotency_key})
             result = await client.call_tool(name, arguments, meta=meta)
@@ -88,7 +92,7 @@ def _handler(connection: Connection, name: str, reads: bool, trust_errors: bool)
     return call
 
 
-async def _connected(connection: Connection, name: str, probe: bool) -> Client:
+async def _connect(connection: Connection, name: str, probe: bool) -> None:
     """probe: a write sent to a server that had already gone would be `unknown`, so ask it something first."""
     client = None
     try:
@@ -100,7 +104,6 @@ async def _connected(connection: Connection, name: str, probe: bool) -> Client:
         if client and isinstance(error, ConnectionClosedError | SessionNotFoundError):
             connection.drop(client)
         raise Retry from None
-    return client
 
 
 def _output(result: types.CallToolResult) -> Any:

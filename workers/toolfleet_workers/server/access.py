@@ -23,7 +23,7 @@ from toolfleet_workers.lifecycle import advance, approval
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of
 from toolfleet_workers.server.problems import forbidden
-from toolfleet_workers.server.resolving import CallChange, resolution
+from toolfleet_workers.server.resolving import CallChange, decision, resolution
 from toolfleet_workers.settings import Settings
 
 
@@ -103,8 +103,10 @@ class Access:
         return self._page(wanted, after, limit, False, lambda turn, call: True)
 
     def unknown(self, after: str | None, limit: int) -> Page:
-        """Oldest first, without the duplicates, which follow their originals."""
-        return self._page(Filter(state=State.UNKNOWN), after, limit, True, lambda turn, call: not call.duplicate_of)
+        """Oldest first, without duplicates and bulk calls, which follow their originals and their items."""
+        return self._page(
+            Filter(state=State.UNKNOWN), after, limit, True, lambda _, c: not (c.duplicate_of or c.frozen)
+        )
 
     def inbox(self, after: str | None, limit: int) -> Page:
         """The calls that an approver may decide on. A viewer sees all that wait."""
@@ -118,20 +120,17 @@ class Access:
         """Why the token's holder may not approve, deny or resolve this call."""
         if self.token.purpose != Purpose.APPROVE:
             return "Your token is not for deciding."
-        roles = call.terms.get("approvers")
-        if roles is None and (tool := self.backend.fleet.find(call.tool)):
-            # It needed no approval, but resolving it as failed would let the action be repeated.
-            roles = sorted(tool.options.approvers or ())
-        return approval.objection(self._approver(turn), turn.actor_id, roles)
+        person = Actor(tenant=turn.tenant, id=self.token.holder, roles=frozenset(self.token.roles))
+        return approval.objection(person, turn, call, self.backend.fleet.options_of(call.tool))
 
     def decide(self, ref: str, approve: bool, reason: str) -> CallView:
-        def change(turn: TurnRecord, call: CallRecord, now: float) -> None:
-            approval.decide(turn, call, self._approver(turn), approve, reason, now)
-
-        return self._as_approver(ref, change)
+        return self._as_approver(
+            ref, decision(self.backend.fleet, self.token.holder, self.token.roles, approve, reason)
+        )
 
     def resolve(self, ref: str, happened: bool, output: Any, note: str) -> CallView:
-        change = resolution(self.backend.fleet, self.backend.settings, self.token.holder, happened, output, note)
+        backend, token = self.backend, self.token
+        change = resolution(backend.fleet, backend.settings, token.holder, token.roles, happened, output, note)
         return self._as_approver(ref, change)
 
     def cancel(self, identity: str) -> TurnRecord:
@@ -148,9 +147,6 @@ class Access:
     @property
     def _fleet(self) -> str:
         return self.backend.fleet.name
-
-    def _approver(self, turn: TurnRecord) -> Actor:
-        return Actor(tenant=turn.tenant, id=self.token.holder, roles=frozenset(self.token.roles))
 
     def _as_approver(self, ref: str, change: CallChange) -> CallView:
         self.require(Purpose.APPROVE)

@@ -58,8 +58,13 @@ class Limit:
         return digest(
             actor.tenant if "tenant" in self.per or "actor" in self.per else "",
             actor.id if "actor" in self.per else "",
-            *(template.identify(values, None) for template in self.templates),
+            *(template.identify_fields(actor, values) for template in self.templates),
         )
+
+
+def count_name(fleet: str, limit: str, scope: str) -> str:
+    """The name of one of a limit's counts, in the ledger and in Redis."""
+    return f"{fleet}:{limit}:{scope}"
 
 
 def _interval(rate: str) -> float:

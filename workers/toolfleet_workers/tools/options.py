@@ -18,9 +18,10 @@ Roles = Annotated[frozenset[Label], Field(min_length=1)]
 class ToolOptions(TypedDict, total=False):
     effect: Literal["read", "idempotent", "write"] | Effect
     roles: Collection[str] | None
-    key: str | Callable[[Any], object] | None
+    key: str | Callable[..., object] | None
     key_ttl: float
-    resource: str | Callable[[Any], object] | None
+    repeatable: bool
+    resource: str | Callable[..., object] | None
     limits: Sequence[Limit]
     timeout: float
     retries: int
@@ -46,9 +47,10 @@ class Options(BaseModel):
 
     effect: Effect = Effect.WRITE
     roles: Roles | None = None
-    key: str | Callable[[Any], object] | None = None
+    key: str | Callable[..., object] | None = None
     key_ttl: Seconds = 24 * 3600
-    resource: str | Callable[[Any], object] | None = None
+    repeatable: bool = False
+    resource: str | Callable[..., object] | None = None
     limits: tuple[InstanceOf[Limit], ...] = ()
     timeout: Seconds = 30
     retries: int = Field(default=5, ge=0)
@@ -75,6 +77,8 @@ class Options(BaseModel):
     def _consistent(self) -> Self:
         if self.effect is Effect.READ and (self.key or self.destructive):
             raise ValueError("a read has no key and is not destructive")
+        if self.repeatable and self.key:
+            raise ValueError("a key says that a repeat is the same action, so it cannot be repeatable too")
         if self.approvers and not self.may_need_approval:
             raise ValueError("approvers= needs approval= or destructive=True")
         if self.isolation and self.batch:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -14,7 +14,7 @@ from toolfleet_contracts.arguments import SECRET_TYPES
 from toolfleet_contracts.input_limits import size_of
 from toolfleet_contracts.text import storable
 from toolfleet_workers.tools.lazy import is_iterator
-from toolfleet_workers.tools.masking import MASK, masked
+from toolfleet_workers.tools.masking import MASK, Secrets
 
 _DEEPEST = 100
 #: Python refuses to read a JSON integer of about twice this many digits.
@@ -45,7 +45,7 @@ class Output(NamedTuple):
         return size
 
 
-def encode(value: Any, secrets: Set[str], shown_bytes: int, kept_bytes: int, for_undo: bool = False) -> Output:
+def encode(value: Any, secrets: Secrets, shown_bytes: int, kept_bytes: int, for_undo: bool = False) -> Output:
     images: list[dict[str, str]] = []
     if isinstance(value, Image):
         value = _lift(value, images, kept_bytes)
@@ -53,7 +53,7 @@ def encode(value: Any, secrets: Set[str], shown_bytes: int, kept_bytes: int, for
         value = [_lift(item, images, kept_bytes) if isinstance(item, Image) else item for item in value]
     text = _to_json(value)
     if secrets:
-        text = _to_json(masked(json.loads(text), secrets))
+        text = _to_json(secrets.mask_output(json.loads(text)))
     unmasked = None
     if for_undo and MASK in text and size_of(text) <= kept_bytes:
         with contextlib.suppress(Exception):

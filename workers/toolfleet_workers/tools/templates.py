@@ -1,18 +1,26 @@
 """Names made from a call's arguments, such as `order:{order_id}`."""
 
+import contextlib
+import inspect
 import json
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import Enum
+from operator import attrgetter
 from string import Formatter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from toolfleet_contracts import Actor
 from toolfleet_contracts.arguments import SECRET_TYPES
 
+if TYPE_CHECKING:
+    from toolfleet_workers.tools.context import Context
+
+_OF_ACTOR: dict[str, Callable[[Actor], str]] = {"actor.id": attrgetter("id"), "actor.tenant": attrgetter("tenant")}
 _PLAIN = frozenset({str, int, bool, type(None)})
 
 
@@ -58,32 +66,53 @@ def canonical(value: Any) -> str:
 
 
 class Template:
-    """A string with `{argument}` fields, or a function of the arguments."""
+    """A string with fields such as `{order_id}` and `{actor.id}`, or a function of `(args)` or `(ctx, args)`."""
 
-    def __init__(self, source: str | Callable[[Any], object]) -> None:
-        self._function = source if callable(source) else None
+    def __init__(self, source: str | Callable[..., object]) -> None:
+        self.function = source if callable(source) else None
+        self._takes_context = callable(source) and _takes_context(source)
         parts = [] if callable(source) else list(Formatter().parse(source))
         if any(spec or conversion for _, _, spec, conversion in parts):
             raise ValueError(f"{source!r}: a template holds argument names only; for more, pass a function.")
         self._parts = [(literal, name) for literal, name, _, _ in parts]
         self.fields = [name for _, name in self._parts if name is not None]
+        self.arguments = [name for name in self.fields if name not in _OF_ACTOR]
 
-    def render(self, values: Mapping[str, Any], args: object) -> str:
+    def render(self, ctx: "Context", values: Mapping[str, Any], args: object) -> str:
         """Equal across tools that name the same thing, whatever they call their arguments."""
-        if self._function:
-            return _text(self._function(args))
+        if self.function:
+            return _text(self.function(ctx, args) if self._takes_context else self.function(args))
         rendered = ""
         for text, name in self._parts:
-            rendered += text if name is None else text + _text(values.get(name))
+            rendered += text if name is None else text + _field(name, ctx.actor, values)
         return rendered
 
-    def identify(self, values: Mapping[str, Any], args: object) -> str:
+    def identify(self, ctx: "Context", values: Mapping[str, Any], args: object) -> str:
         """Like `render`, and different whenever a field differs: `{a}{b}` tells 1, 23 from 12, 3."""
-        if self._function:
-            if (value := self._function(args)) is None:
-                raise ValueError("The key function returned None.")
-            return canonical(value)
-        return _encode([_text(values.get(name)) for name in self.fields])
+        if not self.function:
+            return self.identify_fields(ctx.actor, values)
+        if (value := self.function(ctx, args) if self._takes_context else self.function(args)) is None:
+            raise ValueError("The key function returned None.")
+        return canonical(value)
+
+    def identify_fields(self, actor: Actor, values: Mapping[str, Any]) -> str:
+        return _encode([_field(name, actor, values) for name in self.fields])
+
+
+def _takes_context(function: Callable[..., object]) -> bool:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # built in, such as `str` or an `attrgetter`
+        return False
+    for shape in (["args"], ["ctx", "args"]):
+        with contextlib.suppress(TypeError):
+            signature.bind(*shape)
+            return len(shape) == 2
+    raise ValueError("a key or resource function takes (args) or (ctx, args)")
+
+
+def _field(name: str, actor: Actor, values: Mapping[str, Any]) -> str:
+    return _OF_ACTOR[name](actor) if name in _OF_ACTOR else _text(values.get(name))
 
 
 def _text(value: object) -> str:

@@ -2,15 +2,14 @@
 
 import functools
 import inspect
-import json
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 from toolfleet_contracts import Actor, Effect, ToolSpec
-from toolfleet_contracts.text import digest, storable
-from toolfleet_workers.tools.masking import scrubbed
+from toolfleet_contracts.text import digest
+from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.options import Options
 from toolfleet_workers.tools.signatures import PlainSignature
 from toolfleet_workers.tools.templates import Template
@@ -59,6 +58,8 @@ class Tool(Generic[P, R]):
         self.options = options
         self.bulk = bulk
         self.hooks: dict[HookName, Callable[..., Any]] = {}
+        #: Gets ready for an attempt and sends nothing that could take effect, such as by connecting to a server.
+        self.prepare: Callable[[], Awaitable[None]] | None = None
         self.secrets = frozenset(options.secret | signature.secrets)
         self.key = None if options.key is None else Template(options.key)
         self.resource = None if options.resource is None else Template(options.resource)
@@ -103,11 +104,10 @@ class Tool(Generic[P, R]):
             destructive=self.options.destructive,
         )
 
-    def safe_text(self, text: str, arguments: str | None, limit: int = 2000) -> str:
-        """Text from this tool's code, fit to store and to show."""
-        if self.secrets and arguments:
-            text = scrubbed(text, json.loads(arguments), self.secrets)
-        return storable(text, limit)
+    @functools.cached_property
+    def defaults_digest(self) -> str:
+        """Equal for as long as the defaults of its arguments are."""
+        return digest(*defaults.declared(self.signature.schema.document))
 
     def _attach(self, name: HookName, hook: Hook) -> Hook:
         if name in self.hooks:
@@ -131,11 +131,16 @@ class Tool(Generic[P, R]):
         if generator != bool(self.bulk):
             raise ValueError("a bulk tool is a generator, and no other tool is")
         templates = [self.key, self.resource, *(t for limit in self.options.limits for t in limit.templates)]
-        used = {name for template in templates if template for name in template.fields}
+        used = {name for template in templates if template for name in template.arguments}
         if (known := self.signature.names) is not None and (unknown := used - known):
             raise ValueError(f"a template names {min(unknown)!r}, which is not one of its arguments")
         if self.key and isinstance(self.options.key, str) and not self.key.fields:
             raise ValueError(f'its key names no argument; did you mean "{{{self.options.key}}}"?')
+        if self.key and (secret := self.secrets.intersection(self.key.arguments)):
+            raise ValueError(
+                f"its key names the secret {min(secret)!r}, which could be guessed from the stored key. Name another "
+                "argument, or pass a function that returns an HMAC of the secret under a key of your own"
+            )
         if self.options.isolation:
             module, name = getattr(self.handler, "__module__", ""), getattr(self.handler, "__qualname__", "<")
             if module == "__main__" or "<" in name or self.bulk:

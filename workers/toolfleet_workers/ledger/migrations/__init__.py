@@ -12,7 +12,7 @@ from toolfleet_workers.ledger.tx import Tx
 
 VERSION_TABLE = "toolfleet_schema"
 #: Every revision in `versions/`, oldest first. A test keeps this true; it saves workers importing Alembic.
-REVISIONS = ("0001", "0002")
+REVISIONS = ("0001", "0002", "0003")
 
 _MIGRATION_LOCK = 0x746F6F6C
 
@@ -23,10 +23,13 @@ def current(tx: Tx) -> str | None:
     return tx.run(select(table(VERSION_TABLE, column("version_num")))).scalar()
 
 
-def require_current(database: Database) -> None:
+def require_current(database: Database, upgrade: bool = False) -> None:
+    """upgrade: a ledger with an older schema is migrated, and not refused."""
     with database.direct() as tx:
         found = _known(database, current(tx))
-    if found != REVISIONS[-1]:
+    if found and found != REVISIONS[-1] and upgrade:
+        migrate(database)
+    elif found != REVISIONS[-1]:
         state = f"is at schema {found}" if found else "has no toolfleet tables"
         raise ConfigurationError(f"The ledger at {database.location} {state}. Run `toolfleet migrate`.")
 

@@ -1,0 +1,113 @@
+"""A turn that admission has judged, and that the ledger does not have yet."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from toolfleet_contracts import State, arguments
+from toolfleet_contracts.codes import Problem, Refused
+from toolfleet_contracts.input_limits import InputLimits
+from toolfleet_contracts.messages import Submit
+from toolfleet_workers.fleet import Fleet
+from toolfleet_workers.lifecycle.records import CallRecord, Terms, TurnRecord
+from toolfleet_workers.tools import defaults
+from toolfleet_workers.tools.masking import MASK, NO_SECRETS, Secrets
+from toolfleet_workers.tools.signatures import Arguments
+from toolfleet_workers.tools.tool import Tool
+
+
+@dataclass(slots=True)
+class DraftCall:
+    call_id: str
+    name: str
+    #: Empty if nothing may be kept from which its arguments could be guessed.
+    digest: str
+    terms: Terms
+    tool: Tool[..., Any] | None = None
+    loaded: Arguments | None = None
+    #: What the audit trail may keep of the arguments, if not all of them.
+    masked: str | None = None
+    text: str | None = None
+    secrets: Secrets = NO_SECRETS
+    key: str | None = None
+    may_need_approval: bool = False
+    preview: str | None = None
+    refusal: Problem | None = None
+
+
+@dataclass(slots=True)
+class Draft:
+    """A turn that has been judged and not yet recorded."""
+
+    request: Submit
+    identity: str
+    fingerprint: str
+    calls: list[DraftCall]
+    #: Its share of a transaction, roughly in calls.
+    weight: int
+    #: For a page of a bulk call's items.
+    parent: str | None = None
+    first_item: int | None = None
+    stop: str | None = None
+    #: The reply queue and request id of whoever waits for it.
+    watcher: list[str] | None = None
+
+    def record(self, fleet: Fleet, now: float) -> TurnRecord:
+        """A fresh record each time, since a transaction that fails is built again."""
+        request, actor = self.request, self.request.actor
+        who = (actor.tenant, request.conversation, request.turn, actor.id, sorted(actor.roles))
+        turn = TurnRecord(self.identity, fleet.name, *who, self.fingerprint, now)
+        turn.merge, turn.dry_run, turn.format = request.merge, request.dry_run, request.format
+        turn.reply_queue, turn.trace, turn.request_id = request.reply_queue, request.trace or None, request.id
+        turn.parent, turn.first_item, turn.stop = self.parent, self.first_item, self.stop
+        turn.revision, turn.known_actor = 1, actor
+        if request.deadline:
+            turn.deadline_at = now + request.deadline
+        if fleet.listeners and not (self.parent or request.dry_run):
+            turn.listeners = list(fleet.listeners)
+        if self.watcher:
+            turn.watchers = [self.watcher]
+        for position, draft in enumerate(self.calls):
+            call = CallRecord(position, draft.call_id, draft.name, draft.digest, draft.terms.copy())
+            call.arguments, call.masked, call.preview = draft.text, draft.masked, draft.preview
+            if draft.tool:
+                call.effect, call.queue = draft.tool.options.effect, draft.tool.options.queue
+            if not call.digest:
+                turn.fingerprint = ""
+            turn.calls.append(call)
+            turn.note(call, State.REQUESTED)
+            if draft.refusal:
+                turn.end(call, State.REJECTED, draft.refusal, now)
+            else:
+                call.key, call.loaded = draft.key, draft.loaded
+        return turn
+
+    def is_resend_of(self, turn: TurnRecord, limits: InputLimits) -> bool:
+        """Whether the ledger's turn of this name is this turn, as far as what is kept of it can tell."""
+        if turn.fingerprint:
+            return turn.fingerprint == self.fingerprint
+        request = self.request
+        if (turn.actor_id, turn.merge, len(turn.calls)) != (request.actor.id, request.merge, len(self.calls)):
+            return False
+        for stored, call, proposed in zip(turn.calls, self.calls, request.calls, strict=True):
+            if (stored.tool, stored.terms.get("after")) != (call.name, call.terms.get("after")):
+                return False
+            try:
+                sent = arguments.parse(proposed.arguments, limits)
+            except Refused:
+                sent = None
+            if stored.arguments is None:
+                same = stored.call_id == call.call_id if turn.purged else sent is None or bool(call.refusal)
+            else:
+                same = _fits(sent, defaults.as_sent(stored.arguments, stored.terms.get("defaults", ())))
+            if not same:
+                return False
+        return True
+
+
+def _fits(sent: Any, stored: Any) -> bool:
+    """A mask stands for any value. Admission drops some nulls, so a null and an absent field are alike."""
+    if isinstance(sent, dict) and isinstance(stored, dict):
+        return all(_fits(sent.get(name), stored.get(name)) for name in sent.keys() | stored.keys())
+    if isinstance(sent, list) and isinstance(stored, list):
+        return len(sent) == len(stored) and all(map(_fits, sent, stored))
+    return bool(sent == stored or (stored == MASK and sent is not None))

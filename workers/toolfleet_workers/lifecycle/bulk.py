@@ -1,0 +1,56 @@
+"""What a bulk call comes to. It has no outcome of its own: it follows its items, until none is unknown."""
+
+import orjson
+
+from toolfleet_contracts import Progress, State
+from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, Step, TurnRecord
+
+#: Counting takes time, so a long list whose items keep settling is counted at most at this rate.
+_ITEMS_A_SECOND = 20_000
+
+
+def sum_up(turn: TurnRecord, call: CallRecord, progress: Progress | None, now: float, shown_bytes: int) -> None:
+    """progress: None while any item waits or runs. Items that were never admitted count as cancelled."""
+    if progress and _take_counts(turn, call, progress, shown_bytes):
+        turn.to_follow.append(call)
+        _conclude(turn, call, progress, now)
+        if call.unknown_items:
+            turn.plan(call, Step.JOIN, now + (call.items or 0) / _ITEMS_A_SECOND)
+    elif progress and not progress.unknown:
+        _conclude(turn, call, progress, now)
+    else:
+        turn.watch(call, turn.ref(call), call.settled_at or now - 2, now)
+
+
+def _take_counts(turn: TurnRecord, call: CallRecord, progress: Progress, shown_bytes: int) -> bool:
+    """Whether they have changed."""
+    summary = progress.model_dump(exclude={"remaining"}, exclude_none=True)
+    summary["cancelled"] += progress.remaining
+    call.mixed, call.unknown_items = 0 < progress.succeeded < (progress.total or 0), progress.unknown
+    if call.mixed:
+        summary["note"] = (
+            "Only some items are known to have succeeded. Do not send this call again: that would repeat them."
+        )
+    if len(orjson.dumps(summary)) > shown_bytes:
+        summary["failures"] = {code: {"count": cause.count} for code, cause in progress.failures.items()}
+    before, call.output = call.output, orjson.dumps(summary).decode()
+    turn.touch(call)
+    return call.output != before
+
+
+def _conclude(turn: TurnRecord, call: CallRecord, progress: Progress, now: float) -> None:
+    if call.state is not State.RUNNING and progress.unknown:
+        return  # the model is told once more, when the last item is settled
+    if call.state is State.SUCCEEDED:
+        turn.unplan(call)
+        turn.note(call, "items_settled")
+        turn.news.append(call)
+    elif progress.succeeded or not progress.total:
+        turn.end(call, State.SUCCEEDED, None, now)
+    elif progress.unknown:
+        turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause="items")
+    elif turn.stop in CALLED_OFF:
+        turn.end(call, State.CANCELLED, problems.cancelled(turn.stop), now)
+    else:
+        turn.end(call, State.FAILED, problems.ALL_ITEMS_FAILED, now)

@@ -79,8 +79,10 @@ class Result(BaseModel):
         """What the model is shown: a plain success is its output, and anything else says what it is."""
         notes = [
             _DUPLICATE_NOTE if self.duplicate else None,
-            # A duplicate may be cancelled on its own account, so then its message says whose result it is.
-            _ORIGINALS_RESULT if self.duplicate and self.status is not State.CANCELLED else None,
+            # A duplicate may be cancelled or held on its own account.
+            _ORIGINALS_RESULT
+            if self.duplicate and self.status not in (State.CANCELLED, State.PENDING_APPROVAL)
+            else None,
             self.message,
             _UNDO_NOTES[self.undo] if self.undo and self.ok else None,
             _CUT_NOTE if self.truncated else None,

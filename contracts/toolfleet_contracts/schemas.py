@@ -74,6 +74,14 @@ def invalid_arguments(faults: Sequence[str]) -> Refused:
     return Refused(Code.INVALID_ARGUMENTS, f"{'; '.join(faults[:MAX_FAULTS])}{more}.")
 
 
+def nodes(schema: object) -> Iterator[dict[str, Any]]:
+    """Every object within a schema, itself included."""
+    if isinstance(schema, dict):
+        yield schema
+    for child in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list | tuple) else ():
+        yield from nodes(child)
+
+
 def field_name(path: Sequence[str | int]) -> str:
     name = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in path)
     return f"`{name.removeprefix('.')}`" if name else "The arguments"

@@ -11,6 +11,7 @@ from sqlalchemy import MetaData, insert, text
 from tests.ledger.released import ANN, BOB, FOR_EVER, PIN, TURNS, make_fleet
 from tests.support.ledger import dump, resolve
 from tests.support.processes import toolfleet
+from tests.support.servers import wait_until
 from tests.support.turns import BOSS, call, codes, statuses
 from toolfleet_contracts import Call, NotAllowed, TurnConflict
 from toolfleet_contracts.text import digest
@@ -20,11 +21,11 @@ from toolfleet_workers.ledger.database import Database
 ROWS = json.loads(Path(__file__).with_name("released_0002.json").read_text())
 
 
-def restore(url):
+def restore(url, rows=ROWS):
     with contextlib.closing(Database(url)) as database, database.transaction() as tx:
         command.upgrade(migrations.alembic_config(tx), "0002")
         (tables := MetaData()).reflect(tx.connection)
-        for name, row in ROWS:
+        for name, row in rows:
             table = tables.tables[name]
             read = {"JSON": json.loads, "BOOLEAN": bool}
             values = {c: read.get(str(table.c[c].type), lambda v: v)(v) for c, v in row.items() if v is not None}
@@ -115,6 +116,28 @@ def test_nothing_is_left_from_which_an_erased_secret_could_be_guessed(client, ur
     ]
     before, after = json.dumps(ROWS), dump(url)
     assert [each for each in telling if each not in before or each in after] == []
+
+
+def test_what_older_workers_write_during_an_upgrade_is_changed_once_they_have_gone(postgresql_server):
+    worker = {
+        "id": "bank|old",
+        "fleet": "bank",
+        "name": "old",
+        "queues": "[]",
+        "tools": "[]",
+        "held_lanes": "[]",
+        "draining": 0,
+    }
+    worker |= {"concurrency": 1, "started_at": 0, "expires_at": 4 * FOR_EVER}
+    url = restore(postgresql_server.new_database(), [*ROWS, ("toolfleet_workers", worker)])
+    assert toolfleet("migrate", TOOLFLEET_DATABASE_URL=url).returncode == 0
+    with contextlib.closing(Database(url)) as database:
+        assert (migrations.finish(database), "pay_all|join|" in dump(url)) == (True, False)
+        with database.direct() as tx:
+            tx.run(text("DELETE FROM toolfleet_workers"))
+    with make_fleet([]).testing(database_url=url, retention_days=FOR_EVER / 86400):
+        wait_until(lambda: "pay_all|join|" in dump(url))
+    assert digest("bank", "acme", PIN) not in dump(url)
 
 
 def test_the_command_line_upgrades_an_embedded_ledger(tmp_path):

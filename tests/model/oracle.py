@@ -191,7 +191,7 @@ class Oracle:
             true(upstream.effects.keys().isdisjoint([ref, *self._items(ref)]), "it took effect")
         if result.status is State.FAILED:
             true(not any(map(upstream.stands, self._subjects(ref))), "its original took effect")
-        if at_rest and result.status is State.PENDING_APPROVAL:
+        if at_rest and self.stored(ref)[1].state is State.PENDING_APPROVAL:
             true(self.stored(original)[1].reported is State.PENDING_APPROVAL, "its original no longer waits")
         if tool in app.CHILDREN:
             if isinstance(result.output, dict):

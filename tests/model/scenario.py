@@ -235,6 +235,7 @@ class Scenario:
                 break
             self.resolve(share=0.5 if pause < 10 else 1)
         self.oracle.require(not unfinished, "every call ends", unfinished)
+        self.wait(2 * LEASE)  # or a worker might pass a request on to one that has gone
         self.at_rest = True
         for each in sent:
             asked = self.ask(each.request.model_copy(update={"id": next(self.ids)}))

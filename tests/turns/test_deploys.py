@@ -3,9 +3,12 @@
 import contextlib
 import logging
 import uuid
+from datetime import datetime
+from decimal import Decimal
+from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from tests.support.servers import wait_until
 from tests.support.turns import BOSS, COLLEAGUE, USER, call, codes, statuses, submit
@@ -119,7 +122,8 @@ def test_an_argument_that_the_approver_never_saw_refuses_the_call(shop):
 def test_a_bulk_calls_approval_is_for_its_items_defaults(shop):
     seen = ask(shop, call("refund_all"))
     assert '{"order":"a","to":"credit"}' in seen.preview
-    assert (codes(approve(shop, seen, default="card")), shop.paid) == (["TOOL_CHANGED"], [])
+    assert approve(shop, seen, default="card").outcome == "complete"
+    assert sorted(shop.paid) == [("a", "credit"), ("b", "credit")]
 
 
 @pytest.mark.parametrize(
@@ -190,3 +194,35 @@ def test_workers_with_different_tools_say_so(shop, caplog, other, warned):
         stack.enter_context(shop.deploy())
         stack.enter_context(shop.deploy(**other))
     assert ("differ in refund." in caplog.text) == warned
+
+
+def awkward(default):
+    """Defaults that would not pass their own field's validation, or would be changed by it."""
+
+    def refund(
+        order: str,
+        to: str = default,
+        at: datetime = Field(default_factory=datetime.now),  # noqa: B008
+        note: str = Field("", min_length=3),
+        fee: Decimal = 0,
+        cents: Annotated[int, AfterValidator(lambda value: value * 100)] = 5,
+    ):
+        return {"order": order, "to": to, "at": at, "note": note, "fee": fee, "cents": cents}
+
+    return refund
+
+
+@pytest.mark.parametrize("default", ["credit", "card"])
+def test_awkward_defaults_reach_the_handler_as_they_were_shown(shop, default):
+    seen = ask(shop, call("refund", order="a"), handler=awkward("credit"))
+    assert approve(shop, seen, handler=awkward(default)).results[0].output == seen.arguments
+
+
+def test_a_shown_default_that_the_tool_no_longer_takes_refuses_the_call(shop):
+    def refund(order: str, to: Literal["card"] = "card"):
+        shop.paid.append(order)
+
+    assert (codes(approve(shop, ask(shop, call("refund", order="a")), handler=refund)), shop.paid) == (
+        ["TOOL_CHANGED"],
+        [],
+    )

@@ -4,8 +4,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from types import SimpleNamespace
+from typing import Annotated
+from uuid import UUID, uuid4
 
 import pytest
+from pydantic import Field
 
 from tests.support.servers import wait_until
 from tests.support.turns import BOSS, COLLEAGUE, STRANGER, USER, call, codes, one, run, statuses, submit
@@ -303,3 +306,43 @@ def test_what_identifies_a_stored_turn_and_its_keys_never_changes():
         ("593537e6a431647c0c9d60c0612be102", "27ef9906861335ce6d681abf2b549c41"),
         ("54a2afe70c981c81ff25da88b7f41d57", "743df63392a8803456c3faadb38ded1c"),
     ]
+
+
+@pytest.mark.parametrize("key", [None, "{order_id}"])
+def test_a_generated_default_does_not_make_a_repeat_a_new_call_nor_change_between_attempts(start, fleet, key):
+    seen = []
+
+    @fleet.tool(key=key, effect="idempotent", retries=1)
+    def pay(order_id: str, token: Annotated[UUID, Field(default_factory=uuid4)]):
+        """Pay."""
+        seen.append(token)
+        raise ConnectionError
+
+    client = start()
+    turns = [run(client, *[call("pay", order_id="a")] * 2) for _ in range(2)]
+    assert [(r.status, r.duplicate) for t in turns for r in t.results] == [("unknown", False), *[("unknown", True)] * 3]
+    assert (len(seen), len(set(seen))) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("sent", "ends", "last"), [("off on", "off", (CONFLICT, False)), ("on off on", "on", (None, False))]
+)
+def test_an_open_call_does_not_stand_for_one_that_follows_a_different_write(start, fleet, sent, ends, last):
+    switched = []
+
+    @fleet.tool(approval=lambda args: not switched)
+    def switch(to: str):
+        """Switch."""
+        switched.append(to)
+
+    client = start()
+    first = submit(client, call("switch", to="on"))
+    first.result(30)
+    switched.append("off")
+    second = submit(client, *(call("switch", to=to) for to in sent.split()))
+    if sent == "off on":
+        second.result(30)
+    else:
+        client.approve(first.refs[0], approver=BOSS)
+    result = second.result(30, until="decided").results[-1]
+    assert ((result.code, result.duplicate), switched[-1]) == (last, ends)

@@ -1,10 +1,12 @@
 """Once a turn has ended, nothing in the ledger or in its results depends on its secrets."""
 
 import re
+from typing import Annotated
 from urllib.parse import quote_plus
 
 import pytest
-from pydantic import BaseModel, SecretStr
+from pydantic import AfterValidator, BaseModel, Field, RootModel, Secret, SecretStr
+from typing_extensions import TypeAliasType
 
 from tests.apps import isolated
 from tests.support.ledger import dump, resolve
@@ -14,6 +16,7 @@ from toolfleet_workers import Batch, BatchItem, Context, Fleet, Limit, Retry, To
 
 MASK = "**********"
 PIN = 'sé "cret'
+OWN_KEY = SecretStr("the-shops-own")
 
 
 class Login(BaseModel):
@@ -135,6 +138,7 @@ def test_a_turn_whose_secret_is_erased_is_still_told_from_another(fleet, databas
             call("keyless", card="b", pin="4711"),
             call("keyed", card="a", pin="4711"),
             call("keyless", card="a"),
+            Call("keyless", {"card": "a", "pin": "4712"}, id="another response's"),
         ):
             with pytest.raises(TurnConflict):
                 run(client, other, turn=1)
@@ -164,3 +168,65 @@ def test_a_key_may_not_hold_a_secret(start, fleet):
 def test_an_isolated_tools_output_is_masked_too():
     with isolated.fleet.testing() as client:
         assert one(client, call("quote", pin="4711")).output == f"Used {MASK}."
+
+
+class Aliased(BaseModel):
+    card_pin: str = Field(alias="cardPin")
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (TypeAliasType("Pin", SecretStr), "4711"),
+        (RootModel[SecretStr], "4711"),
+        (tuple[SecretStr, SecretStr], ["4711", "4711"]),
+        (Secret[str], "4711"),
+        (Secret[int] | None, 4711),
+        (Aliased, {"cardPin": "4711"}),
+    ],
+)
+def test_a_secret_of_any_shape_is_masked(fleet, annotation, value):
+    def pay(given: annotation, note: str):
+        """Pay."""
+
+    fleet.tool(approval=True, secret={"card_pin"})(pay)
+    with fleet.testing() as client:
+        one(client, call("pay", given=value, note="The PIN is 4711."))
+        (waiting,) = client.approvals(BOSS)
+    assert "4711" not in waiting.arguments_json
+
+
+def test_a_short_secret_is_not_masked_where_it_is_there_by_chance(start, fleet):
+    @fleet.tool
+    def pay(order: str, cents: int, cvv: SecretStr, year: SecretStr):
+        """Pay."""
+        return {"order": order, "cents": cents, "due": "2026-01-05", "said": f"year={year.get_secret_value()}"}
+
+    result = one(start(), call("pay", order="ORD-925071", cents=250, cvv="250", year="2026"))
+    assert result.output == {"order": "ORD-925071", "cents": 250, "due": "2026-01-05", "said": f"year={MASK}"}
+
+
+def test_a_secret_is_masked_as_the_handler_gets_it(start, fleet):
+    @fleet.tool(secret={"card"})
+    def pay(card: Annotated[str, AfterValidator(lambda text: text.replace(" ", ""))], key: SecretStr = OWN_KEY):
+        """Pay."""
+        return f"{card} {key.get_secret_value()}"
+
+    assert one(start(), call("pay", card="4111 1111")).output == f"{MASK} {MASK}"
+
+
+def test_a_secret_that_reaches_a_key_by_any_way_refuses_the_call_and_a_lookalike_does_not(start, fleet):
+    def pay(card: str, pin: SecretStr):
+        """Pay."""
+
+    fleet.tool(name="joined", key=lambda args: args.card + args.pin.get_secret_value())(pay)
+    fleet.tool(name="apart", key=lambda args: args.card)(pay)
+
+    @fleet.bulk(fleet.add_tool(name="use", description="Use.", schema={}, handler=lambda *_: 0, key="{code}"))
+    def use_all(code: SecretStr):
+        """Use all."""
+        yield [{"code": code.get_secret_value()}]
+
+    sent = [call(tool, card="5547115", pin="4711") for tool in ("joined", "apart")]
+    joined, apart, bulk = run(start(), *sent, call("use_all", code="4711")).results
+    assert (joined.code, apart.ok, list(bulk.output["failures"])) == ("CHECK_UNAVAILABLE", True, ["CHECK_UNAVAILABLE"])

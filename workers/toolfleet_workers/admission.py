@@ -5,8 +5,6 @@ Duplicates and approval need the ledger, and follow when the turn is recorded.
 """
 
 import asyncio
-import json
-import re
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -24,8 +22,9 @@ from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.records import Terms
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.telemetry.observer import Place
-from toolfleet_workers.tools import defaults
+from toolfleet_workers.tools import defaults, keys
 from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.signatures import Arguments
 from toolfleet_workers.tools.tool import Tool
@@ -36,10 +35,6 @@ class Inherited(NamedTuple):
 
     terms: Terms
     secrets: Secrets
-
-
-class SecretInKey(Exception):
-    """A key function returned a secret, which could be guessed from the stored key. Return an HMAC of it."""
 
 
 class Admission:
@@ -94,7 +89,9 @@ class Admission:
         if theirs := proposed.refusal:
             call.refusal = Problem(storable(theirs.code, 64), storable(theirs.message, 8000), theirs.next_step)
         if tool and parsed and (tool.secrets or inherited):
-            hiding = Secrets(tool.secrets, inherited.secrets.values if inherited else frozenset())
+            own = Secrets.of_call(tool.secrets, proposed.arguments)
+            hiding = Secrets.of_all([own, inherited.secrets]) if inherited else own
+            hiding = Secrets(tool.secrets, hiding.values)
             call.masked = hiding.mask_arguments(parsed)
             call.secrets = Secrets.of_call(tool.secrets, proposed.arguments, call.masked)
         if tool is None or not tool.visible_to(request.actor):
@@ -113,21 +110,22 @@ class Admission:
             call.text = None if parsed is None else arguments.to_text(Secrets(frozenset(parsed)).mask(parsed))
             call.masked, call.digest = None, ""
         elif parsed is not None:
-            call.text = call.loaded.text if call.loaded else arguments.to_text(parsed)
-            if call.masked:  # loading may have dropped nulls
-                call.masked = hiding.mask_arguments(json.loads(call.text))
+            call.store(Frozen(call.loaded.text if call.loaded else arguments.to_text(parsed), []))
+            if tool and call.loaded and tool.signature.has_factories and tool.options.effect is not Effect.READ:
+                call.store(defaults.freeze(tool.signature, call.loaded, tool.secrets, only_generated=True))
         return call, sent_digest
 
     def _load(self, request: Submit, call: DraftCall, tool: Tool[..., Any], text: str, parsed: dict[str, Any]) -> None:
         try:
             call.loaded = loaded = tool.signature.load(text, parsed)
+            call.secrets = call.secrets.with_loaded(loaded.values, loaded.text)
             ctx = Context(request.actor, self._hooks.deps, conversation=request.conversation, dry_run=request.dry_run)
             call.terms |= _terms(self._fleet.name, tool, ctx, loaded)
             if tool.options.effect is not Effect.READ:
-                call.digest = defaults.digest_of(loaded)
+                call.digest = defaults.digest_of(tool.signature, loaded)
                 scope = (self._fleet.name, request.actor.tenant, tool.name)
                 if tool.key:
-                    call.key = digest(*scope, _key(tool, ctx, loaded))
+                    call.key = digest(*scope, keys.identify(tool, ctx, loaded, call.masked))
                 else:
                     call.key = digest(*scope, request.conversation, request.actor.id, call.digest)
         except Refused as refused:
@@ -155,29 +153,8 @@ class Admission:
             call.refusal = problems.NOW_NEEDS_APPROVAL
         elif asked:
             call.terms |= asked.terms
-            call.text, call.masked, call.digest, call.preview = (
-                asked.arguments,
-                asked.masked,
-                asked.digest,
-                asked.preview,
-            )
-
-
-def _key(tool: Tool[..., Any], ctx: Context, loaded: Arguments) -> str:
-    assert tool.key is not None
-    key = tool.key.identify(ctx, loaded.values, loaded.args)
-    if tool.key.function and tool.secrets:
-        secrets = Secrets.of_call(tool.secrets, loaded.text)
-        public = f"{Secrets(tool.secrets).mask_arguments(json.loads(loaded.text))} {ctx.actor} {ctx.conversation}"
-        # A value that merely looks like part of an id or of a hash is not the secret.
-        whole = {
-            each
-            for each in secrets.quoted_in(key)
-            if re.search(rf"(?<![0-9A-Za-z]){re.escape(each)}(?![0-9A-Za-z])", key)
-        }
-        if whole - secrets.quoted_in(public):
-            raise SecretInKey
-    return key
+            call.preview = asked.preview
+            call.store(asked.arguments)
 
 
 def _has_questions(call: DraftCall) -> bool:

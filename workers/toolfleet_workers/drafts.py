@@ -1,5 +1,6 @@
 """A turn that admission has judged, and that the ledger does not have yet."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from toolfleet_contracts.messages import Submit
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.lifecycle.records import CallRecord, Terms, TurnRecord
 from toolfleet_workers.tools import defaults
+from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.masking import MASK, NO_SECRETS, Secrets
 from toolfleet_workers.tools.signatures import Arguments
 from toolfleet_workers.tools.tool import Tool
@@ -32,6 +34,14 @@ class DraftCall:
     may_need_approval: bool = False
     preview: str | None = None
     refusal: Problem | None = None
+
+    def store(self, frozen: Frozen) -> None:
+        """Set the arguments that the ledger is to keep."""
+        self.text = frozen.text
+        if frozen.paths:
+            self.terms["defaults"] = frozen.paths
+        if self.masked:
+            self.masked = self.secrets.mask_arguments(json.loads(frozen.text))
 
 
 @dataclass(slots=True)
@@ -96,10 +106,11 @@ class Draft:
             except Refused:
                 sent = None
             if stored.arguments is None:
-                same = stored.call_id == call.call_id if turn.purged else sent is None or bool(call.refusal)
+                same = turn.purged or sent is None or bool(call.refusal)
             else:
                 same = _fits(sent, defaults.as_sent(stored.arguments, stored.terms.get("defaults", ())))
-            if not same:
+            # Where arguments can no longer be compared, a new id is the sign of a new response.
+            if not same or (stored.call_id != call.call_id and (turn.purged or not stored.digest)):
                 return False
         return True
 
@@ -110,4 +121,4 @@ def _fits(sent: Any, stored: Any) -> bool:
         return all(_fits(sent.get(name), stored.get(name)) for name in sent.keys() | stored.keys())
     if isinstance(sent, list) and isinstance(stored, list):
         return len(sent) == len(stored) and all(map(_fits, sent, stored))
-    return bool(sent == stored or (stored == MASK and sent is not None))
+    return bool(sent == stored or (isinstance(stored, str) and MASK in stored and sent is not None))

@@ -9,7 +9,7 @@ from toolfleet_contracts.messages import Delivery
 from toolfleet_contracts.text import chance
 from toolfleet_workers.execution.runtime import Runtime
 from toolfleet_workers.intake.outgoing import Outgoing
-from toolfleet_workers.ledger import notices, retention, turns
+from toolfleet_workers.ledger import migrations, notices, retention, turns
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.ledger.notices import Notice
 from toolfleet_workers.lifecycle.reports import view_of
@@ -17,6 +17,7 @@ from toolfleet_workers.telemetry.observer import Observer, Place
 
 _NOTICES_AT_ONCE = 50
 _PURGE_EVERY = 600.0
+_UPGRADE_EVERY = 5.0
 
 
 class Courier:
@@ -87,11 +88,16 @@ async def keep_purging(runtime: Runtime, observer: Observer) -> None:
 
     # A short-lived embedded worker gets its turn too.
     await asyncio.sleep(chance.uniform(1, 3))
+    upgrading = True
     while True:
         try:
             with contextlib.suppress(LedgerUnavailable):
+                upgrading = upgrading and await runtime.hooks.in_thread(migrations.finish, runtime.database)
                 while await runtime.hooks.in_thread(step):
                     await asyncio.sleep(0.01)
         except Exception as error:
             observer.raised(error, Place("purge"))
-        await asyncio.sleep(min(_PURGE_EVERY, runtime.settings.retention_days * 86400) * chance.uniform(0.5, 1))
+        await asyncio.sleep(
+            min(_UPGRADE_EVERY if upgrading else _PURGE_EVERY, runtime.settings.retention_days * 86400)
+            * chance.uniform(0.5, 1)
+        )

@@ -11,6 +11,7 @@ from toolfleet_workers.ledger.holds import Hold
 from toolfleet_workers.lifecycle.endings import Ending
 from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
 from toolfleet_workers.lifecycle.settling import Ticket
+from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.limit import Limit
 from toolfleet_workers.tools.masking import NO_SECRETS, Secrets
 from toolfleet_workers.tools.signatures import Arguments
@@ -21,8 +22,8 @@ class Member:
     """A call as it was when claimed. A copy, since its record belongs to the recorder's thread."""
 
     __slots__ = (
-        "actor", "admitted_here", "approved", "arguments", "call_id", "checked", "conversation", "covered", "digest",
-        "dry_run", "frozen", "identity", "in_doubt", "loaded", "output", "position", "ref", "secrets", "stop", "terms",
+        "actor", "admitted_here", "approved", "call_id", "checked", "conversation", "covered", "digest", "dry_run",
+        "frozen", "identity", "in_doubt", "loaded", "output", "position", "ref", "secrets", "stop", "stored", "terms",
         "ticket", "trace", "truncated", "turn",
     )  # fmt: skip
 
@@ -32,13 +33,15 @@ class Member:
         self.actor: Actor = turn.actor
         self.conversation, self.turn, self.call_id = turn.conversation, turn.turn, call.call_id
         self.trace, self.dry_run, self.stop = turn.trace, turn.dry_run, turn.stop
-        self.arguments = call.arguments or "{}"
+        self.stored = Frozen(call.arguments or "{}", call.terms.get("defaults", []))
         # A handler may change what it is given, so a later attempt loads its own.
         self.loaded: Arguments | None = call.loaded
         self.admitted_here, call.loaded = call.loaded is not None, None
         self.secrets = (
             Secrets.of_call(tool.secrets, call.arguments, call.masked) if tool.secrets or call.masked else NO_SECRETS
         )
+        if self.loaded and self.secrets:
+            self.secrets = self.secrets.with_loaded(self.loaded.values, self.loaded.text)
         self.approved, self.checked, self.in_doubt = call.approver is not None, call.checked, call.doubts > 0
         self.output, self.truncated = call.unmasked or call.output, call.truncated and not call.unmasked
         self.frozen, self.digest, self.terms = call.frozen, call.digest, call.terms.copy()

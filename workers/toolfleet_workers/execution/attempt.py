@@ -7,6 +7,7 @@ the handler really exits, and whatever it then has to say is reported as a late 
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 from toolfleet_workers.dispatch.claims import Claim, Member
@@ -34,12 +35,13 @@ class Attempt:
         self.members: Sequence[Member] = claim.members
         self.entered = False
         self.pauses: dict[str, float] = {}
-        #: What a batch's handler says of one call may quote another's secret.
-        self.secrets = (
-            claim.members[0].secrets if len(claim.members) == 1 else Secrets.of_all([m.secrets for m in claim.members])
-        )
         self._task: asyncio.Task[Any] | None = None
         self._cancellable = self._cancelled = self._timed_out = False
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        """Of all its calls, since what a batch's handler says of one may quote another's."""
+        return Secrets.of_all([member.secrets for member in self.members if member.secrets])
 
     def all(self, ending: Ending) -> Endings:
         return [(member, ending) for member in self.members]

@@ -6,7 +6,6 @@ all have ended. It remembers nothing between runs, so it resumes after any crash
 """
 
 import asyncio
-import contextlib
 import inspect
 import json
 from collections.abc import AsyncIterator, Iterable, Mapping
@@ -33,6 +32,7 @@ from toolfleet_workers.lifecycle.endings import Ending, How
 from toolfleet_workers.lifecycle.records import CALLED_OFF, Terms
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.signals import Retry, ToolError
 from toolfleet_workers.tools.tool import Bulk, Tool
@@ -40,7 +40,7 @@ from toolfleet_workers.tools.tool import Bulk, Tool
 OPEN_PAGES = 16
 _PAGE_BYTES = MIB
 _SAMPLES = 3
-_OF_APPROVAL = ("approvers", "approved_as", "item_defaults")
+_OF_APPROVAL = ("approvers", "approved_as", "all_defaults")
 _END: Any = object()
 
 
@@ -60,26 +60,28 @@ async def expand(attempt: Attempt) -> Endings:
         return attempt.all(
             Ending(How.REFUSED, runtime.hooks.verdict(error, "preview", claim.tool, ctx, member.secrets))
         )
-    shown = (_sample(child, text, member.secrets) for text in samples)
+    hiding = Secrets(child.secrets, member.secrets.values)
+    shown = (storable(hiding.mask_arguments(json.loads(text)) or text, 300) for text in samples)
     listed = f"{count:,} calls to {child.name}" + (f", starting with: {', '.join(shown)}" if samples else "")
     preview = "\n".join(filter(None, [own, listed]))
     if member.dry_run:
         return attempt.all(Ending(How.REHEARSED, output=runtime.hooks.output(claim.tool, preview, member.secrets)))
-    return attempt.all(Ending(How.FROZEN, preview=preview, items=count, item_defaults=child.defaults_digest))
+    return attempt.all(Ending(How.FROZEN, preview=preview, items=count))
 
 
-def _sample(child: Tool[..., Any], text: str, secrets: Secrets) -> str:
+def _with_defaults(child: Tool[..., Any], text: str) -> Frozen:
     """An item as its handler will get it."""
-    item = json.loads(text)
-    with contextlib.suppress(Exception):  # it is refused when it is admitted
-        item, _ = defaults.filled_in(child.signature.load(text, json.loads(text)), child.secrets)
-    return storable(arguments.to_text(Secrets(child.secrets, secrets.values).mask(item)), 300)
+    try:
+        return defaults.freeze(child.signature, child.signature.load(text, json.loads(text)), child.secrets)
+    except Exception:  # it is refused when it is admitted
+        return Frozen(text, [])
 
 
 async def _freeze(attempt: Attempt, member: Member, ctx: Context, samples: list[str]) -> int:
     runtime, most = attempt.runtime, attempt.runtime.settings.max_bulk_items
     seen: set[bytes] = set()
-    page: list[str] = []
+    page: list[Frozen] = []
+    child, to_approve = _bulk(attempt).child, "approval_ttl" in member.terms
     size = 0
 
     async def store() -> None:
@@ -98,10 +100,10 @@ async def _freeze(attempt: Attempt, member: Member, ctx: Context, samples: list[
                 message = f"This covers more than {most:,} items (max_bulk_items). Narrow it down."
                 raise ToolError(Code.TOO_MANY_ITEMS, message, NextStep.FIX_ARGUMENTS)
             seen.add(mark)
-            page.append(text)
-            size += len(text)
+            page.append(item := _with_defaults(child, text) if to_approve else Frozen(text, []))
+            size += len(item.text)
             if len(samples) < _SAMPLES:
-                samples.append(text)
+                samples.append(item.text)
             if len(page) == bulk.PAGE_ITEMS or size > _PAGE_BYTES:
                 await store()
                 page, size = [], 0
@@ -133,10 +135,10 @@ async def _generated(attempt: Attempt, member: Member, ctx: Context) -> AsyncIte
 
 async def _failed_items(runtime: Runtime, ref: str) -> AsyncIterator[str]:
     for first in sorted(await runtime.query(bulk.page_turns, ref)):
-        for text in await runtime.query(bulk.failed_items, ref, first):
-            if text is None:
+        for item in await runtime.query(bulk.failed_items, ref, first):
+            if item is None:
                 raise ToolError(Code.TOOL_FAILED, "The items of this bulk call are no longer kept.")
-            yield text
+            yield defaults.text_as_sent(item)
 
 
 async def gather(attempt: Attempt) -> Endings:
@@ -169,7 +171,8 @@ async def _admit_page(attempt: Attempt, member: Member, first: int, stop: Code |
         conversation=member.conversation,
         turn=member.turn,
         calls=[
-            ProposedCall(id=f"item-{n}", name=rule.child.name, arguments=text) for n, text in enumerate(items, first)
+            ProposedCall(id=f"item-{n}", name=rule.child.name, arguments=defaults.text_as_sent(item))
+            for n, item in enumerate(items, first)
         ],
         merge=rule.merge,
         trace=member.trace or {},
@@ -178,6 +181,11 @@ async def _admit_page(attempt: Attempt, member: Member, first: int, stop: Code |
     if member.approved:
         terms |= {name: member.terms[name] for name in _OF_APPROVAL if name in member.terms}  # type: ignore[literal-required,typeddict-item]
     draft = runtime.admission.screen(request, Inherited(terms, member.secrets))
+    for call, item in zip(draft.calls, items, strict=True):
+        if "all_defaults" in terms and not call.refusal:
+            call.terms.pop("defaults", None)
+            call.store(item)
+            call.loaded = defaults.load(rule.child.signature, item) if item.paths else call.loaded
     draft.identity = digest("page", member.ref, str(first))
     draft.parent, draft.first_item, draft.stop = member.ref, first, stop
     if not stop:

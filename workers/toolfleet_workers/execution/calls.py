@@ -35,7 +35,9 @@ async def run(attempt: Attempt) -> Endings:
     if tool.options.isolation:
         try:
             async with runtime.children.lend(tool) as child:
-                returned = await attempt.enter(ctx, lambda: child.call(ctx, loaded.text, member.secrets), on_loop=True)
+                returned = await attempt.enter(
+                    ctx, lambda: child.call(ctx, member.stored, member.secrets), on_loop=True
+                )
         except ChildUnavailable as error:
             traceback = runtime.hooks.unexpected(
                 error, Place("child process", tool.name, member.ref, claim.tenant), member.secrets

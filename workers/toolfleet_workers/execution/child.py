@@ -21,6 +21,7 @@ from toolfleet_contracts import Actor
 from toolfleet_workers.execution import django
 from toolfleet_workers.execution.connection_errors import is_connection_error
 from toolfleet_workers.execution.threads import ApplicationPool, own_thread
+from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.lazy import awaited, unrolled
 from toolfleet_workers.tools.limit import Limit
@@ -83,7 +84,7 @@ def main() -> None:
             ctx = Context(**job["context"] | {"actor": Actor(**job["context"]["actor"])}, pace=pipe.pace)
             ctx.deadline = time.monotonic() + job["seconds"]
             try:
-                arguments = signature.load(job["arguments"], json.loads(job["arguments"]))
+                arguments = defaults.load(signature, defaults.Frozen(*job["arguments"]))
                 returned = runner.run(_finish(unrolled(signature.bind(handler, ctx, arguments)())))
                 answer = {"output": encode(returned, Secrets(*map(frozenset, job["secrets"])), *setup["encoding"])}
             except ToolError as error:

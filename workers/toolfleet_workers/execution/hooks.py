@@ -2,11 +2,11 @@
 
 import asyncio
 import inspect
+import json
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from toolfleet_contracts.arguments import to_text
 from toolfleet_contracts.codes import Problem
 from toolfleet_workers.execution.threads import Escaped, Threads, own_thread
 from toolfleet_workers.lifecycle import problems
@@ -78,12 +78,11 @@ class Hooks:
             needed = await self.call(options.approval, loaded.args)
             if needed is not None and not needed:
                 return None
-        given, paths = defaults.filled_in(loaded, tool.secrets)
-        terms = Terms(approval_ttl=options.approval_ttl, approvers=sorted(options.approvers or ()), defaults=paths)
-        text, digest = to_text(given) if paths else loaded.text, defaults.digest_of(loaded)
+        frozen = defaults.freeze(tool.signature, loaded, tool.secrets)
+        terms = Terms(approval_ttl=options.approval_ttl, approvers=sorted(options.approvers or ()), all_defaults=True)
         # A bulk call's preview is made with its list, and a dry run's when its place comes.
         preview = None if tool.bulk or ctx.dry_run else await self.preview(tool, ctx, loaded, secrets)
-        return ApprovalRequest(terms, text, Secrets(tool.secrets).mask_arguments(given), digest, preview)
+        return ApprovalRequest(terms, frozen, secrets.mask_arguments(json.loads(frozen.text)), preview)
 
     async def preview(self, tool: Tool[..., Any], ctx: Context, loaded: Arguments, secrets: Secrets) -> str | None:
         if not (hook := tool.hooks.get("preview")) or (shown := await self.call(hook, ctx, loaded.args)) is None:

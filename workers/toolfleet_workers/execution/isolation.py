@@ -12,6 +12,7 @@ from typing import Any
 
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.outputs import Output, Whole
 from toolfleet_workers.tools.signals import Retry, ToolError
@@ -48,7 +49,7 @@ class Child:
     def alive(self) -> bool:
         return self._process.returncode is None
 
-    async def call(self, ctx: Context, arguments: str, secrets: Secrets) -> Output:
+    async def call(self, ctx: Context, arguments: Frozen, secrets: Secrets) -> Output:
         self.reusable = False
         context = {
             "actor": ctx.actor.model_dump(mode="json"),

@@ -46,9 +46,8 @@ class Runtime:
     def arguments(self, claim: Claim, member: Member) -> Arguments:
         """Raises `Refused` if the tool's schema has changed since admission and no longer takes them."""
         if member.loaded is None:
-            member.loaded = defaults.load(
-                claim.tool.signature, member.arguments, member.terms.get("defaults", ()), member.digest
-            )
+            member.loaded = loaded = defaults.load(claim.tool.signature, member.stored)
+            member.secrets = member.secrets.with_loaded(loaded.values, loaded.text)
         return member.loaded
 
     async def query(self, function: Callable[..., T], *args: Any) -> T:

@@ -1,6 +1,5 @@
 """The last checks before a handler, and what an exception from a handler means."""
 
-import json
 from typing import Any
 
 from toolfleet_contracts import Code, Effect
@@ -70,14 +69,11 @@ async def _lacks_approval(
 
 
 def _differs_from_approved(tool: Tool[..., Any], member: Member, loaded: Arguments) -> bool:
-    of_items = (tool.bulk.child if tool.bulk else tool).defaults_digest
-    if member.terms.get("item_defaults", of_items) != of_items:
-        return True
-    comparable = member.approved and ("defaults" in member.terms or tool.options.effect is not Effect.READ)
-    if not comparable or (found := defaults.digest_of(loaded)) == member.digest:
-        return False
-    # A validator that gives something new each time, such as the time, has not changed.
-    return found == defaults.digest_of(tool.signature.load(loaded.text, json.loads(loaded.text)))
+    if "all_defaults" in member.terms:
+        return not defaults.are_as_frozen(tool.signature, loaded, tool.secrets, member.stored)
+    # Without frozen defaults, a write's digest still tells whether they are those of its admission.
+    is_write = tool.options.effect is not Effect.READ
+    return member.approved and is_write and defaults.digest_of(tool.signature, loaded) != member.digest
 
 
 def ending_of(error: BaseException, runtime: Runtime, claim: Claim, member: Member, secrets: Secrets) -> Ending:

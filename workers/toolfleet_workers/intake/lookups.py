@@ -3,7 +3,6 @@
 from itertools import islice
 
 from toolfleet_contracts import Item, NotAllowed, State
-from toolfleet_contracts.arguments import to_text
 from toolfleet_contracts.calls import ProposedCall
 from toolfleet_contracts.messages import (
     AboutCall,
@@ -58,7 +57,7 @@ def retry_of(tx: Tx, fleet: str, request: RetryFailed) -> tuple[Submit, str]:
     ref = turn.ref(call)
     if not call.digest or bulk.has_erased_failures(tx, ref):
         raise NotAllowed("This bulk call had secret arguments, which have been erased. Send its failed items anew.")
-    sent = to_text(defaults.as_sent(call.arguments, call.terms.get("defaults", ())))
+    sent = defaults.text_as_sent(defaults.Frozen(call.arguments, call.terms.get("defaults", [])))
     again = ProposedCall(id=call.call_id, name=call.tool, arguments=sent)
     submit = Submit(
         id=request.id,

@@ -15,6 +15,7 @@ from toolfleet_workers.ledger.sql import among
 from toolfleet_workers.ledger.turns import WITH_TURNS, pair
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.tools.defaults import Frozen
 
 PAGE_ITEMS = 250
 _CAUSES = 20
@@ -28,10 +29,16 @@ class PageTurn(NamedTuple):
     stop: str | None
 
 
-def add_page(tx: Tx, ref: str, token: str, first_item: int, items: Sequence[str]) -> None:
+def add_page(tx: Tx, ref: str, token: str, first_item: int, items: Sequence[Frozen]) -> None:
     """Only while the claim stands: a page that came after its call had ended would never be dropped."""
     identity, position = split_ref(ref)
-    row = [ref, token, first_item, len(items), orjson.dumps(items).decode()]
+    row = [
+        ref,
+        token,
+        first_item,
+        len(items),
+        orjson.dumps([list(item) if item.paths else item.text for item in items]).decode(),
+    ]
     turn_id = select(turns.c.id).where(turns.c.identity == identity).scalar_subquery()
     claimed = select(*map(literal, row)).where(
         calls.c.turn_id == turn_id, calls.c.position == position, calls.c.token == token
@@ -49,9 +56,10 @@ def page_starts(tx: Tx, ref: str, token: str) -> list[int]:
     return sorted(tx.run(starts).scalars())
 
 
-def page(tx: Tx, ref: str, token: str, first_item: int) -> list[str]:
+def page(tx: Tx, ref: str, token: str, first_item: int) -> list[Frozen]:
     body = select(pages.c.body).where(pages.c.ref == ref, pages.c.token == token, pages.c.first_item == first_item)
-    return list(orjson.loads(tx.run(body).scalar_one()))
+    items = orjson.loads(tx.run(body).scalar_one())
+    return [Frozen(item, []) if isinstance(item, str) else Frozen(*item) for item in items]
 
 
 def page_turns(tx: Tx, ref: str) -> dict[int, PageTurn]:
@@ -60,13 +68,14 @@ def page_turns(tx: Tx, ref: str) -> dict[int, PageTurn]:
     return {first: PageTurn(identity, Outcome(outcome), stop) for first, identity, outcome, stop in tx.run(found)}
 
 
-def failed_items(tx: Tx, ref: str, first_item: int) -> list[str | None]:
+def failed_items(tx: Tx, ref: str, first_item: int) -> list[Frozen | None]:
     """The arguments of the items that certainly changed nothing; None for those that are no longer kept whole."""
     kept = case((calls.c.digest != "", calls.c.arguments))
-    failed = select(kept).where(_OF_PAGE, turns.c.parent == ref, calls.c.state.in_(list(NO_EFFECT)))
+    failed = select(kept, calls.c.terms).where(_OF_PAGE, turns.c.parent == ref, calls.c.state.in_(list(NO_EFFECT)))
     # Arguments that never parsed would only be refused again.
     failed = failed.where(turns.c.first_item == first_item, calls.c.arguments.is_not(None) | turns.c.purged)
-    return list(tx.run(failed.order_by(calls.c.position)).scalars())
+    rows = tx.run(failed.order_by(calls.c.position))
+    return [text and Frozen(text, terms.get("defaults", [])) for text, terms in rows]
 
 
 def has_erased_failures(tx: Tx, ref: str) -> bool:

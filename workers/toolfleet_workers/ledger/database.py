@@ -57,9 +57,9 @@ class Database:
         return self._connection(self._reader, patience)
 
     @contextlib.contextmanager
-    def transaction(self, large: bool = False) -> Iterator[Tx]:
+    def transaction(self, large: bool = False, patience: float | None = None) -> Iterator[Tx]:
         """large: it has enough rows to be worth planning its statements afresh."""
-        with self._connection(self._writer, None) as tx:
+        with self._connection(self._writer, patience) as tx:
             try:
                 tx.begin(large, self._stall)
                 yield tx

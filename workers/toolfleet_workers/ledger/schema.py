@@ -235,7 +235,7 @@ pages = Table(
     Column("token", Name, primary_key=True),
     Column("first_item", Integer, primary_key=True),
     Column("size", Integer, nullable=False),
-    # A JSON list of the items' arguments, each as JSON text.
+    # A JSON list of the items' arguments, each as JSON text, or as that and the paths of its frozen defaults.
     Column("body", Text, nullable=False),
 )
 

@@ -27,9 +27,8 @@ def request_late(turn: TurnRecord, call: CallRecord, asked: ApprovalRequest, now
         turn.end(call, State.REJECTED, problems.NOW_NEEDS_APPROVAL, now)
         return
     approvers = sorted(set(call.terms.get("approvers", ())) & set(asked.terms["approvers"]))
-    if "defaults" not in call.terms:
-        call.arguments, call.masked, call.digest = asked.arguments, asked.masked, asked.digest
-        call.terms["defaults"] = asked.terms["defaults"]
+    call.arguments, call.masked = asked.arguments.text, asked.masked
+    call.terms |= {"defaults": asked.arguments.paths, "all_defaults": True}
     call.terms["approval_ttl"], call.terms["approvers"] = (
         asked.terms["approval_ttl"],
         approvers or asked.terms["approvers"],

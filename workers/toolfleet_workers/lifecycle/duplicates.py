@@ -14,26 +14,54 @@ from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, Step, Tu
 
 def recognise(turn: TurnRecord, owners: Mapping[str, tuple[TurnRecord, CallRecord]], now: float) -> None:
     """Join a new turn's repeats to their originals. `owners` has the call that holds each key."""
-    # Of the writes that will run: the last with each key, and the place of the last on each resource and on any.
-    with_key: dict[str, tuple[int, CallRecord]] = {}
-    on_resource: dict[str | None, int] = {}
-    on_any = -1
+    writes = _Writes()
+    #: By key, the last call that has it and is not a repeat within the turn, and its place.
+    latest: dict[str, tuple[int, CallRecord]] = {}
     for place, call in enumerate(order.in_order(turn.calls)):
         if not call.key:
             continue
-        resource, owner = call.terms.get("resource"), owners.get(call.key)
-        if owner and owner[0] is not turn:
-            _join(turn, call, *owner, now)
-            continue
-        if earlier := with_key.get(call.key):
-            last_write = max(on_resource.get(resource, -1), on_resource.get(None, -1)) if resource else on_any
-            # After a different write to the same thing, the same call is a new action, as in on, off, on.
-            if "key_ttl" in call.terms or (last_write == earlier[0] and "repeatable" not in call.terms):
-                _join(turn, call, turn, earlier[1], now)
+        since, earlier = latest.get(call.key, (-1, None))
+        owner, declared = owners.get(call.key), "key_ttl" in call.terms
+        # After a different write to the same thing, the same call is a new action, as in on, off, on.
+        is_new = earlier is not None and not declared and writes.last_that_may_touch(call) > since
+        if owner and owner[0] is not turn and not is_new and (earlier is None or earlier.duplicate_of or declared):
+            if not (declared or turn.parent) and writes.has_one_that_counters(call):
+                turn.end(call, State.REJECTED, problems.STILL_OPEN, now, original=owner[0].ref(owner[1]))
+                call.key = None
                 continue
-        with_key[call.key], on_resource[resource], on_any = (place, call), place, place
-        if turn.dry_run:
-            call.key = None
+            latest[call.key] = (place, call)
+            _join(turn, call, *owner, now)
+        elif earlier and not is_new and "repeatable" not in call.terms:
+            _join(turn, call, turn, earlier, now)
+        else:
+            latest[call.key] = (place, call)
+            writes.add(place, call)
+            if turn.dry_run:
+                call.key = None
+
+
+class _Writes:
+    """The writes of a turn that will run, so far."""
+
+    def __init__(self) -> None:
+        self._last = -1
+        self._last_on: dict[str | None, int] = {}
+        self._tools: set[tuple[str, str | None]] = set()
+
+    def add(self, place: int, call: CallRecord) -> None:
+        resource = call.terms.get("resource")
+        self._last = self._last_on[resource] = place
+        self._tools.add((call.tool, resource))
+
+    def last_that_may_touch(self, call: CallRecord) -> int:
+        if resource := call.terms.get("resource"):
+            return max(self._last_on.get(resource, -1), self._last_on.get(None, -1))
+        return self._last
+
+    def has_one_that_counters(self, call: CallRecord) -> bool:
+        """Whether one has the call's resource or its tool, so that an earlier turn's call cannot stand for it."""
+        resource = call.terms.get("resource")
+        return resource in self._last_on if resource else (call.tool, None) in self._tools
 
 
 def _join(turn: TurnRecord, call: CallRecord, first_turn: TurnRecord, first: CallRecord, now: float) -> None:

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from toolfleet_contracts.codes import Problem
 from toolfleet_workers.lifecycle.records import Terms
+from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.outputs import Output
 
 
@@ -37,9 +38,8 @@ class ApprovalRequest:
     """A call as it is put to an approver: its arguments have their defaults filled in."""
 
     terms: Terms
-    arguments: str
+    arguments: Frozen
     masked: str | None
-    digest: str
     preview: str | None
 
 
@@ -63,6 +63,4 @@ class Ending:
     alone: bool = False
     preview: str | None = None
     items: int | None = None
-    #: For `FROZEN`: see `Terms`.
-    item_defaults: str | None = None
     approval: ApprovalRequest | None = None

@@ -58,6 +58,12 @@ KEY_OF_ERASED = Problem(
     "these. This one did not run.",
     NextStep.ASK_USER,
 )
+STILL_OPEN = Problem(
+    Code.IDEMPOTENCY_CONFLICT,
+    "The same call from an earlier turn has not ended, or its outcome is unknown. This one did not run. "
+    "That one may take effect before or after this turn's other calls.",
+    NextStep.ASK_USER,
+)
 ORIGINAL_UNDONE = Problem(
     Code.ORIGINAL_UNDONE,
     "That call was undone, so this is not done. This call changed nothing.",

@@ -69,10 +69,10 @@ class Terms(TypedDict, total=False):
     approvers: list[str]
     #: The roles of the person who approved.
     approved_as: list[str]
-    #: The paths of the arguments that the model left out, and whose defaults were filled in for the approver.
+    #: The paths of the arguments that the model left out, and whose defaults were filled in.
     defaults: list[list[str | int]]
-    #: For a bulk call and its items: identifies the defaults that the items' tool had when the list was frozen.
-    item_defaults: str
+    #: Whether those are all of its defaults, as they are for an approver; and for a bulk call, its items' too.
+    all_defaults: bool
     #: For a bulk call's item: whether that call was approved, which stands for the item.
     covered: bool
     bulk: bool

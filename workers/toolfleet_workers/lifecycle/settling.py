@@ -81,8 +81,6 @@ def _attempt(turn: TurnRecord, call: CallRecord, ticket: Ticket, ending: Ending,
         call.frozen, call.items, call.preview = ticket.token, ending.items, ending.preview
         turn.unplan(call)
         if "approval_ttl" in call.terms and call.items:
-            call.terms["item_defaults"] = ending.item_defaults or ""
-            turn.amend(call)
             approval.request(turn, call, now)
         else:
             turn.move(call, State.REQUESTED, items=call.items)

@@ -1,124 +1,156 @@
-"""Freezing a call's defaults, so that the handler gets what the approver saw, whatever is deployed in between."""
+"""The defaults of arguments that a model left out.
+
+They are frozen into the stored arguments where they must not change: all of them for an approver, and for any write
+those that a factory made, such as an id or the time. The stored call lists the paths of its frozen defaults.
+"""
 
 import contextlib
-import dataclasses
 import json
-from collections.abc import Iterator, Mapping, Sequence, Set
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from functools import partial
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel, RootModel
+from pydantic import BaseModel, PydanticUserError, RootModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from toolfleet_contracts import arguments
 from toolfleet_contracts.codes import Refused
 from toolfleet_contracts.text import digest
+from toolfleet_workers.tools.fields import Field, fields_of
 from toolfleet_workers.tools.signatures import Arguments, PlainSignature
 from toolfleet_workers.tools.templates import canonical
 
 Path = list[str | int]
 
 
-def digest_of(loaded: Arguments) -> str:
-    """Equal for calls whose handlers would get equal values."""
-    return digest(canonical(loaded.values))
+class Frozen(NamedTuple):
+    """Arguments as JSON text with defaults filled in, and the paths of those."""
+
+    text: str
+    paths: list[Path]
 
 
-def filled_in(loaded: Arguments, secrets: Set[str]) -> tuple[dict[str, Any], list[Path]]:
-    """The arguments as plain JSON with their defaults, at any depth, and the paths of those. Secrets are left out."""
-    given: dict[str, Any] = json.loads(loaded.text)
-    top = _fields(loaded.args) or loaded.values
-    return given, list(_fill_fields(given, top, [], secrets))
+class _Default(NamedTuple):
+    path: Path
+    field: Field
+    value: Any
+    replace: Callable[[Any], None]
+
+    @property
+    def is_generated(self) -> bool:
+        """A factory that gives an empty list or dict gives the same every time."""
+        return self.field.has_factory and not (isinstance(self.value, list | dict | set | tuple) and not self.value)
+
+
+def digest_of(signature: PlainSignature, loaded: Arguments) -> str:
+    """Equal for calls that ask for the same thing. What a factory made is no part of that."""
+    generated = [each for each in _defaults(signature, loaded) if each.is_generated] if signature.has_factories else ()
+    try:
+        for each in generated:
+            each.replace(None)
+        return digest(canonical(loaded.values))
+    finally:
+        for each in generated:
+            each.replace(each.value)
+
+
+def freeze(signature: PlainSignature, loaded: Arguments, secrets: Set[str], only_generated: bool = False) -> Frozen:
+    """Secrets are left out, and so is a default that is not JSON, such as a sentinel."""
+    given, paths = json.loads(loaded.text), []
+    for each in _defaults(signature, loaded):
+        if secrets.isdisjoint(each.path) and (each.is_generated or not only_generated):
+            with contextlib.suppress(ValueError, Refused):
+                _owner(given, each.path)[each.path[-1]] = _as_json(each.value)
+                paths.append(each.path)
+    return Frozen(arguments.to_text(given) if paths else loaded.text, paths)
 
 
 def as_sent(text: str, paths: Sequence[Path]) -> dict[str, Any]:
     """Stored arguments without the defaults that were filled in."""
     given: dict[str, Any] = json.loads(text)
-    for *parents, name in paths:
-        owner: Any = given
+    for path in paths:
         with contextlib.suppress(LookupError, TypeError):  # the path leads into a secret that has been masked
-            for step in parents:
-                owner = owner[step]
-            del owner[name]
+            del _owner(given, path)[path[-1]]
     return given
 
 
-def load(signature: PlainSignature, text: str, paths: Sequence[Path], wanted: str) -> Arguments:
-    """Stored arguments for the handler. The frozen defaults are used if the present ones miss the `wanted` digest.
+def text_as_sent(stored: Frozen) -> str:
+    return arguments.to_text(as_sent(*stored)) if stored.paths else stored.text
 
-    Raises `Refused` if the tool no longer takes them.
+
+def load(signature: PlainSignature, stored: Frozen) -> Arguments:
+    """Stored arguments for the handler, with each frozen default that its field's type still takes.
+
+    Raises `Refused` if the tool no longer takes the arguments.
     """
-    if not paths:
-        return signature.load(text, json.loads(text))
-    given = as_sent(text, paths)
+    if not stored.paths:
+        return signature.load(stored.text, json.loads(stored.text))
+    given, frozen = as_sent(*stored), json.loads(stored.text)
     try:
-        sent = signature.load(arguments.to_text(given), given)
-    except Refused:
-        return signature.load(text, json.loads(text))
-    if digest_of(sent) == wanted:
-        return sent
-    try:
-        frozen = signature.load(text, json.loads(text))
-    except Refused:
-        return sent
-    _keep_unset(*(each.args if isinstance(each.args, BaseModel) else each.values for each in (frozen, sent)))
-    return frozen
+        loaded = signature.load(arguments.to_text(given), given)
+    except Refused:  # an argument that had a default may be required now
+        return signature.load(stored.text, frozen)
+    paths = set(map(tuple, stored.paths))
+    for each in [each for each in _defaults(signature, loaded) if tuple(each.path) in paths]:
+        wanted = _owner(frozen, each.path)[each.path[-1]]
+        with contextlib.suppress(ValueError, Refused, PydanticUserError):
+            if _as_json(each.value) != wanted:
+                # By its type alone: validators do not run on a default, and it stays unset for `exclude_unset`.
+                each.replace(TypeAdapter(each.field.annotation).validate_json(json.dumps(wanted)))
+    return loaded
 
 
-def _fields(value: Any) -> dict[str, Any] | None:
-    """By the names that JSON has for them, the fields of something that can have defaults."""
-    if isinstance(value, BaseModel):
-        return {
-            field.validation_alias if isinstance(field.validation_alias, str) else name: getattr(value, name)
-            for name, field in type(value).model_fields.items()
-        }
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
-    return None
+def are_as_frozen(signature: PlainSignature, loaded: Arguments, secrets: Set[str], stored: Frozen) -> bool:
+    """Whether the handler would get the frozen defaults, and no others."""
+    return bool(json.loads(freeze(signature, loaded, secrets).text) == json.loads(stored.text))
 
 
-def _fill_fields(given: dict[str, Any], fields: Mapping[str, Any], path: Path, secrets: Set[str]) -> Iterator[Path]:
-    for name, value in fields.items():
-        if name in secrets:
-            continue
-        if name in given:
-            yield from _fill(given[name], value, [*path, name], secrets)
-            continue
-        with contextlib.suppress(ValueError, Refused):  # a default that is not JSON, such as a sentinel
-            default = to_jsonable_python(value, by_alias=True)
-            arguments.canonical({name: default})
-            given[name] = default
-            yield [*path, name]
+def _as_json(value: Any) -> Any:
+    plain = to_jsonable_python(value, by_alias=True, round_trip=True)
+    arguments.canonical({"": plain})  # it refuses infinity
+    return plain
 
 
-def _fill(given: Any, value: Any, path: Path, secrets: Set[str]) -> Iterator[Path]:
+def _owner(given: Any, path: Path) -> Any:
+    for step in path[:-1]:
+        given = given[step]
+    return given
+
+
+def _defaults(signature: PlainSignature, loaded: Arguments) -> Iterator[_Default]:
+    if not signature.top_fields:
+        return
+    given, is_model = json.loads(loaded.text), isinstance(loaded.args, BaseModel)
+
+    def replace(attribute: str, name: str, value: Any) -> None:
+        object.__setattr__(loaded.args, attribute, value)
+        loaded.values[name] = value
+
+    for field, name in zip(signature.top_fields, list(loaded.values), strict=False):
+        attribute = field.attribute if is_model else name
+        yield from _of_field(given, field, getattr(loaded.args, attribute), [], partial(replace, attribute, name))
+
+
+def _of_field(
+    given: dict[str, Any], field: Field, value: Any, path: Path, replace: Callable[[Any], None]
+) -> Iterator[_Default]:
+    if name := next((name for name in field.names if name in given), None):
+        yield from _within(given[name], value, [*path, name])
+    else:
+        yield _Default([*path, field.names[0]], field, value, replace)
+
+
+def _within(given: Any, value: Any, path: Path) -> Iterator[_Default]:
     value = value.root if isinstance(value, RootModel) else value
     if isinstance(given, list) and isinstance(value, list | tuple) and len(given) == len(value):
         for index, item in enumerate(value):
-            yield from _fill(given[index], item, [*path, index], secrets)
-    elif isinstance(given, dict) and (fields := _fields(value)) is not None:
-        yield from _fill_fields(given, fields, path, secrets)
-    elif isinstance(given, dict) and isinstance(value, Mapping) and len(given) == len(value):
-        # By order, since a key may have become a number or an enum.
-        yield from _fill_fields(given, dict(zip(given, value.values(), strict=True)), path, secrets)
-
-
-def _keep_unset(frozen: Any, sent: Any) -> None:
-    """A field that the model left out stays unset, so that `exclude_unset=True` does not send its default."""
-    if isinstance(frozen, BaseModel) and isinstance(sent, BaseModel):
-        frozen.model_fields_set.intersection_update(sent.model_fields_set)
-    frozen, sent = _fields(frozen) or frozen, _fields(sent) or sent
-    if isinstance(frozen, Mapping) and isinstance(sent, Mapping):
-        for name in frozen.keys() & sent.keys():
-            _keep_unset(frozen[name], sent[name])
-    elif isinstance(frozen, list | tuple) and isinstance(sent, list | tuple):
-        for pair in zip(frozen, sent, strict=False):
-            _keep_unset(*pair)
-
-
-def declared(schema: Any, path: str = "") -> Iterator[str]:
-    """Each default in a schema, with its place."""
-    for name, node in sorted(schema.items()) if isinstance(schema, dict) else enumerate(schema):
-        if name == "default":
-            yield f"{path}={json.dumps(node, sort_keys=True, default=str)}"
-        elif isinstance(node, dict | list):
-            yield from declared(node, f"{path}/{name}")
+            yield from _within(given[index], item, [*path, index])
+    elif isinstance(given, dict) and isinstance(value, Mapping):
+        # By order where a key has become a number or an enum.
+        keys = given if given.keys() <= value.keys() else value if len(given) == len(value) else ()
+        for name, key in zip(given, keys, strict=False):
+            yield from _within(given[name], value[key], [*path, name])
+    elif isinstance(given, dict):
+        for field in fields_of(type(value)):  # type: ignore[arg-type]
+            replace = partial(object.__setattr__, value, field.attribute)
+            yield from _of_field(given, field, getattr(value, field.attribute), path, replace)

@@ -1,7 +1,8 @@
 """Keeping secrets out of what people and models see: fields by their names, and values wherever they are quoted."""
 
 import json
-from collections.abc import Collection, Iterator, Set
+import re
+from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -9,10 +10,13 @@ from urllib.parse import quote, quote_plus
 
 from toolfleet_contracts.arguments import to_text
 from toolfleet_contracts.text import storable
+from toolfleet_workers.tools.templates import canonical
 
 MASK = "**********"
-#: A shorter value is masked only where it is a whole string, since it would match all over ordinary text.
+#: A shorter value is masked only in its own field, since it would match all over ordinary text.
 _SHORTEST = 3
+#: A shorter value may equal an amount, or be part of a date or an id, by chance.
+_DISTINCTIVE = 8
 
 
 @dataclass(frozen=True)
@@ -26,8 +30,10 @@ class Secrets:
         if not arguments or not (names or masked):
             return cls(names)
         given = json.loads(arguments)
-        hidden = _hidden(given, json.loads(masked)) if masked else ()
-        return cls(names, frozenset([*_named(given, names), *hidden]))
+        values = {*_leaves(given, names, True), *(_hidden(given, json.loads(masked)) if masked else ())}
+        # Masking a short secret that a plain argument happens to equal would show what the secret is.
+        plain = _leaves(json.loads(masked) if masked else given, names, False)
+        return cls(names, frozenset(values.difference(each for each in plain if len(each) < _DISTINCTIVE)))
 
     @classmethod
     def of_all(cls, several: Collection["Secrets"]) -> Self:
@@ -36,28 +42,34 @@ class Secrets:
     def __bool__(self) -> bool:
         return bool(self.names or self.values)
 
+    def with_loaded(self, values: Mapping[str, Any], arguments: str) -> "Secrets":
+        """With the secrets as the handler gets them, which validators and defaults may have changed."""
+        if not self.names:
+            return self
+        try:
+            loaded = set(_leaves(json.loads(canonical(values)), self.names, True))
+        except ValueError:  # a value that is not JSON
+            return self
+        return Secrets(self.names, self.values | loaded.difference(_leaves(json.loads(arguments), self.names, True)))
+
     def safe_text(self, text: str, limit: int | None = 2000) -> str:
         """Text from a tool's code, fit to store and to show."""
-        for spelling in self._spellings:
-            text = text.replace(spelling, MASK)
-        return storable(text, limit)
+        return storable(self._scrubbed(text), limit)
 
-    def quoted_in(self, text: str) -> set[str]:
-        return {spelling for spelling in self._spellings if spelling in text}
+    def occur_in(self, text: str) -> bool:
+        return any(spelling in text for spelling in self._spellings)
 
     def mask(self, value: Any) -> Any:
         """A copy of plain JSON without the secrets, at any depth."""
         if isinstance(value, dict):
             return {
-                self.safe_text(name, None) if self.quoted_in(name) else name: (
-                    MASK if name in self.names and item is not None else self.mask(item)
-                )
+                self._scrubbed(name): MASK if name in self.names and item is not None else self.mask(item)
                 for name, item in value.items()
             }
         if isinstance(value, list):
             return [self.mask(item) for item in value]
         if isinstance(value, str):
-            return MASK if value in self.values else self.safe_text(value, None) if self.quoted_in(value) else value
+            return self._scrubbed(value)
         return MASK if not isinstance(value, bool | None) and str(value) in self._spellings else value
 
     def mask_arguments(self, arguments: dict[str, Any]) -> str | None:
@@ -67,7 +79,17 @@ class Secrets:
 
     def mask_output(self, output: Any) -> Any:
         """Also masks the value of a secret field of the output where the output quotes it again."""
-        return Secrets(self.names, self.values.union(_named(output, self.names))).mask(output)
+        return Secrets(self.names, self.values.union(_leaves(output, self.names, True))).mask(output)
+
+    def _scrubbed(self, text: str) -> str:
+        for spelling in self._spellings:
+            if spelling not in text:
+                continue
+            if spelling.isdigit() and len(spelling) < _DISTINCTIVE:  # not where it is part of a longer number or a date
+                text = re.sub(rf"(?<!\d)(?<!\d[-.:/]){spelling}(?![-.:/]?\d)", MASK, text)
+            else:
+                text = text.replace(spelling, MASK)
+        return text
 
     @cached_property
     def _spellings(self) -> list[str]:
@@ -82,21 +104,22 @@ class Secrets:
 NO_SECRETS = Secrets()
 
 
-def _named(value: Any, names: Set[str], hidden: bool = False) -> Iterator[str]:
+def _leaves(value: Any, names: Set[str], secret: bool, within: bool = False) -> Iterator[str]:
+    """The strings and numbers that are in the named fields, or with `secret` false those that are not."""
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _named(item, names, hidden or name in names)
+            yield from _leaves(item, names, secret, within or name in names)
     elif isinstance(value, list):
         for item in value:
-            yield from _named(item, names, hidden)
-    elif hidden and not isinstance(value, bool | None) and value != "":
+            yield from _leaves(item, names, secret, within)
+    elif within == secret and not isinstance(value, bool | None) and value != "":
         yield str(value)
 
 
 def _hidden(value: Any, masked: Any) -> Iterator[str]:
     """What is in `value` where its masked copy has masks."""
     if masked == MASK:
-        yield from _named(value, frozenset(), hidden=True)
+        yield from _leaves(value, frozenset(), False)
     elif isinstance(masked, dict):
         yield from _hidden(list(map(list, value.items())), list(map(list, masked.items())))
     elif isinstance(masked, list):

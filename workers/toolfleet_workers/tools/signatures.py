@@ -5,7 +5,7 @@ import inspect
 import json
 import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from decimal import Decimal
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple
@@ -16,7 +16,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from toolfleet_contracts.arguments import to_text
-from toolfleet_contracts.schemas import Schema, field_name, invalid_arguments
+from toolfleet_contracts.schemas import Schema, field_name, invalid_arguments, nodes
+from toolfleet_workers.tools import fields, secret_fields
 from toolfleet_workers.tools.batch import BatchItem
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.injected import refuse_injected
@@ -38,6 +39,10 @@ class Arguments(NamedTuple):
 class PlainSignature:
     """A JSON Schema. The handler is `handler(ctx, arguments)`."""
 
+    #: Only a typed tool has fields whose defaults the fleet applies.
+    top_fields: tuple[fields.Field, ...] = ()
+    has_factories = False
+
     def __init__(self, schema: Mapping[str, Any]) -> None:
         document = {"type": "object", **copy.deepcopy(dict(schema))}
         if document["type"] != "object":
@@ -49,16 +54,9 @@ class PlainSignature:
         """The arguments, if the schema lists them."""
         return set(self.schema.document.get("properties", ())) or None
 
-    @property
-    def secrets(self) -> set[str]:
-        """The fields, at any depth, that the schema marks as passwords. `SecretStr` does."""
-        return {
-            name
-            for node in _nodes(self.schema.document)
-            if isinstance(properties := node.get("properties"), dict)
-            for name, field in properties.items()
-            if _is_secret(field)
-        }
+    def secrets(self, named: Set[str]) -> set[str]:
+        """The names of the secret fields at any depth: those that are `named`, and those that are marked."""
+        return secret_fields.in_schema(self.schema.document) | named
 
     def load(self, text: str, parsed: dict[str, Any]) -> Arguments:
         """Raises `Refused`."""
@@ -83,7 +81,13 @@ class ModelSignature(PlainSignature):
         for key in ("title", "description"):
             schema.pop(key, None)
         super().__init__(schema)
-        self._has_decimals = any(node.get("type") == "decimal" for node in _nodes(model.__pydantic_core_schema__))
+        self._has_decimals = any(node.get("type") == "decimal" for node in nodes(model.__pydantic_core_schema__))
+        self.has_factories = any("default_factory" in node for node in nodes(model.__pydantic_core_schema__))
+        self.top_fields = fields.fields_of(model)
+
+    def secrets(self, named: Set[str]) -> set[str]:
+        marked = super().secrets(named)
+        return marked.union(secret_fields.in_model(self._model, marked))
 
     def load(self, text: str, parsed: dict[str, Any]) -> Arguments:
         loaded = super().load(text, parsed)
@@ -117,7 +121,7 @@ class FunctionSignature(ModelSignature):
     def __init__(self, function: Callable[..., Any]) -> None:
         hints = _hints(function)
         self._context: str | None = None
-        fields: dict[str, Any] = {}
+        numbered: dict[str, Any] = {}
         for name, parameter in inspect.signature(function).parameters.items():
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise ValueError(f"its parameter {parameter} cannot be passed by name")
@@ -131,8 +135,8 @@ class FunctionSignature(ModelSignature):
             if FieldInfo.from_annotated_attribute(hints[name], default).validation_alias not in (None, name):
                 raise ValueError(f"its parameter {name!r} has an alias; for such a name, use add_tool")
             # Numbered fields, because a parameter may be called `schema`, `copy` or `_id`.
-            fields[f"f{len(fields)}"] = (Annotated[hints[name], Field(alias=name)], default)
-        super().__init__(create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields))
+            numbered[f"f{len(numbered)}"] = (Annotated[hints[name], Field(alias=name)], default)
+        super().__init__(create_model("Arguments", __config__=ConfigDict(extra="forbid"), **numbered))
 
     def bind(self, handler: Callable[..., Any], ctx: Context, arguments: Arguments) -> Callable[[], Any]:
         values = {**arguments.values, self._context: ctx} if self._context else arguments.values
@@ -200,17 +204,3 @@ class _Closed(GenerateJsonSchema):
             if "properties" in node:
                 node.setdefault("additionalProperties", False)
         return document
-
-
-def _nodes(node: object) -> Iterator[dict[str, Any]]:
-    if isinstance(node, dict):
-        yield node
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list | tuple) else ():
-        yield from _nodes(child)
-
-
-def _is_secret(field: object) -> bool:
-    if not isinstance(field, dict):
-        return False
-    inner = [*field.get("anyOf", ()), field.get("items"), field.get("additionalProperties")]
-    return field.get("format") == "password" or field.get("writeOnly") is True or any(map(_is_secret, inner))

@@ -9,7 +9,6 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 from toolfleet_contracts import Actor, Effect, ToolSpec
 from toolfleet_contracts.text import digest
-from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.options import Options
 from toolfleet_workers.tools.signatures import PlainSignature
 from toolfleet_workers.tools.templates import Template
@@ -60,7 +59,7 @@ class Tool(Generic[P, R]):
         self.hooks: dict[HookName, Callable[..., Any]] = {}
         #: Gets ready for an attempt and sends nothing that could take effect, such as by connecting to a server.
         self.prepare: Callable[[], Awaitable[None]] | None = None
-        self.secrets = frozenset(options.secret | signature.secrets)
+        self.secrets = frozenset(signature.secrets(options.secret))
         self.key = None if options.key is None else Template(options.key)
         self.resource = None if options.resource is None else Template(options.resource)
         self._check_definition()
@@ -103,11 +102,6 @@ class Tool(Generic[P, R]):
             effect=self.options.effect.value,
             destructive=self.options.destructive,
         )
-
-    @functools.cached_property
-    def defaults_digest(self) -> str:
-        """Equal for as long as the defaults of its arguments are."""
-        return digest(*defaults.declared(self.signature.schema.document))
 
     def _attach(self, name: HookName, hook: Hook) -> Hook:
         if name in self.hooks:

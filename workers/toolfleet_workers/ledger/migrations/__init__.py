@@ -8,12 +8,14 @@ from sqlalchemy import column, func, inspect, select, table
 from toolfleet_contracts import ConfigurationError
 from toolfleet_workers.ledger import tokens  # noqa: F401  (its tables are part of `schema.metadata`)
 from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.ledger.migrations import rows_0003
 from toolfleet_workers.ledger.tx import Tx
 
 VERSION_TABLE = "toolfleet_schema"
 #: Every revision in `versions/`, oldest first. A test keeps this true; it saves workers importing Alembic.
 REVISIONS = ("0001", "0002", "0003")
 
+_LONGEST_MIGRATION = 3600
 _MIGRATION_LOCK = 0x746F6F6C
 
 
@@ -45,6 +47,12 @@ def migrate(database: Database) -> tuple[str | None, str]:
 
             command.upgrade(alembic_config(tx), "head")
     return before, REVISIONS[-1]
+
+
+def finish(database: Database) -> bool:
+    """Do what a migration put off while older workers were up. Returns whether some of it is still put off."""
+    with database.transaction(patience=_LONGEST_MIGRATION) as tx:
+        return rows_0003.change_if_due(tx.connection)
 
 
 def alembic_config(tx: Tx) -> Any:

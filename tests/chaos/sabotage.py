@@ -54,34 +54,34 @@ def _before(owner, method, step):
 
 
 def _install_points():
-    from toolfleet_workers.dispatch.claiming import Claiming
     from toolfleet_workers.execution.runner import Runner
-    from toolfleet_workers.intake.desk import Desk
-    from toolfleet_workers.intake.outgoing import Outgoing
+    from toolfleet_workers.intake.router import RequestRouter
+    from toolfleet_workers.replies import Replies
+    from toolfleet_workers.scheduling.claimer import Claimer
 
     def before_commit(claiming):
-        for turn in claiming._round.turns.values():
+        for turn in claiming._transaction.turns.values():
             for _, what, _ in turn.events:
                 point({"running": POINTS[1], "succeeded": POINTS[5]}.get(what, "nowhere"))
 
-    def after_commit(outgoing, round):
-        if any(turn.ready and turn.news for turn in round.turns.values()):
+    def after_commit(replies, transaction):
+        if any(turn.ready and turn.new_results for turn in transaction.turns.values()):
             point(POINTS[6])
 
-    _before(Desk, "_admit", lambda *_: point(POINTS[0]))
-    _before(Claiming, "next_due", before_commit)
+    _before(RequestRouter, "_admit", lambda *_: point(POINTS[0]))
+    _before(Claimer, "next_due", before_commit)
     _before(Runner, "start", lambda *_: point(POINTS[2]))
-    _before(Outgoing, "announce", after_commit)
+    _before(Replies, "announce", after_commit)
     _before(envelope, "wrap", lambda task, header, payloads: '"succeeded"' in "".join(payloads) and point(POINTS[7]))
 
 
 def _remove_guard():
     """Run a lost worker's writes again, as a queue with late acknowledgement does."""
     from toolfleet_workers.lifecycle import settling
-    from toolfleet_workers.lifecycle.endings import How
+    from toolfleet_workers.lifecycle.attempts import AttemptOutcome
 
-    def forget_the_doubt(turn, call, ticket, ending, *_):
-        if ending.how is How.LOST:
-            ending.how = How.NOT_ENTERED
+    def forget_the_doubt(turn, call, token, result, *_):
+        if result.outcome is AttemptOutcome.LOST:
+            result.outcome = AttemptOutcome.NOT_ENTERED
 
     _before(settling, "settle", forget_the_doubt)

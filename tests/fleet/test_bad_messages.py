@@ -77,8 +77,8 @@ def assert_survived(fleet, worker, count):
     assert one(fleet.client(), call("read", name="after")).output["pid"] == worker.pid
     with contextlib.closing(Database(fleet.database_url)) as database, database.direct() as tx:
         with contextlib.suppress(TimeoutError):
-            wait_until(lambda: sum(audit.count_set_aside(tx, fleet.name).values()) >= count, 15)
-        assert sum(audit.count_set_aside(tx, fleet.name).values()) == count
+            wait_until(lambda: sum(audit.count_dead_letters(tx, fleet.name).values()) >= count, 15)
+        assert sum(audit.count_dead_letters(tx, fleet.name).values()) == count
     assert worker.terminate() == 0
     assert SECRET not in worker.output()
     assert "onnection" not in worker.output()

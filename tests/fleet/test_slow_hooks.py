@@ -5,8 +5,8 @@ import asyncio
 from tests.apps.counter import entries
 from tests.support.servers import wait_until
 from tests.support.turns import STRANGER, call, where
-from toolfleet_workers.celery_worker import PREFETCH
-from toolfleet_workers.intake.door import ROOM
+from toolfleet_workers.hosting.process import PREFETCH
+from toolfleet_workers.intake.in_flight import ROOM
 
 
 async def test_turns_that_wait_for_hooks_let_others_pass_and_are_each_judged_and_run(deploy, broker_url):

@@ -9,10 +9,11 @@ from pydantic import BaseModel
 
 from tests.support.servers import wait_until
 from tests.support.turns import USER, call, submit
-from toolfleet_workers import Batch, BatchItem, Context, Limit, stopping
+from toolfleet_workers import Batch, BatchItem, Context, Limit
+from toolfleet_workers import draining as stopping
+from toolfleet_workers.draining import Drain, longest_attempt, needs
 from toolfleet_workers.execution import batches, isolation
 from toolfleet_workers.settings import Settings
-from toolfleet_workers.stopping import Drain, longest_attempt, needs
 
 APP = """
 import os
@@ -41,7 +42,7 @@ def with_hooks(tool, *names):
 def waited(tool, claimed_at=0, **settings):
     """Seconds from the signal until a worker gives up on a handler that never exits."""
     drain = Drain(Settings(**settings), ["default"], began_at=0)
-    claim = SimpleNamespace(tool=tool, made_at=claimed_at, members=[None])
+    claim = SimpleNamespace(tool=tool, made_at=claimed_at, calls=[None])
     return next(now for now in range(10_000) if drain.is_over([claim], now))
 
 

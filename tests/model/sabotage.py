@@ -1,9 +1,9 @@
 """Faults that can be put into the product, to show that the model finds them."""
 
 from toolfleet_contracts import State
-from toolfleet_workers.dispatch import round
 from toolfleet_workers.lifecycle import duplicates
 from toolfleet_workers.lifecycle.records import CallRecord
+from toolfleet_workers.scheduling import transaction
 
 
 def undone_counts_as_done():
@@ -22,8 +22,10 @@ def unknown_items_bar_nothing():
 
 
 def bulk_call_is_summed_up_once():
-    sum_up = round.sum_up
-    round.sum_up = lambda turn, call, *rest: sum_up(turn, call, *rest) if call.output is None else turn.unplan(call)
+    sum_up = transaction.sum_up
+    transaction.sum_up = lambda turn, call, *rest: (
+        sum_up(turn, call, *rest) if call.output is None else turn.unplan(call)
+    )
 
 
 FAULTS = {

@@ -8,13 +8,13 @@ from collections import Counter
 
 from tests.model import app
 from tests.model.oracle import SECRET, Oracle, Sent
-from tests.model.simulation import LEASE, Clock, Ledger, Worker
+from tests.model.simulation import LEASE, Clock, Ledger, SimulatedWorker
 from tests.model.upstream import ANSWERS, Upstream
 from toolfleet_contracts import Actor, NotAllowed, State, text
 from toolfleet_contracts.calls import ProposedCall
 from toolfleet_contracts.messages import Cancel, Decide, ListApprovals, Submit, Watch
-from toolfleet_workers.dispatch.operations import carry_out, on_call
 from toolfleet_workers.ledger import audit
+from toolfleet_workers.scheduling.operations import carry_out, on_call
 from toolfleet_workers.server.resolving import resolution
 from toolfleet_workers.settings import TestSettings
 
@@ -62,7 +62,7 @@ class Scenario:
         self.log.append(f"{Clock.now - 1000:8.3f} {line}")
 
     def new_worker(self):
-        return Worker(app.make_fleet(self.deploy, self.upstream), self.ledger, self.hear)
+        return SimulatedWorker(app.make_fleet(self.deploy, self.upstream), self.ledger, self.hear)
 
     def hear(self, reply):
         self.replies[reply.id] = reply

@@ -15,11 +15,11 @@ from sqlalchemy.ext.compiler import compiles
 
 from toolfleet_contracts.messages import REPLIES_TASK, REQUESTS_TASK, Header, Reply
 from toolfleet_producers.broker import Broker, envelope
-from toolfleet_workers.engine import Engine
 from toolfleet_workers.ledger import migrations, postgresql, sql
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
+from toolfleet_workers.observer import Observer
 from toolfleet_workers.settings import TestSettings
-from toolfleet_workers.telemetry.observer import Observer
+from toolfleet_workers.worker import Worker
 
 LEASE = 15
 _LEDGER_CLOCK = "(SELECT seconds FROM simulated_clock)"
@@ -77,27 +77,27 @@ class Ledger(Database):
             raise LedgerUnavailable("The connection was lost after the commit.")
 
 
-class Worker(Observer):
+class SimulatedWorker(Observer):
     """on_reply: gets each reply as it is published."""
 
     def __init__(self, fleet, ledger, on_reply):
         self.fleet, self._ledger, self._on_reply = fleet, ledger, on_reply
         self.paused, self.faults = False, []
         settings = TestSettings(concurrency=8, lease_seconds=LEASE, backoff_seconds=0.5, duplicate_wait_seconds=40)
-        self._engine = Engine(fleet, settings, ledger, Broker.private(fleet.name))
-        self._engine.observers.all.append(self)
-        self._engine.start(None)
-        self._engine.outgoing.publisher.send = self._published
-        self._loop = self._engine.loop.loop
+        self._worker = Worker(fleet, settings, ledger, Broker.private(fleet.name))
+        self._worker.observers.all.append(self)
+        self._worker.start(None)
+        self._worker.replies.publisher.send = self._published
+        self._loop = self._worker.loop.loop
 
     def receive(self, request):
         body = envelope.wrap(REQUESTS_TASK, Header(reply_to="model"), [request.model_dump_json()])["body"]
-        self._engine.desk.receive(REQUESTS_TASK, body, lambda: None)
+        self._worker.router.receive(REQUESTS_TASK, body, lambda: None)
 
     def schedule(self):
         """One pass of the scheduler. True if it used a transaction."""
         before = self._ledger.transactions
-        self._engine.recorder.step()
+        self._worker.scheduler.step()
         return self._ledger.transactions > before
 
     def run_tools(self):
@@ -106,22 +106,22 @@ class Worker(Observer):
             self._loop.call_soon(self._loop.stop)
             self._loop.run_forever()
             if not self._loop._ready:
-                return turn > 0 or self._engine.recorder.has_operations
+                return turn > 0 or self._worker.scheduler.has_operations
         raise AssertionError("The tool loop never comes to rest.")
 
     def beat(self):
-        self._engine.lease.beat()
-        self._engine.recorder.sweep_now()
+        self._worker.lease.beat()
+        self._worker.scheduler.sweep_now()
 
     def drain(self):
-        self._engine.stop_claiming()
+        self._worker.stop_claiming()
 
     @property
     def drained(self):
-        return self._engine.lease.draining and self._engine.recorder.idle
+        return self._worker.lease.draining and self._worker.scheduler.idle
 
     def resign(self):
-        self._engine.lease.resign()
+        self._worker.lease.resign()
 
     def discard(self):
         """Nothing more of this worker's reaches the ledger."""

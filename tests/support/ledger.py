@@ -6,9 +6,9 @@ import json
 from sqlalchemy import select
 
 from tests.support.turns import BOSS
-from toolfleet_workers.dispatch.operations import carry_out, on_call
 from toolfleet_workers.ledger import schema
 from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.scheduling.operations import carry_out, on_call
 from toolfleet_workers.server.resolving import resolution
 
 

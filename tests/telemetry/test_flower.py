@@ -12,7 +12,7 @@ from tests.support.servers import wait_until
 from tests.support.turns import BOSS, call, one, run, submit
 from tests.telemetry.support import APP, Flower, fetch
 from toolfleet_producers.broker import Broker
-from toolfleet_workers.celery_app import celery_app
+from toolfleet_workers.hosting.celery_internals import celery_app
 
 LOGIN = "operator:let-me-in"
 

@@ -6,7 +6,7 @@ from tests.support import servers
 from tests.support.servers import wait_until
 from tests.support.turns import call, one, submit
 from tests.telemetry.support import APP, fetch, scrape, url_of
-from toolfleet_workers.telemetry.events import Events
+from toolfleet_workers.telemetry.flower import Events
 from toolfleet_workers.telemetry.health import Health
 
 IMPATIENT = {"TOOLFLEET_STUCK_SECONDS": 0.2, "TOOLFLEET_HOOK_TIMEOUT_SECONDS": 0.2, "TOOLFLEET_HTTP_PORT": 0}
@@ -79,8 +79,8 @@ def test_a_draining_worker_is_alive_and_not_ready(deploy):
 def test_a_silent_consumer_is_stuck_only_while_the_broker_answers(fleet, monkeypatch):
     embedded = fleet.testing()
     with embedded:
-        events = Events(embedded.engine, "events")
-        health = Health(embedded.engine, events)
+        events = Events(embedded.worker, "events")
+        health = Health(embedded.worker, events)
         health.started()
         assert health.why_not_alive() == []
         monkeypatch.setattr(health, "_consumer_at", time.monotonic() - 3600)

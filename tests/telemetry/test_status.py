@@ -11,7 +11,7 @@ from tests.support.turns import call, one, run, submit
 from tests.telemetry.support import APP, scrape
 from toolfleet_workers.ledger import migrations, status
 from toolfleet_workers.ledger.database import Database
-from toolfleet_workers.telemetry.observer import Observer
+from toolfleet_workers.observer import Observer
 
 
 def test_metrics_and_status_say_what_happened_and_what_waits(deploy, database_url):
@@ -137,6 +137,6 @@ def test_a_faulty_observer_harms_no_call(fleet):
     fleet.tool(name="write", description="Write.")(lambda: "done")
     embedded = fleet.testing()
     with embedded as client:
-        embedded.engine.observers.all.append(Faulty())
+        embedded.worker.observers.all.append(Faulty())
         result = one(client, call("write"))
     assert (result.output, result.attempts) == ("done", 1)

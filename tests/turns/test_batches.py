@@ -122,7 +122,7 @@ def test_the_longest_pause_that_a_batchs_items_ask_for_holds(start, fleet, limit
     handle = submit(client, *tags("ab"))
 
     def stored():
-        with start.embedded.engine.database.direct() as tx:
+        with start.embedded.worker.database.direct() as tx:
             turn, _ = turns.load_call(tx, fleet.name, handle.refs[0])
             calls = [turns.load_call(tx, fleet.name, ref)[1] for ref in handle.refs]
             return turn, calls, status.limit_use(tx, fleet.name, "api").paused_for

@@ -194,7 +194,7 @@ def test_a_success_that_comes_while_the_retry_runs_is_not_lost(start, fleet):
         if ctx.attempt == 1:
             return retrying.wait(60) and "done"
         retrying.set()
-        wait_until(lambda: len(start.embedded.engine.lanes.claims) == 1)
+        wait_until(lambda: len(start.embedded.worker.lanes.claims) == 1)
         raise ToolError("CONFLICT", "This key is in use.")
 
     assert one(start(), call("upsert")).output == "done"

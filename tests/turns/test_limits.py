@@ -117,7 +117,7 @@ def test_one_tenants_backlog_of_slow_calls_leaves_room_for_another_and_stays_in_
     client, upstream.open = start(concurrency=10), False
     backlog = [submit(client, *[call("act", wait=True)] * 100) for _ in range(3)]
     assert one(client, call("act"), actor=STRANGER).ok
-    assert len(start.embedded.engine.lanes.claims) <= 10
+    assert len(start.embedded.worker.lanes.claims) <= 10
     upstream.open = True
     assert {handle.result(60).outcome for handle in backlog} == {"complete"}
     assert upstream.most["all"] <= 10

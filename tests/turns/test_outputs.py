@@ -103,7 +103,7 @@ def test_images_travel_beside_the_text(start, fleet):
 
 
 def everything_stored(embedded):
-    with embedded.engine.database.direct() as tx:
+    with embedded.worker.database.direct() as tx:
         return repr([tx.run(select(table)).all() for name, table in metadata.tables.items() if "token" not in name])
 
 

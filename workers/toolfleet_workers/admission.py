@@ -1,6 +1,6 @@
 """Deciding whether each of a turn's calls may run. Every step fails closed.
 
-`screen` does what needs no waiting. `consult` then asks the tool's hooks, outside any transaction.
+`validate` does what needs no waiting. `run_hooks` then asks the tool's hooks, outside any transaction.
 Duplicates and approval need the ledger, and follow when the turn is recorded.
 """
 
@@ -16,12 +16,12 @@ from toolfleet_contracts.merge import Merge, run_order
 from toolfleet_contracts.messages import Submit
 from toolfleet_contracts.text import digest, storable
 from toolfleet_workers.drafts import Draft, DraftCall
-from toolfleet_workers.execution.hooks import Hooks
 from toolfleet_workers.fleet import Fleet
+from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.lifecycle import problems
-from toolfleet_workers.lifecycle.records import Terms
+from toolfleet_workers.lifecycle.records import Policy
+from toolfleet_workers.observer import Place
 from toolfleet_workers.settings import Settings
-from toolfleet_workers.telemetry.observer import Place
 from toolfleet_workers.tools import defaults, keys
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.defaults import Frozen
@@ -33,7 +33,7 @@ from toolfleet_workers.tools.tool import Tool
 class Inherited(NamedTuple):
     """What a bulk call's items take from it."""
 
-    terms: Terms
+    policy: Policy
     secrets: Secrets
 
 
@@ -46,7 +46,7 @@ class Admission:
         self._room = asyncio.Semaphore(2 * settings.concurrency)
         self._room_of_tenant: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
-    def screen(self, request: Submit, inherited: Inherited | None = None) -> Draft:
+    def validate(self, request: Submit, inherited: Inherited | None = None) -> Draft:
         """Raises `InvalidRequest` for a turn that cannot be recorded at all.
 
         inherited: only for a page of a bulk call's items.
@@ -58,21 +58,21 @@ class Admission:
             run_order(after)
         actor, calls, parts, weight = request.actor, [], [], 0
         for proposed in request.calls:
-            call, sent_digest = self._screen_call(request, proposed, merge, inherited)
+            call, sent_digest = self._validate_call(request, proposed, merge, inherited)
             calls.append(call)
-            parts.append(f"{proposed.name}/{sent_digest}/{call.terms.get('after', '')}")
+            parts.append(f"{proposed.name}/{sent_digest}/{call.policy.get('after', '')}")
             weight += 1 + len(call.text or "") // 8192
         identity = turn_identity(self._fleet.name, actor.tenant, request.conversation, request.turn, request.dry_run)
         return Draft(request, identity, digest(actor.id, request.merge, *parts), calls, weight)
 
-    def has_questions(self, draft: Draft) -> bool:
-        return any(map(_has_questions, draft.calls))
+    def needs_hooks(self, draft: Draft) -> bool:
+        return any(map(_needs_hooks, draft.calls))
 
-    async def consult(self, draft: Draft) -> None:
-        asked = [(position, call) for position, call in enumerate(draft.calls) if _has_questions(call)]
-        await asyncio.gather(*(self._consult_call(draft, position, call) for position, call in asked))
+    async def run_hooks(self, draft: Draft) -> None:
+        asked = [(position, call) for position, call in enumerate(draft.calls) if _needs_hooks(call)]
+        await asyncio.gather(*(self._run_hooks_of(draft, position, call) for position, call in asked))
 
-    def _screen_call(
+    def _validate_call(
         self, request: Submit, proposed: ProposedCall, merge: Merge, inherited: Inherited | None
     ) -> tuple[DraftCall, str]:
         """The call, and the digest of its arguments as sent."""
@@ -83,8 +83,8 @@ class Admission:
             sent_digest = digest(arguments.canonical(parsed))
         except Refused as refused:
             parsed, refusal, sent_digest = None, refused.problem, digest(proposed.arguments)
-        terms: Terms = {"after": list(proposed.after)} if proposed.after else {}
-        call = DraftCall(storable(proposed.id), storable(proposed.name, 256), sent_digest, terms)
+        policy: Policy = {"after": list(proposed.after)} if proposed.after else {}
+        call = DraftCall(storable(proposed.id), storable(proposed.name, 256), sent_digest, policy)
         call.refusal = refusal
         if theirs := proposed.refusal:
             call.refusal = Problem(storable(theirs.code, 64), storable(theirs.message, 8000), theirs.next_step)
@@ -100,11 +100,11 @@ class Admission:
         else:
             call.tool, call.name = tool, tool.name
             if inherited:
-                call.terms |= inherited.terms
+                call.policy |= inherited.policy
             if parsed is not None and not call.refusal:
                 self._load(request, call, tool, proposed.arguments, parsed)
                 call.refusal = call.refusal or _against(merge, request.merge, tool)
-            call.may_need_approval = tool.options.may_need_approval and not call.terms.get("covered")
+            call.may_need_approval = tool.options.may_need_approval and not call.policy.get("covered")
         if call.refusal and (tool is None or tool.secrets or call.masked):
             # Nothing says which fields of a misspelled tool or argument are secret.
             call.text = None if parsed is None else arguments.to_text(Secrets(frozenset(parsed)).mask(parsed))
@@ -120,7 +120,7 @@ class Admission:
             call.loaded = loaded = tool.signature.load(text, parsed)
             call.secrets = call.secrets.with_loaded(loaded.values, loaded.text)
             ctx = Context(request.actor, self._hooks.deps, conversation=request.conversation, dry_run=request.dry_run)
-            call.terms |= _terms(self._fleet.name, tool, ctx, loaded)
+            call.policy |= _policy(self._fleet.name, tool, ctx, loaded)
             if tool.options.effect is not Effect.READ:
                 call.digest = defaults.digest_of(tool.signature, loaded)
                 scope = (self._fleet.name, request.actor.tenant, tool.name)
@@ -134,7 +134,7 @@ class Admission:
             place = Place("arguments", tool.name, None, request.actor.tenant)
             call.refusal = self._hooks.unchecked(error, place, call.secrets)
 
-    async def _consult_call(self, draft: Draft, position: int, call: DraftCall) -> None:
+    async def _run_hooks_of(self, draft: Draft, position: int, call: DraftCall) -> None:
         tool, loaded, request = call.tool, call.loaded, draft.request
         assert tool is not None and loaded is not None
         ref = make_ref(draft.identity, position)
@@ -152,12 +152,12 @@ class Admission:
         if asked and draft.parent:  # its bulk call needed none when it started
             call.refusal = problems.NOW_NEEDS_APPROVAL
         elif asked:
-            call.terms |= asked.terms
+            call.policy |= asked.policy
             call.preview = asked.preview
             call.store(asked.arguments)
 
 
-def _has_questions(call: DraftCall) -> bool:
+def _needs_hooks(call: DraftCall) -> bool:
     return bool(call.tool and not call.refusal and ("authorize" in call.tool.hooks or call.may_need_approval))
 
 
@@ -171,23 +171,23 @@ def _against(merge: Merge, rule: str, tool: Tool[..., Any]) -> Problem | None:
     return None
 
 
-def _terms(fleet: str, tool: Tool[..., Any], ctx: Context, loaded: Arguments) -> Terms:
+def _policy(fleet: str, tool: Tool[..., Any], ctx: Context, loaded: Arguments) -> Policy:
     options, actor = tool.options, ctx.actor
-    terms: Terms = {"retries": options.retries}
+    policy: Policy = {"retries": options.retries}
     if tool.resource:
-        terms["resource"] = digest(fleet, actor.tenant, tool.resource.render(ctx, loaded.values, loaded.args))
+        policy["resource"] = digest(fleet, actor.tenant, tool.resource.render(ctx, loaded.values, loaded.args))
     if options.limits and (narrow := [limit for limit in options.limits if limit.narrow]):
-        terms["scopes"] = {limit.name: limit.scope_of_call(actor, loaded.values) for limit in narrow}
+        policy["scopes"] = {limit.name: limit.scope_of_call(actor, loaded.values) for limit in narrow}
         if secret := [each.name for each in narrow if any(tool.secrets.intersection(t.fields) for t in each.templates)]:
-            terms["secret_scopes"] = secret
+            policy["secret_scopes"] = secret
     if options.repeatable:
-        terms["repeatable"] = True
+        policy["repeatable"] = True
     if tool.key:
-        terms["key_ttl"] = options.key_ttl
+        policy["key_ttl"] = options.key_ttl
     if "read_back" in tool.hooks:
-        terms["read_back"] = True
+        policy["read_back"] = True
         if options.lands_within is not None:
-            terms["lands_within"] = options.lands_within
+            policy["lands_within"] = options.lands_within
     if tool.bulk:
-        terms["bulk"] = True
-    return terms
+        policy["bulk"] = True
+    return policy

@@ -9,7 +9,7 @@ from toolfleet_contracts.codes import Problem, Refused
 from toolfleet_contracts.input_limits import InputLimits
 from toolfleet_contracts.messages import Submit
 from toolfleet_workers.fleet import Fleet
-from toolfleet_workers.lifecycle.records import CallRecord, Terms, TurnRecord
+from toolfleet_workers.lifecycle.records import CallRecord, Policy, TurnRecord
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.masking import MASK, NO_SECRETS, Secrets
@@ -23,7 +23,7 @@ class DraftCall:
     name: str
     #: Empty if nothing may be kept from which its arguments could be guessed.
     digest: str
-    terms: Terms
+    policy: Policy
     tool: Tool[..., Any] | None = None
     loaded: Arguments | None = None
     #: What the audit trail may keep of the arguments, if not all of them.
@@ -39,7 +39,7 @@ class DraftCall:
         """Set the arguments that the ledger is to keep."""
         self.text = frozen.text
         if frozen.paths:
-            self.terms["defaults"] = frozen.paths
+            self.policy["defaults"] = frozen.paths
         if self.masked:
             self.masked = self.secrets.mask_arguments(json.loads(frozen.text))
 
@@ -77,7 +77,7 @@ class Draft:
         if self.watcher:
             turn.watchers = [self.watcher]
         for position, draft in enumerate(self.calls):
-            call = CallRecord(position, draft.call_id, draft.name, draft.digest, draft.terms.copy())
+            call = CallRecord(position, draft.call_id, draft.name, draft.digest, draft.policy.copy())
             call.arguments, call.masked, call.preview = draft.text, draft.masked, draft.preview
             if draft.tool:
                 call.effect, call.queue = draft.tool.options.effect, draft.tool.options.queue
@@ -99,7 +99,7 @@ class Draft:
         if (turn.actor_id, turn.merge, len(turn.calls)) != (request.actor.id, request.merge, len(self.calls)):
             return False
         for stored, call, proposed in zip(turn.calls, self.calls, request.calls, strict=True):
-            if (stored.tool, stored.terms.get("after")) != (call.name, call.terms.get("after")):
+            if (stored.tool, stored.policy.get("after")) != (call.name, call.policy.get("after")):
                 return False
             try:
                 sent = arguments.parse(proposed.arguments, limits)
@@ -108,7 +108,7 @@ class Draft:
             if stored.arguments is None:
                 same = turn.purged or sent is None or bool(call.refusal)
             else:
-                same = _fits(sent, defaults.as_sent(stored.arguments, stored.terms.get("defaults", ())))
+                same = _fits(sent, defaults.as_sent(stored.arguments, stored.policy.get("defaults", ())))
             # Where arguments can no longer be compared, a new id is the sign of a new response.
             if not same or (stored.call_id != call.call_id and (turn.purged or not stored.digest)):
                 return False

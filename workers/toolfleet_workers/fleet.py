@@ -16,7 +16,7 @@ from toolfleet_workers.tools.signatures import FunctionSignature, PlainSignature
 from toolfleet_workers.tools.tool import Bulk, Tool
 
 if TYPE_CHECKING:
-    from toolfleet_workers.embedded import Embedded
+    from toolfleet_workers.hosting.embedded import Embedded
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -161,7 +161,7 @@ class Fleet:
 
         Its ledger is the SQLite file `ledger`; else `database_url`; else `.toolfleet/<name>.db`.
         """
-        from toolfleet_workers.embedded import Embedded
+        from toolfleet_workers.hosting.embedded import Embedded
 
         return Embedded(self, self.settings(**settings), ledger)
 
@@ -170,7 +170,7 @@ class Fleet:
 
         With `deps`, the fleet's `lifespan` does not run.
         """
-        from toolfleet_workers.embedded import Testing
+        from toolfleet_workers.hosting.embedded import Testing
 
         return Testing(self, settings, None if deps is _FROM_LIFESPAN else (deps,))
 

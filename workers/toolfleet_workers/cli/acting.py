@@ -32,7 +32,7 @@ async def client_of(fleet: Fleet, ledger: Path | None) -> AsyncIterator[tuple[As
     if not settings.broker_url:
         embedded = fleet.embedded(ledger)
         async with embedded as client:
-            yield client, embedded.engine.database.location
+            yield client, embedded.worker.database.location
     elif ledger:
         raise ConfigurationError("--ledger is for runs without a broker; unset TOOLFLEET_BROKER_URL to use it.")
     else:

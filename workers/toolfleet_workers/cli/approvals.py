@@ -8,11 +8,11 @@ import typer
 
 from toolfleet_contracts import Actor, CallView, ConfigurationError
 from toolfleet_workers.cli.common import App, AsJson, Ledger, fields, load_fleet, open_ledger, out, plain, print_json
-from toolfleet_workers.dispatch.operations import carry_out, on_call
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import audit
 from toolfleet_workers.lifecycle import approval
 from toolfleet_workers.lifecycle.reports import view_of
+from toolfleet_workers.scheduling.operations import carry_out, on_call
 from toolfleet_workers.server.resolving import CallChange, decision, resolution
 
 app = typer.Typer(help="List, approve and deny the calls that wait for a person.", no_args_is_help=True)
@@ -43,7 +43,7 @@ def list_approvals(app: App, tenant: str | None = None, ledger: Ledger = None, a
                 print_json(call.to_dict())
                 continue
             expires = call.approval_expires_at
-            roles = approval.required_roles(found[1].terms, fleet.options_of(call.tool))
+            roles = approval.required_roles(found[1].policy, fleet.options_of(call.tool))
             out.print(
                 fields(
                     ref=call.ref,

@@ -63,7 +63,7 @@ def _serve(port: int) -> None:
         for scene in SCENES:
             shop.rate_limited = scene.rate_limited
             client.run(scene.response(), actor=CUSTOMER, conversation="c-42", turn=scene.turn)
-        database, tenants = embedded.engine.database, [CUSTOMER.tenant]
+        database, tenants = embedded.worker.database, [CUSTOMER.tenant]
         with database.transaction() as tx:
             _, to_approve = tokens.issue(tx, fleet.name, APPROVER.id, Purpose.APPROVE, tenants, APPROVER.roles)
             _, to_submit = tokens.issue(tx, fleet.name, "orchestrator", Purpose.SUBMIT, tenants)
@@ -76,7 +76,7 @@ def _serve(port: int) -> None:
             soft_wrap=True,
         )
         try:
-            run(Backend(fleet, embedded.engine.settings, database, client.aio), listener)
+            run(Backend(fleet, embedded.worker.settings, database, client.aio), listener)
         finally:
             out.print(f"\nBy its own count, the shop paid {_paid(shop.refunds)}.", soft_wrap=True)
 

@@ -9,14 +9,14 @@ import typer
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.broker import Broker
-from toolfleet_workers import catalog
 from toolfleet_workers.cli.common import App, AsJson, Exit, load_fleet, out, plain, print_json
+from toolfleet_workers.draining import needs
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import leases, migrations, status
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.settings import Settings
-from toolfleet_workers.stopping import needs
 from toolfleet_workers.telemetry.servers import intake_length, rate_store, uses_rates
+from toolfleet_workers.tools import catalog
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
 

@@ -32,7 +32,7 @@ def flower(
         from flower.urls import settings as web_settings
     except ModuleNotFoundError:
         raise ConfigurationError('Flower is not installed. In a clone of toolfleet: pip install ".[flower]"') from None
-    from toolfleet_workers.celery_app import celery_app
+    from toolfleet_workers.hosting.celery_internals import celery_app
 
     fleet = load_fleet(app)
     settings = fleet.settings()

@@ -11,7 +11,7 @@ import typer
 
 from toolfleet_workers.cli.acting import Roles, actor_of, client_of
 from toolfleet_workers.cli.common import App, Exit, Ledger, load_fleet, start_logging
-from toolfleet_workers.stopping import polite_signals
+from toolfleet_workers.draining import polite_signals
 
 app = typer.Typer()
 

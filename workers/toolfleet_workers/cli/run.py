@@ -21,8 +21,8 @@ from toolfleet_producers import AsyncClient
 from toolfleet_workers.cli.acting import Roles, actor_of, client_of
 from toolfleet_workers.cli.common import App, Exit, Ledger, complain, err, load_fleet, start_logging
 from toolfleet_workers.cli.turn_files import TurnLine, read_turns
+from toolfleet_workers.draining import polite_signals
 from toolfleet_workers.fleet import Fleet
-from toolfleet_workers.stopping import polite_signals
 
 #: Lines in flight are bounded by their size as well as their number.
 _BYTES_AT_ONCE = 16 * 1024 * 1024

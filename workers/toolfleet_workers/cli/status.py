@@ -6,13 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from toolfleet_producers.broker import Broker
-from toolfleet_workers import catalog
 from toolfleet_workers.cli.common import App, Ledger, load_fleet, open_ledger, out, plain, print_json, table
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import audit, leases
 from toolfleet_workers.ledger import status as ledger_status
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.telemetry.servers import intake_length, limits_of
+from toolfleet_workers.tools import catalog
 
 
 def status(
@@ -54,7 +54,7 @@ def _gather(tx: Tx, fleet: Fleet) -> dict[str, Any]:
         "pending_approval": {tool: waiting._asdict() for tool, waiting in found.approvals.items()},
         "unknown": {tool: waiting._asdict() for tool, waiting in found.unknown.items()},
         "undelivered": ledger_status.undelivered(tx, fleet.name),
-        "set_aside": audit.count_set_aside(tx, fleet.name),
+        "set_aside": audit.count_dead_letters(tx, fleet.name),
         "differing_tools": catalog.difference_among(peer.catalog for peer in leases.peers(tx, fleet.name)),
         "intake": None,
         "broker_away": False,

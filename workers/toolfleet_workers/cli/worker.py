@@ -12,13 +12,13 @@ import typer
 from toolfleet_contracts import Actor, ConfigurationError, formats
 from toolfleet_producers.broker import Broker
 from toolfleet_workers.cli.common import App, load_fleet, out, plain, table
-from toolfleet_workers.engine import Engine, worker_database
-from toolfleet_workers.execution import current_celery
+from toolfleet_workers.draining import needs
+from toolfleet_workers.hooks import current_celery
 from toolfleet_workers.ledger import migrations
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.settings import Settings
-from toolfleet_workers.stopping import needs
 from toolfleet_workers.telemetry import logs
+from toolfleet_workers.worker import Worker, worker_database
 
 
 def migrate(
@@ -51,7 +51,7 @@ def worker(
     log_level: Literal["debug", "info", "warning", "error"] = "info",
 ) -> None:
     """Run a worker. SIGTERM lets it finish what it is running."""
-    from toolfleet_workers.celery_worker import work
+    from toolfleet_workers.hosting.process import work
 
     fleet = load_fleet(app, runs_tools=True)
     options = {"concurrency": concurrency, "http_port": http_port}
@@ -60,11 +60,11 @@ def worker(
     broker = Broker.shared(fleet.name, settings.broker_url)
     queues = [name for names in queue or () for name in names.split(",")]
     database, celery = worker_database(settings.database_url, settings), current_celery.current_app()
-    engine = Engine(fleet, settings, database, broker, queues=queues, name=name, application_celery=celery)
+    worker = Worker(fleet, settings, database, broker, queues=queues, name=name, application_celery=celery)
     for need in needs(fleet.tools.values(), settings):
-        if need.is_unmet and need.queue in engine.queues:
+        if need.is_unmet and need.queue in worker.queues:
             logging.getLogger("toolfleet").error("%s %s", need.fault, need.mend)
-    status = work(engine)
+    status = work(worker)
     # The lease is given up, so a handler that outlived the grace period must not run on; Python would wait for it.
     logging.shutdown()
     sys.stdout.flush()

@@ -10,17 +10,17 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-from toolfleet_workers.dispatch.claims import Claim, Member
-from toolfleet_workers.dispatch.operations import Settle
+from toolfleet_workers.execution.pre_checks import pauses_for, result_of_error
 from toolfleet_workers.execution.runtime import Runtime
-from toolfleet_workers.execution.vetting import ending_of, pauses_for
 from toolfleet_workers.lifecycle import problems
-from toolfleet_workers.lifecycle.endings import Ending, How
+from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
+from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
+from toolfleet_workers.scheduling.operations import Settle
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.lazy import awaited, unrolled
 from toolfleet_workers.tools.masking import Secrets
 
-Endings = Sequence[tuple[Member, Ending]]
+Results = Sequence[tuple[ClaimedCall, AttemptResult]]
 
 
 class _NotEntered(Exception):
@@ -32,7 +32,7 @@ class Attempt:
         self.runtime = runtime
         self.claim = claim
         #: The calls that still need an ending.
-        self.members: Sequence[Member] = claim.members
+        self.calls: Sequence[ClaimedCall] = claim.calls
         self.entered = False
         self.pauses: dict[str, float] = {}
         self._task: asyncio.Task[Any] | None = None
@@ -41,21 +41,21 @@ class Attempt:
     @cached_property
     def secrets(self) -> Secrets:
         """Of all its calls, since what a batch's handler says of one may quote another's."""
-        return Secrets.of_all([member.secrets for member in self.members if member.secrets])
+        return Secrets.of_all([claimed.secrets for claimed in self.calls if claimed.secrets])
 
-    def all(self, ending: Ending) -> Endings:
-        return [(member, ending) for member in self.members]
+    def all(self, result: AttemptResult) -> Results:
+        return [(claimed, result) for claimed in self.calls]
 
     def request_id(self, ctx: Context) -> str | None:
         return None if ctx.request_id is None else self.secrets.safe_text(str(ctx.request_id), 256)
 
-    def ending_of(self, error: BaseException, member: Member, ctx: Context) -> Ending:
+    def result_of_error(self, error: BaseException, claimed: ClaimedCall, ctx: Context) -> AttemptResult:
         """What a handler's exception, or its answer for one item, means. Of several pauses, the longest holds."""
         for name, seconds in pauses_for(self.claim, error).items():
             self.pauses[name] = max(seconds, self.pauses.get(name, 0))
-        ending = ending_of(error, self.runtime, self.claim, member, self.secrets)
-        ending.request_id = self.request_id(ctx)
-        return ending
+        result = result_of_error(error, self.runtime, self.claim, claimed, self.secrets)
+        result.request_id = self.request_id(ctx)
+        return result
 
     def interrupt(self) -> None:
         """A thread cannot be interrupted; it runs on and keeps its slot."""
@@ -68,15 +68,15 @@ class Attempt:
         ctx: Context,
         call: Callable[[], Any],
         on_loop: bool,
-        so_far: Callable[[Ending], Endings] | None = None,
+        so_far: Callable[[AttemptResult], Results] | None = None,
     ) -> Any:
-        """What the handler returned, or the `Ending` that it came to instead.
+        """What the handler returned, or the `AttemptResult` that it came to instead.
 
         so_far: the calls' endings if the timeout strikes, given the one for calls without an answer.
         """
         runtime, claim = self.runtime, self.claim
         if claim.grant and not await runtime.pacing.enter(claim.grant):
-            return Ending(How.NOT_ENTERED)
+            return AttemptResult(AttemptOutcome.NOT_ENTERED)
         seconds, loop = claim.tool.options.timeout, runtime.loop.loop
         ctx.deadline = time.monotonic() + seconds
         self._task = asyncio.current_task()
@@ -88,11 +88,11 @@ class Attempt:
             self._cancellable = True
             return await awaited(returned)
         except _NotEntered:
-            return Ending(How.NOT_ENTERED)
+            return AttemptResult(AttemptOutcome.NOT_ENTERED)
         except BaseException as error:
             if self._cancelled and isinstance(error, asyncio.CancelledError):
-                return Ending(How.RAISED, problems.TIMED_OUT, request_id=self.request_id(ctx))
-            return self.ending_of(error, self.members[0], ctx)
+                return AttemptResult(AttemptOutcome.RAISED, problems.TIMED_OUT, request_id=self.request_id(ctx))
+            return self.result_of_error(error, self.calls[0], ctx)
         finally:
             timer.cancel()
             self._cancellable = False
@@ -108,11 +108,13 @@ class Attempt:
             raise _NotEntered
         return unrolled(call())
 
-    def _time_out(self, ctx: Context, so_far: Callable[[Ending], Endings]) -> None:
+    def _time_out(self, ctx: Context, so_far: Callable[[AttemptResult], Results]) -> None:
         self._timed_out = True
         if self.entered:
-            endings = so_far(Ending(How.TIMED_OUT, problems.TIMED_OUT, request_id=self.request_id(ctx)))
+            results = so_far(
+                AttemptResult(AttemptOutcome.TIMED_OUT, problems.TIMED_OUT, request_id=self.request_id(ctx))
+            )
         else:  # it still waits for a thread, and will now never be entered
-            endings = self.all(Ending(How.RETRY, problems.BUSY))
-        self.runtime.record(Settle(self.claim, endings, exited=False))
+            results = self.all(AttemptResult(AttemptOutcome.RETRY, problems.BUSY))
+        self.runtime.record(Settle(self.claim, results, exited=False))
         self.interrupt()

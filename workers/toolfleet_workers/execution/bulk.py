@@ -19,17 +19,17 @@ from toolfleet_contracts.input_limits import MIB
 from toolfleet_contracts.messages import Submit
 from toolfleet_contracts.text import digest, storable
 from toolfleet_workers.admission import Inherited
-from toolfleet_workers.dispatch.claims import Member
-from toolfleet_workers.dispatch.operations import Change
-from toolfleet_workers.dispatch.round import Round
-from toolfleet_workers.execution.attempt import Attempt, Endings
+from toolfleet_workers.execution.attempt import Attempt, Results
+from toolfleet_workers.execution.pre_checks import pre_check
 from toolfleet_workers.execution.runtime import Runtime
-from toolfleet_workers.execution.vetting import vet
 from toolfleet_workers.ledger import bulk
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.lifecycle import advance
-from toolfleet_workers.lifecycle.endings import Ending, How
-from toolfleet_workers.lifecycle.records import CALLED_OFF, Terms
+from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
+from toolfleet_workers.lifecycle.records import CALLED_OFF, Policy
+from toolfleet_workers.scheduling.claims import ClaimedCall
+from toolfleet_workers.scheduling.operations import Change
+from toolfleet_workers.scheduling.transaction import Transaction
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.defaults import Frozen
@@ -44,29 +44,33 @@ _OF_APPROVAL = ("approvers", "approved_as", "all_defaults")
 _END: Any = object()
 
 
-async def expand(attempt: Attempt) -> Endings:
-    runtime, claim, member = attempt.runtime, attempt.claim, attempt.claim.members[0]
-    ctx, child = runtime.context(claim, member), _bulk(attempt).child
-    if refusal := await vet(runtime, claim, member, ctx):
+async def expand(attempt: Attempt) -> Results:
+    runtime, claim, claimed = attempt.runtime, attempt.claim, attempt.claim.calls[0]
+    ctx, child = runtime.context(claim, claimed), _bulk(attempt).child
+    if refusal := await pre_check(runtime, claim, claimed, ctx):
         return attempt.all(refusal)
     samples: list[str] = []
-    count = await attempt.enter(ctx, lambda: _freeze(attempt, member, ctx, samples), on_loop=True)
-    if isinstance(count, Ending):
+    count = await attempt.enter(ctx, lambda: _freeze(attempt, claimed, ctx, samples), on_loop=True)
+    if isinstance(count, AttemptResult):
         return attempt.all(count)
-    loaded = runtime.arguments(claim, member)
+    loaded = runtime.arguments(claim, claimed)
     try:
-        own = await runtime.hooks.preview(claim.tool, ctx, loaded, member.secrets)
+        own = await runtime.hooks.preview(claim.tool, ctx, loaded, claimed.secrets)
     except Exception as error:
         return attempt.all(
-            Ending(How.REFUSED, runtime.hooks.verdict(error, "preview", claim.tool, ctx, member.secrets))
+            AttemptResult(
+                AttemptOutcome.REFUSED, runtime.hooks.verdict(error, "preview", claim.tool, ctx, claimed.secrets)
+            )
         )
-    hiding = Secrets(child.secrets, member.secrets.values)
+    hiding = Secrets(child.secrets, claimed.secrets.values)
     shown = (storable(hiding.mask_arguments(json.loads(text)) or text, 300) for text in samples)
     listed = f"{count:,} calls to {child.name}" + (f", starting with: {', '.join(shown)}" if samples else "")
     preview = "\n".join(filter(None, [own, listed]))
-    if member.dry_run:
-        return attempt.all(Ending(How.REHEARSED, output=runtime.hooks.output(claim.tool, preview, member.secrets)))
-    return attempt.all(Ending(How.FROZEN, preview=preview, items=count))
+    if claimed.dry_run:
+        return attempt.all(
+            AttemptResult(AttemptOutcome.DRY_RUN, output=runtime.hooks.output(claim.tool, preview, claimed.secrets))
+        )
+    return attempt.all(AttemptResult(AttemptOutcome.FROZEN, preview=preview, items=count))
 
 
 def _with_defaults(child: Tool[..., Any], text: str) -> Frozen:
@@ -77,20 +81,20 @@ def _with_defaults(child: Tool[..., Any], text: str) -> Frozen:
         return Frozen(text, [])
 
 
-async def _freeze(attempt: Attempt, member: Member, ctx: Context, samples: list[str]) -> int:
+async def _freeze(attempt: Attempt, claimed: ClaimedCall, ctx: Context, samples: list[str]) -> int:
     runtime, most = attempt.runtime, attempt.runtime.settings.max_bulk_items
     seen: set[bytes] = set()
     page: list[Frozen] = []
-    child, to_approve = _bulk(attempt).child, "approval_ttl" in member.terms
+    child, to_approve = _bulk(attempt).child, "approval_ttl" in claimed.policy
     size = 0
 
     async def store() -> None:
-        if page and not member.dry_run:
-            await runtime.query(bulk.add_page, member.ref, attempt.claim.token, len(seen) - len(page), page)
+        if page and not claimed.dry_run:
+            await runtime.query(bulk.add_page, claimed.ref, attempt.claim.token, len(seen) - len(page), page)
 
     try:
-        retry_of = member.terms.get("retry_of")
-        source = _failed_items(runtime, retry_of) if retry_of else _generated(attempt, member, ctx)
+        retry_of = claimed.policy.get("retry_of")
+        source = _failed_items(runtime, retry_of) if retry_of else _generated(attempt, claimed, ctx)
         async for text in source:
             # Paged APIs repeat items when their data shifts between pages.
             mark = bytes.fromhex(digest(json.dumps(json.loads(text), sort_keys=True)))
@@ -113,9 +117,9 @@ async def _freeze(attempt: Attempt, member: Member, ctx: Context, samples: list[
     return len(seen)
 
 
-async def _generated(attempt: Attempt, member: Member, ctx: Context) -> AsyncIterator[str]:
+async def _generated(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> AsyncIterator[str]:
     runtime, tool = attempt.runtime, attempt.claim.tool
-    pages = tool.signature.bind(tool.handler, ctx, runtime.arguments(attempt.claim, member))()
+    pages = tool.signature.bind(tool.handler, ctx, runtime.arguments(attempt.claim, claimed))()
     while True:
         page = await (
             anext(pages, _END)
@@ -141,62 +145,66 @@ async def _failed_items(runtime: Runtime, ref: str) -> AsyncIterator[str]:
             yield defaults.text_as_sent(item)
 
 
-async def gather(attempt: Attempt) -> Endings:
-    runtime, claim, member = attempt.runtime, attempt.claim, attempt.claim.members[0]
-    admitted = await runtime.query(bulk.page_turns, member.ref)
-    stop = Code(member.stop) if member.stop in CALLED_OFF else None
-    if not admitted and not stop and (refusal := await vet(runtime, claim, member, runtime.context(claim, member))):
+async def gather(attempt: Attempt) -> Results:
+    runtime, claim, claimed = attempt.runtime, attempt.claim, attempt.claim.calls[0]
+    admitted = await runtime.query(bulk.page_turns, claimed.ref)
+    stop = Code(claimed.stop) if claimed.stop in CALLED_OFF else None
+    if (
+        not admitted
+        and not stop
+        and (refusal := await pre_check(runtime, claim, claimed, runtime.context(claim, claimed)))
+    ):
         return attempt.all(refusal)
     stop = stop or next((Code(page.stop) for page in admitted.values() if page.stop), None)
     open_pages = [page for page in admitted.values() if page.outcome is Outcome.PENDING]
     if stop and (running := [page.identity for page in open_pages if not page.stop]):
-        await _record(runtime, Change(running, lambda round: _stop(round, running, stop), lambda _: None))
+        await _record(runtime, Change(running, lambda transaction: _stop(transaction, running, stop), lambda _: None))
     waiting = [
-        first for first in await runtime.query(bulk.page_starts, member.ref, member.frozen) if first not in admitted
+        first for first in await runtime.query(bulk.page_starts, claimed.ref, claimed.frozen) if first not in admitted
     ]
     # Pages that will never run are admitted too, as cancelled: then no stale worker can still start them.
     for first in (now := waiting[: OPEN_PAGES if stop else max(OPEN_PAGES - len(open_pages), 0)]):
-        await _admit_page(attempt, member, first, stop)
+        await _admit_page(attempt, claimed, first, stop)
     if open_pages or waiting:
-        return attempt.all(Ending(How.GATHERING, after=0 if now or (stop and running) else None))
-    return attempt.all(Ending(How.SUCCEEDED))
+        return attempt.all(AttemptResult(AttemptOutcome.GATHERING, after=0 if now or (stop and running) else None))
+    return attempt.all(AttemptResult(AttemptOutcome.SUCCEEDED))
 
 
-async def _admit_page(attempt: Attempt, member: Member, first: int, stop: Code | None) -> None:
+async def _admit_page(attempt: Attempt, claimed: ClaimedCall, first: int, stop: Code | None) -> None:
     runtime, rule = attempt.runtime, _bulk(attempt)
-    items = await runtime.query(bulk.page, member.ref, member.frozen, first)
+    items = await runtime.query(bulk.page, claimed.ref, claimed.frozen, first)
     request = Submit(
         id="bulk",
-        actor=member.actor,
-        conversation=member.conversation,
-        turn=member.turn,
+        actor=claimed.actor,
+        conversation=claimed.conversation,
+        turn=claimed.turn,
         calls=[
             ProposedCall(id=f"item-{n}", name=rule.child.name, arguments=defaults.text_as_sent(item))
             for n, item in enumerate(items, first)
         ],
         merge=rule.merge,
-        trace=member.trace or {},
+        trace=claimed.trace or {},
     )
-    terms = Terms(covered=member.approved)
-    if member.approved:
-        terms |= {name: member.terms[name] for name in _OF_APPROVAL if name in member.terms}  # type: ignore[literal-required,typeddict-item]
-    draft = runtime.admission.screen(request, Inherited(terms, member.secrets))
+    policy = Policy(covered=claimed.approved)
+    if claimed.approved:
+        policy |= {name: claimed.policy[name] for name in _OF_APPROVAL if name in claimed.policy}  # type: ignore[literal-required,typeddict-item]
+    draft = runtime.admission.validate(request, Inherited(policy, claimed.secrets))
     for call, item in zip(draft.calls, items, strict=True):
-        if "all_defaults" in terms and not call.refusal:
-            call.terms.pop("defaults", None)
+        if "all_defaults" in policy and not call.refusal:
+            call.policy.pop("defaults", None)
             call.store(item)
             call.loaded = defaults.load(rule.child.signature, item) if item.paths else call.loaded
-    draft.identity = digest("page", member.ref, str(first))
-    draft.parent, draft.first_item, draft.stop = member.ref, first, stop
+    draft.identity = digest("page", claimed.ref, str(first))
+    draft.parent, draft.first_item, draft.stop = claimed.ref, first, stop
     if not stop:
-        await runtime.admission.consult(draft)
+        await runtime.admission.run_hooks(draft)
     await _record(runtime, Change((), lambda _: None, lambda _: None, draft))
 
 
-def _stop(round: Round, identities: list[str], reason: Code) -> None:
+def _stop(transaction: Transaction, identities: list[str], reason: Code) -> None:
     for identity in identities:
-        if not round.turns[identity].stop:
-            advance.stop(round.turns[identity], reason, round.now)
+        if not transaction.turns[identity].stop:
+            advance.stop(transaction.turns[identity], reason, transaction.now)
 
 
 async def _record(runtime: Runtime, change: Change[None]) -> None:

@@ -18,9 +18,9 @@ from types import ModuleType
 from typing import Any
 
 from toolfleet_contracts import Actor
-from toolfleet_workers.execution import django
 from toolfleet_workers.execution.connection_errors import is_connection_error
-from toolfleet_workers.execution.threads import ApplicationPool, own_thread
+from toolfleet_workers.hooks import django
+from toolfleet_workers.hooks.threads import ApplicationPool, own_thread
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.lazy import awaited, unrolled

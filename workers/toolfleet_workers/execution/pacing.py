@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 
-from toolfleet_workers.dispatch.claims import Claim
-from toolfleet_workers.dispatch.rates import Grant, Rate, Rates
-from toolfleet_workers.execution.hooks import Hooks
+from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.ledger import holds
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
+from toolfleet_workers.scheduling.claims import Claim
+from toolfleet_workers.scheduling.rates import Grant, Rate, Rates
 from toolfleet_workers.tools.limit import Limit
 
 #: Further ahead than claims reserve, so that a call that already has a slot goes before those that have none.

@@ -3,21 +3,21 @@
 import contextlib
 from collections.abc import Awaitable, Callable, Collection, Sequence
 
-from toolfleet_workers.dispatch.claims import Claim
-from toolfleet_workers.dispatch.operations import Settle
 from toolfleet_workers.execution import batches, bulk, calls
-from toolfleet_workers.execution.attempt import Attempt, Endings
+from toolfleet_workers.execution.attempt import Attempt, Results
 from toolfleet_workers.execution.runtime import Runtime
-from toolfleet_workers.execution.threads import own_thread
+from toolfleet_workers.hooks.threads import own_thread
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.lifecycle import problems
-from toolfleet_workers.lifecycle.endings import Ending, How
+from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.lifecycle.records import Step
-from toolfleet_workers.telemetry.observer import Observer, Place
+from toolfleet_workers.observer import Observer, Place
+from toolfleet_workers.scheduling.claims import Claim
+from toolfleet_workers.scheduling.operations import Settle
 
-_STEPS: dict[Step, Callable[[Attempt], Awaitable[Endings]]] = {
+_STEPS: dict[Step, Callable[[Attempt], Awaitable[Results]]] = {
     Step.RUN: calls.run,
-    Step.REHEARSE: calls.rehearse,
+    Step.DRY_RUN: calls.dry_run,
     Step.READ_BACK: calls.read_back,
     Step.UNDO: calls.undo,
     Step.EXPAND: bulk.expand,
@@ -52,19 +52,21 @@ class Runner:
                 attempt.interrupt()
 
     async def _run(self, attempt: Attempt) -> None:
-        claim, endings = attempt.claim, None
+        claim, results = attempt.claim, None
         step = batches.run if claim.batch else _STEPS[claim.step]
         try:
             with self._observer.attempting(claim) or _UNOBSERVED, own_thread(claim.step is Step.EXPAND):
-                claim.endings = endings = await step(attempt)
+                claim.results = results = await step(attempt)
         except Exception as error:
             if not isinstance(error, LedgerUnavailable):
-                self._observer.raised(
-                    error, Place(claim.step.value, claim.tool.name, claim.members[0].ref, claim.tenant)
-                )
+                self._observer.raised(error, Place(claim.step.value, claim.tool.name, claim.calls[0].ref, claim.tenant))
         finally:
-            if endings is None:
-                how, problem = (How.RAISED, problems.CRASHED) if attempt.entered else (How.RETRY, problems.BUSY)
-                endings = attempt.all(Ending(how, problem))
+            if results is None:
+                outcome, problem = (
+                    (AttemptOutcome.RAISED, problems.CRASHED)
+                    if attempt.entered
+                    else (AttemptOutcome.RETRY, problems.BUSY)
+                )
+                results = attempt.all(AttemptResult(outcome, problem))
             del self._attempts[claim.token]
-            self._runtime.record(Settle(claim, endings, exited=True, pauses=attempt.pauses))
+            self._runtime.record(Settle(claim, results, exited=True, pauses=attempt.pauses))

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from toolfleet_workers.admission import Admission
-from toolfleet_workers.dispatch.claims import Claim, Member
-from toolfleet_workers.dispatch.lease import Lease
-from toolfleet_workers.execution.hooks import Hooks
-from toolfleet_workers.execution.loop import ToolLoop
 from toolfleet_workers.execution.pacing import Pacing
 from toolfleet_workers.fleet import Fleet
+from toolfleet_workers.hooks.loop import ToolLoop
+from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
+from toolfleet_workers.scheduling.lease import Lease
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
@@ -37,18 +37,18 @@ class Runtime:
     #: Hands operations to the recorder, from any thread.
     record: Callable[..., None]
 
-    def context(self, claim: Claim, member: Member) -> Context:
-        ctx = Context(member.actor, self.hooks.deps, member.ref, member.ticket.attempt)
-        ctx.conversation, ctx.dry_run = member.conversation, member.dry_run
+    def context(self, claim: Claim, claimed: ClaimedCall) -> Context:
+        ctx = Context(claimed.actor, self.hooks.deps, claimed.ref, claimed.token.attempt)
+        ctx.conversation, ctx.dry_run = claimed.conversation, claimed.dry_run
         ctx.pace = lambda limit: self.loop.submit(self.pacing.acquire(claim, limit))
         return ctx
 
-    def arguments(self, claim: Claim, member: Member) -> Arguments:
+    def arguments(self, claim: Claim, claimed: ClaimedCall) -> Arguments:
         """Raises `Refused` if the tool's schema has changed since admission and no longer takes them."""
-        if member.loaded is None:
-            member.loaded = loaded = defaults.load(claim.tool.signature, member.stored)
-            member.secrets = member.secrets.with_loaded(loaded.values, loaded.text)
-        return member.loaded
+        if claimed.loaded is None:
+            claimed.loaded = loaded = defaults.load(claim.tool.signature, claimed.stored)
+            claimed.secrets = claimed.secrets.with_loaded(loaded.values, loaded.text)
+        return claimed.loaded
 
     async def query(self, function: Callable[..., T], *args: Any) -> T:
         """`function(tx, *args)`, off the loop."""

@@ -83,13 +83,13 @@ def revision(tx: Tx, turn: TurnRecord) -> int:
     return int(tx.run(select(turns.c.revision).where(turns.c.id == turn.id)).scalar_one())
 
 
-def set_aside(tx: Tx, fleet: str, reason: str, body: str) -> None:
+def dead_letter(tx: Tx, fleet: str, reason: str, body: str) -> None:
     """Keeps its beginning, up to any arguments, since nothing says which of those are secret."""
     kept = storable(body[:_KEPT_OF_A_BAD_MESSAGE].partition("arguments")[0])
     tx.run(insert(bad_messages).values(fleet=fleet, at=Clock(), reason=reason, body=kept))
 
 
-def count_set_aside(tx: Tx, fleet: str) -> dict[str, int]:
+def count_dead_letters(tx: Tx, fleet: str) -> dict[str, int]:
     counted = select(bad_messages.c.reason, func.count()).where(bad_messages.c.fleet == fleet)
     return {reason: count for reason, count in tx.run(counted.group_by(bad_messages.c.reason))}
 

@@ -71,11 +71,11 @@ def page_turns(tx: Tx, ref: str) -> dict[int, PageTurn]:
 def failed_items(tx: Tx, ref: str, first_item: int) -> list[Frozen | None]:
     """The arguments of the items that certainly changed nothing; None for those that are no longer kept whole."""
     kept = case((calls.c.digest != "", calls.c.arguments))
-    failed = select(kept, calls.c.terms).where(_OF_PAGE, turns.c.parent == ref, calls.c.state.in_(list(NO_EFFECT)))
+    failed = select(kept, calls.c.policy).where(_OF_PAGE, turns.c.parent == ref, calls.c.state.in_(list(NO_EFFECT)))
     # Arguments that never parsed would only be refused again.
     failed = failed.where(turns.c.first_item == first_item, calls.c.arguments.is_not(None) | turns.c.purged)
     rows = tx.run(failed.order_by(calls.c.position))
-    return [text and Frozen(text, terms.get("defaults", [])) for text, terms in rows]
+    return [text and Frozen(text, policy.get("defaults", [])) for text, policy in rows]
 
 
 def has_erased_failures(tx: Tx, ref: str) -> bool:

@@ -4,13 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 from sqlalchemy import bindparam, case, delete, update
 
-from toolfleet_workers.ledger.schema import calls, keys, strikes, turns
+from toolfleet_workers.ledger.schema import calls, failure_counts, keys, turns
 from toolfleet_workers.ledger.sql import among, given, insert_rows
 from toolfleet_workers.ledger.turns import WITH_TURNS, pair
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 
-STRIKE_SECONDS = 3600
+FAILURE_SECONDS = 3600
 
 _TAKE = insert_rows(keys, ["key", "identity"]).on_conflict_do_nothing().returning(keys.c.key)
 _EXPIRED = keys.c.expires_at <= bindparam("now")
@@ -27,14 +27,14 @@ _KEEP = (
     .where(keys.c.key == _new["key"], keys.c.identity == _new["identity"])
     .values(expires_at=_new["expires_at"])
 )
-_strike = insert_rows(strikes, ["name", "count", "expires_at"])
-_STRIKE = _strike.on_conflict_do_update(
-    index_elements=[strikes.c.name],
+_count = insert_rows(failure_counts, ["name", "count", "expires_at"])
+_COUNT_FAILURE = _count.on_conflict_do_update(
+    index_elements=[failure_counts.c.name],
     set_={
-        "count": case((strikes.c.expires_at > bindparam("now"), strikes.c.count + 1), else_=1),
-        "expires_at": _strike.excluded.expires_at,
+        "count": case((failure_counts.c.expires_at > bindparam("now"), failure_counts.c.count + 1), else_=1),
+        "expires_at": _count.excluded.expires_at,
     },
-).returning(strikes.c.name, strikes.c.count)
+).returning(failure_counts.c.name, failure_counts.c.count)
 
 
 def take(tx: Tx, wanted: Mapping[str, str]) -> dict[str, tuple[TurnRecord, CallRecord]]:
@@ -66,6 +66,6 @@ def keep_until(tx: Tx, owned: Sequence[tuple[str, str, float]]) -> None:
     tx.write(_KEEP, owned)
 
 
-def strike(tx: Tx, names: Collection[str]) -> dict[str, int]:
+def count_failures(tx: Tx, names: Collection[str]) -> dict[str, int]:
     """Count one more failure under each name."""
-    return dict(tx.bulk(_STRIKE, [(name, 1, tx.now + STRIKE_SECONDS) for name in sorted(names)], now=tx.now))
+    return dict(tx.bulk(_COUNT_FAILURE, [(name, 1, tx.now + FAILURE_SECONDS) for name in sorted(names)], now=tx.now))

@@ -7,11 +7,11 @@ from sqlalchemy import Column, Table, delete, select, text, tuple_, update
 from toolfleet_workers.ledger.schema import (
     bad_messages,
     calls,
+    failure_counts,
     keys,
     notices,
     outputs,
     pauses,
-    strikes,
     turns,
 )
 from toolfleet_workers.ledger.tx import Tx
@@ -42,7 +42,7 @@ def purge(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
         tx.run(update(turns).where(turns.c.id.in_(ids)).values(purged=True, revision=turns.c.revision + 1))
     dropped = [
         _drop_keys(tx),
-        _drop(tx, strikes, strikes.c.expires_at < tx.now),
+        _drop(tx, failure_counts, failure_counts.c.expires_at < tx.now),
         _drop(tx, pauses, pauses.c.until < tx.now),
         _drop(tx, notices, notices.c.fleet == fleet, notices.c.created_at < cutoff),
         _drop(tx, bad_messages, bad_messages.c.fleet == fleet, bad_messages.c.at < cutoff),

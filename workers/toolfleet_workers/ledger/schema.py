@@ -78,7 +78,7 @@ calls = Table(
     Column("queue", Text, nullable=False),
     Column("digest", Text, nullable=False),
     Column("key", Name),
-    Column("terms", Json, nullable=False),
+    Column("terms", Json, key="policy", nullable=False),
     Column("arguments", Text),
     Column("masked", Text),
     Column("state", Text, nullable=False),
@@ -92,14 +92,14 @@ calls = Table(
     Column("batch", Name),
     Column("attempts", Integer, nullable=False),
     Column("retries", Integer, nullable=False),
-    Column("doubts", Integer, nullable=False),
-    Column("losses", Integer, nullable=False),
+    Column("doubts", Integer, key="uncertain_attempts", nullable=False),
+    Column("losses", Integer, key="worker_losses", nullable=False),
     Column("read_backs", Integer, nullable=False),
     Column("checked", Boolean, nullable=False),
     Column("started_at", Double),
     Column("stopped_at", Double),
     Column("last_token", Text),
-    Column("astray", Boolean, nullable=False),
+    Column("astray", Boolean, key="maybe_running", nullable=False),
     Column("settled_at", Double),
     Column("code", Text),
     Column("message", Text),
@@ -202,7 +202,7 @@ pauses = Table(
 )
 
 #: How often the same call has failed in a conversation.
-strikes = Table(
+failure_counts = Table(
     "toolfleet_strikes",
     metadata,
     Column("name", Name, primary_key=True),

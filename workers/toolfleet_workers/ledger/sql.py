@@ -68,7 +68,7 @@ def _field(element: _Field, compiler: SQLCompiler, **options: Any) -> str:
 def given(*columns: Column[Any]) -> dict[str, ColumnElement[Any]]:
     """By name, the fields of the rows that `Tx.bulk` passes, which are tuples in this order."""
     rows = _Elements(bindparam("rows", type_=Text)).table_valued("value", name="given")
-    return {column.name: _Field(rows.c.value, index, column) for index, column in enumerate(columns)}
+    return {column.key: _Field(rows.c.value, index, column) for index, column in enumerate(columns)}
 
 
 class _Among(ColumnElement[bool]):
@@ -98,7 +98,7 @@ def among(first: Column[Any], *others: Column[Any]) -> ColumnElement[bool]:
     PostgreSQL would make a join of a plain `IN`, and scan a table that it believes to be nearly empty.
     """
     fields = given(first, *others)
-    found = _Among(first, select(fields[first.name]).scalar_subquery())
+    found = _Among(first, select(fields[first.key]).scalar_subquery())
     return found & tuple_(first, *others).in_(select(*fields.values())).is_(true()) if others else found
 
 

@@ -19,7 +19,7 @@ _TURN = [field.name for field in fields(TurnRecord) if field.name in turns.c]
 _CALL = [field.name for field in fields(CallRecord) if field.name in calls.c]
 _NEW_TURN = [name for name in _TURN if name != "id"]
 _TURN_CHANGES = [*_TURN[_TURN.index("id") : _TURN.index("purged")], "fingerprint"]
-_CALL_AMENDMENTS = ["position", "queue", "digest", "key", "terms", "arguments", "masked"]
+_CALL_AMENDMENTS = ["position", "queue", "digest", "key", "policy", "arguments", "masked"]
 _CALL_CHANGES = ["position", "effect", *_CALL[_CALL.index("state") :]]
 
 _new_turn_row = attrgetter(*_NEW_TURN)

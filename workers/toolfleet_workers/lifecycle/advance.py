@@ -34,8 +34,8 @@ def advance(turn: TurnRecord, now: float) -> None:
         _undo_next(turn, now)
     _report(turn, held)
     for call in repeats:
-        after = call.terms.get("after", ())
-        if call.step and any(earlier.position in after for earlier in turn.news):
+        after = call.policy.get("after", ())
+        if call.step and any(earlier.position in after for earlier in turn.new_results):
             turn.plan(call, Step.JOIN, now)  # it may have waited only for that dependency
     if not turn.ready or (counts := tally(turn)).open:
         turn.outcome = Outcome.PENDING
@@ -97,20 +97,20 @@ def _cancel_waiting(turn: TurnRecord, reason: str, now: float) -> None:
         if call.state in FINAL or call.state is State.UNKNOWN or call.step is Step.JOIN:
             continue
         if call.state is State.RUNNING:
-            harmless = call.step in (Step.EXPAND, Step.REHEARSE) or (call.step is Step.RUN and not call.writes)
+            harmless = call.step in (Step.EXPAND, Step.DRY_RUN) or (call.step is Step.RUN and not call.writes)
             if harmless and reason in (Code.CANCELLED, Code.QUORUM_ENDED):
                 turn.end(call, State.CANCELLED, problems.cancelled(reason), now)
-        elif not call.doubts:
+        elif not call.uncertain_attempts:
             turn.end(call, State.CANCELLED, problems.cancelled(reason), now)
         elif reason in CALLED_OFF and not call.batch:
             # It has started, so it cannot be called cancelled. A batch in doubt is retried whole regardless.
-            doubt(turn, call, reason, now)
+            end_unknown(turn, call, reason, now)
 
 
-def doubt(turn: TurnRecord, call: CallRecord, cause: str, now: float, **detail: object) -> None:
+def end_unknown(turn: TurnRecord, call: CallRecord, cause: str, now: float, **detail: object) -> None:
     """The call may have changed something, and its handler is not entered again."""
     turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause=cause, **detail)
-    if call.terms.get("read_back"):
+    if call.policy.get("read_back"):
         turn.plan(call, Step.READ_BACK, now)
 
 
@@ -125,7 +125,7 @@ def _undo_next(turn: TurnRecord, now: float) -> None:
     ]
     if done:
         newest = max(done, key=lambda call: (call.settled_at or 0, call.position))
-        newest.retries = newest.doubts = newest.losses = 0
+        newest.retries = newest.uncertain_attempts = newest.worker_losses = 0
         turn.plan(newest, Step.UNDO, now)
 
 
@@ -140,7 +140,7 @@ def _report(turn: TurnRecord, held: set[int]) -> None:
         if status is not call.reported:
             call.reported = status
             turn.touch(call)
-            (turn.news if status else turn.to_follow).append(call)
+            (turn.new_results if status else turn.to_follow).append(call)
         if status is None or call.step is Step.UNDO:
             ready = False
     turn.ready = ready

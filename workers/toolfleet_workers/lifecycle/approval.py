@@ -8,8 +8,8 @@ from toolfleet_contracts import Actor, NotAllowed, State
 from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.text import storable
 from toolfleet_workers.lifecycle import problems
-from toolfleet_workers.lifecycle.endings import ApprovalRequest
-from toolfleet_workers.lifecycle.records import CallRecord, Terms, TurnRecord
+from toolfleet_workers.lifecycle.attempts import ApprovalRequest
+from toolfleet_workers.lifecycle.records import CallRecord, Policy, TurnRecord
 from toolfleet_workers.tools.options import Options
 
 #: What an approver needs if the tool names no `approvers`.
@@ -17,7 +17,7 @@ DEFAULT_ROLE = "approver"
 
 
 def request(turn: TurnRecord, call: CallRecord, now: float) -> None:
-    call.approval_expires_at = now + call.terms["approval_ttl"]
+    call.approval_expires_at = now + call.policy["approval_ttl"]
     turn.move(call, State.PENDING_APPROVAL, items=call.items)
 
 
@@ -26,44 +26,44 @@ def request_late(turn: TurnRecord, call: CallRecord, asked: ApprovalRequest, now
     if turn.parent or Merge.parse(turn.merge).atomic:  # these have all their approvals before anything starts
         turn.end(call, State.REJECTED, problems.NOW_NEEDS_APPROVAL, now)
         return
-    approvers = sorted(set(call.terms.get("approvers", ())) & set(asked.terms["approvers"]))
+    approvers = sorted(set(call.policy.get("approvers", ())) & set(asked.policy["approvers"]))
     call.arguments, call.masked = asked.arguments.text, asked.masked
-    call.terms |= {"defaults": asked.arguments.paths, "all_defaults": True}
-    call.terms["approval_ttl"], call.terms["approvers"] = (
-        asked.terms["approval_ttl"],
-        approvers or asked.terms["approvers"],
+    call.policy |= {"defaults": asked.arguments.paths, "all_defaults": True}
+    call.policy["approval_ttl"], call.policy["approvers"] = (
+        asked.policy["approval_ttl"],
+        approvers or asked.policy["approvers"],
     )
     call.approver, call.preview, call.batch, call.frozen = None, asked.preview, None, None
     turn.amend(call)
     turn.unplan(call)
-    if turn.dry_run or call.terms.get("bulk"):  # it starts again; a bulk call asks once its list is frozen
+    if turn.dry_run or call.policy.get("bulk"):  # it starts again; a bulk call asks once its list is frozen
         turn.move(call, State.REQUESTED)
     else:
         request(turn, call, now)
 
 
-def required_roles(terms: Terms, options: Options | None) -> list[list[str]]:
+def required_roles(policy: Policy, options: Options | None) -> list[list[str]]:
     """Whoever decides on the call needs a role from each of these lists."""
-    named = {frozenset(roles) for roles in (terms.get("approvers"), options and options.approvers) if roles}
-    if not named and ("approval_ttl" in terms or (options and options.may_need_approval)):
+    named = {frozenset(roles) for roles in (policy.get("approvers"), options and options.approvers) if roles}
+    if not named and ("approval_ttl" in policy or (options and options.may_need_approval)):
         return [[DEFAULT_ROLE]]
     return sorted(sorted(roles) for roles in named if not any(other < roles for other in named))
 
 
-def still_stands(terms: Terms, options: Options) -> bool:
+def still_stands(policy: Policy, options: Options) -> bool:
     """Whether an approval that was given is from someone whom the tool, as it is now, lets approve."""
     if options.approvers is None:
         return True
-    if "approved_as" in terms:
-        return not options.approvers.isdisjoint(terms["approved_as"])
-    return options.approvers.issuperset(terms.get("approvers") or [DEFAULT_ROLE])
+    if "approved_as" in policy:
+        return not options.approvers.isdisjoint(policy["approved_as"])
+    return options.approvers.issuperset(policy.get("approvers") or [DEFAULT_ROLE])
 
 
 def objection(person: Actor, turn: TurnRecord, call: CallRecord, options: Options | None) -> str | None:
     """Why this person, of the call's tenant, may not approve, deny or resolve it."""
     if person.id == turn.actor_id:
         return "Nobody may decide on their own call."
-    for roles in required_roles(call.terms, options):
+    for roles in required_roles(call.policy, options):
         if person.roles.isdisjoint(roles):
             return f"Deciding on this call takes one of the roles: {', '.join(roles)}."
     return None
@@ -86,7 +86,7 @@ def decide(
         raise NotAllowed("The time to approve this call has run out.")
     call.approver, reason = approver.id, storable(reason, 2000)
     if approve:
-        call.terms["approved_as"] = sorted(approver.roles)
+        call.policy["approved_as"] = sorted(approver.roles)
         turn.amend(call)
         turn.move(call, State.APPROVED, by=approver.id, reason=reason or None)
     else:
@@ -108,7 +108,7 @@ def resolve(
         raise NotAllowed(why)
     if call.duplicate_of:
         raise NotAllowed(f"This call repeats {call.duplicate_of}; resolve that one, and this follows.")
-    if call.terms.get("bulk"):
+    if call.policy.get("bulk"):
         raise NotAllowed("A bulk call has no outcome of its own; resolve its unknown items, and it follows.")
     detail = {"by": person.id, "note": storable(note, 2000) or None}
     if call.undo == "unknown":

@@ -45,7 +45,7 @@ def _conclude(turn: TurnRecord, call: CallRecord, progress: Progress, now: float
     if call.state is State.SUCCEEDED:
         turn.unplan(call)
         turn.note(call, "items_settled")
-        turn.news.append(call)
+        turn.new_results.append(call)
     elif progress.succeeded or not progress.total:
         turn.end(call, State.SUCCEEDED, None, now)
     elif progress.unknown:

@@ -21,7 +21,7 @@ def recognise(turn: TurnRecord, owners: Mapping[str, tuple[TurnRecord, CallRecor
         if not call.key:
             continue
         since, earlier = latest.get(call.key, (-1, None))
-        owner, declared = owners.get(call.key), "key_ttl" in call.terms
+        owner, declared = owners.get(call.key), "key_ttl" in call.policy
         # After a different write to the same thing, the same call is a new action, as in on, off, on.
         is_new = earlier is not None and not declared and writes.last_that_may_touch(call) > since
         if owner and owner[0] is not turn and not is_new and (earlier is None or earlier.duplicate_of or declared):
@@ -31,7 +31,7 @@ def recognise(turn: TurnRecord, owners: Mapping[str, tuple[TurnRecord, CallRecor
                 continue
             latest[call.key] = (place, call)
             _join(turn, call, *owner, now)
-        elif earlier and not is_new and "repeatable" not in call.terms:
+        elif earlier and not is_new and "repeatable" not in call.policy:
             _join(turn, call, turn, earlier, now)
         else:
             latest[call.key] = (place, call)
@@ -49,18 +49,18 @@ class _Writes:
         self._tools: set[tuple[str, str | None]] = set()
 
     def add(self, place: int, call: CallRecord) -> None:
-        resource = call.terms.get("resource")
+        resource = call.policy.get("resource")
         self._last = self._last_on[resource] = place
         self._tools.add((call.tool, resource))
 
     def last_that_may_touch(self, call: CallRecord) -> int:
-        if resource := call.terms.get("resource"):
+        if resource := call.policy.get("resource"):
             return max(self._last_on.get(resource, -1), self._last_on.get(None, -1))
         return self._last
 
     def has_one_that_counters(self, call: CallRecord) -> bool:
         """Whether one has the call's resource or its tool, so that an earlier turn's call cannot stand for it."""
-        resource = call.terms.get("resource")
+        resource = call.policy.get("resource")
         return resource in self._last_on if resource else (call.tool, None) in self._tools
 
 
@@ -187,7 +187,7 @@ def _follow_success(turn: TurnRecord, call: CallRecord, first: CallRecord, undo:
         turn.touch(call)
         if not call.unknown_items:
             turn.unplan(call)
-            turn.news.append(call)
+            turn.new_results.append(call)
 
 
 def _copy_output(call: CallRecord, first: CallRecord) -> None:

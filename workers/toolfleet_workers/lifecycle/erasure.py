@@ -14,9 +14,9 @@ def erase(turn: TurnRecord) -> list[tuple[str, str]]:
             call.unmasked = None
             turn.touch(call)
         if call.masked:
-            scopes = call.terms.pop("scopes", {})
-            counts += [(limit, scopes[limit]) for limit in call.terms.pop("secret_scopes", ())]
-            call.terms.pop("resource", None)
+            scopes = call.policy.pop("scopes", {})
+            counts += [(limit, scopes[limit]) for limit in call.policy.pop("secret_scopes", ())]
+            call.policy.pop("resource", None)
             call.arguments, call.masked = call.masked, None
             call.digest = turn.fingerprint = ""
             if not call.holds_key:  # one that is held is the tool's own key, which may not hold a secret

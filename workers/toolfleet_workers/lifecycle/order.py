@@ -31,12 +31,12 @@ class _Bars:
         if not self._calls:
             return CLEAR
         bars = self._calls if call.writes else self._writes
-        if resource := call.terms.get("resource"):
+        if resource := call.policy.get("resource"):
             return max(bars.get(resource, CLEAR), bars.get(None, CLEAR))
         return CLEAR if self._unordered else self._any_call if call.writes else self._any_write
 
     def add(self, call: CallRecord, bar: int) -> None:
-        resource = call.terms.get("resource")
+        resource = call.policy.get("resource")
         if resource is None and self._unordered:
             return
         self._calls[resource] = max(bar, self._calls.get(resource, CLEAR))
@@ -67,7 +67,7 @@ def release(turn: TurnRecord, now: float, all_held: bool) -> tuple[set[int], boo
             else:
                 bar = max(bars.before(call), APPROVAL if all_held or call.state is State.PENDING_APPROVAL else CLEAR)
             problem = problems.cancelled(Code.BEHIND_UNKNOWN) if bar == UNKNOWN else None
-            for position in call.terms.get("after", ()):
+            for position in call.policy.get("after", ()):
                 earlier, its_bar = turn.calls[position], left.get(position, CLEAR)
                 bar = max(bar, its_bar)
                 if its_bar in (CLEAR, UNKNOWN) and (not earlier.went_well or earlier.mixed):
@@ -91,7 +91,7 @@ def release(turn: TurnRecord, now: float, all_held: bool) -> tuple[set[int], boo
 
 
 def dependencies_met(turn: TurnRecord, call: CallRecord) -> bool:
-    return all(turn.calls[each].went_well and not turn.calls[each].mixed for each in call.terms.get("after", ()))
+    return all(turn.calls[each].went_well and not turn.calls[each].mixed for each in call.policy.get("after", ()))
 
 
 def _bar_of_original(turn: TurnRecord, call: CallRecord, left: dict[int, int]) -> int:
@@ -101,12 +101,12 @@ def _bar_of_original(turn: TurnRecord, call: CallRecord, left: dict[int, int]) -
 
 
 def _first_step(turn: TurnRecord, call: CallRecord) -> Step:
-    if call.terms.get("bulk"):
+    if call.policy.get("bulk"):
         return Step.GATHER if call.frozen else Step.EXPAND
-    return Step.REHEARSE if turn.dry_run and (call.writes or "approval_ttl" in call.terms) else Step.RUN
+    return Step.DRY_RUN if turn.dry_run and (call.writes or "approval_ttl" in call.policy) else Step.RUN
 
 
 def in_order(calls: list[CallRecord]) -> Sequence[CallRecord]:
-    if len(calls) == 1 or not any("after" in call.terms for call in calls):
+    if len(calls) == 1 or not any("after" in call.policy for call in calls):
         return calls
-    return [calls[position] for position in run_order([call.terms.get("after", ()) for call in calls])]
+    return [calls[position] for position in run_order([call.policy.get("after", ()) for call in calls])]

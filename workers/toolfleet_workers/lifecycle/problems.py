@@ -118,7 +118,7 @@ def denied(reason: str) -> Problem:
     return Problem(Code.APPROVAL_DENIED, message, NextStep.DO_NOT_RETRY)
 
 
-def rehearsed(needs_approval: bool) -> Problem:
+def dry_run(needs_approval: bool) -> Problem:
     then = "would wait for a person's approval" if needs_approval else "would run"
     message = f"Dry run: nothing changed. This call passed its checks and {then}."
     return Problem(Code.DRY_RUN, message, NextStep.DO_NOT_RETRY)

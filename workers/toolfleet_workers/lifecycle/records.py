@@ -16,7 +16,7 @@ class Step(StrEnum):
     """What a worker has to do next for a call."""
 
     RUN = "run"
-    REHEARSE = "rehearse"  # a write in a dry run: its checks and its preview
+    DRY_RUN = "rehearse"  # a write in a dry run: its checks and its preview
     JOIN = "join"  # a duplicate: look at its original; a bulk call: sum up its items
     READ_BACK = "read_back"
     UNDO = "undo"
@@ -48,7 +48,7 @@ class Lane(NamedTuple):
 CALLED_OFF = (Code.CANCELLED, Code.DEADLINE_PASSED)
 
 
-class Terms(TypedDict, total=False):
+class Policy(TypedDict, total=False):
     """What the tool's definition said at admission. Recovery follows these, whatever is deployed since."""
 
     retries: int
@@ -90,7 +90,7 @@ class CallRecord:
     tool: str
     #: Equal for equal arguments. Empty once their secrets are erased, since those could be guessed from it.
     digest: str
-    terms: Terms
+    policy: Policy
     effect: Effect = Effect.READ
     queue: str = ""
     #: What a repeat of this call would share with it.
@@ -114,8 +114,8 @@ class CallRecord:
     attempts: int = 0
     retries: int = 0
     #: Attempts that may have changed something.
-    doubts: int = 0
-    losses: int = 0
+    uncertain_attempts: int = 0
+    worker_losses: int = 0
     read_backs: int = 0
     #: Whether an attempt in doubt is known to have passed `check`.
     checked: bool = False
@@ -125,7 +125,7 @@ class CallRecord:
     #: The last attempt's token, by which its late ending is recognised.
     last_token: str | None = None
     #: Whether an earlier attempt in doubt was never heard to stop.
-    astray: bool = False
+    maybe_running: bool = False
     settled_at: float | None = None
 
     code: str | None = None
@@ -179,14 +179,14 @@ class CallRecord:
     @property
     def untouched(self) -> bool:
         """Whether it waits, and has certainly changed nothing so far."""
-        return not self.doubts and (self.state in WAITING or self.state is State.PENDING_APPROVAL)
+        return not self.uncertain_attempts and (self.state in WAITING or self.state is State.PENDING_APPROVAL)
 
     @property
     def holds_key(self) -> bool:
         if self.key is None or self.duplicate_of:
             return False
         if self.state is State.SUCCEEDED:
-            return self.unknown_items > 0 or ("key_ttl" in self.terms and self.undo != "done")
+            return self.unknown_items > 0 or ("key_ttl" in self.policy and self.undo != "done")
         return self.state not in FINAL
 
 
@@ -239,7 +239,7 @@ class TurnRecord:
     changed: dict[int, CallRecord] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     #: Calls with a new result.
-    news: list[CallRecord] = field(default_factory=list)
+    new_results: list[CallRecord] = field(default_factory=list)
     #: Calls without one, but with a change that their duplicates should follow.
     to_follow: list[CallRecord] = field(default_factory=list)
     #: Calls with a change to what admission recorded: their queue, terms, arguments, digest or key.
@@ -267,7 +267,7 @@ class TurnRecord:
     def forget_changes(self) -> None:
         """Once they are committed."""
         self.changed, self.amended, self.whole_outputs = {}, {}, {}
-        self.events, self.news, self.to_follow = [], [], []
+        self.events, self.new_results, self.to_follow = [], [], []
 
     def note(self, call: CallRecord, what: str, **detail: Any) -> None:
         self._note(call, what, detail)
@@ -288,11 +288,11 @@ class TurnRecord:
         call.undo = undo
         self.unplan(call)
         self._note(call, f"undo_{undo}", detail)
-        self.news.append(call)
+        self.new_results.append(call)
 
     def plan(self, call: CallRecord, step: Step, at: float, waits_for: str | None = None) -> None:
         """Make `step` due at `at`."""
-        kind = call.batch or (SUSPECT if call.losses >= SUSPECT_AFTER and step is Step.RUN else step)
+        kind = call.batch or (SUSPECT if call.worker_losses >= SUSPECT_AFTER and step is Step.RUN else step)
         call.lane = f"{self.fleet}|{call.queue}|{call.tool}|{kind}|{self.tenant}"
         call.step, call.due_at, call.waits_for = step, at, waits_for
         call.token = call.worker = None

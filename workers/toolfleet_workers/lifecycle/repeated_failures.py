@@ -15,7 +15,7 @@ def new_failures(turns: Iterable[TurnRecord]) -> list[Failure]:
     return [
         (digest(turn.fleet, turn.tenant, turn.conversation, turn.actor_id, call.tool, _public(call)), turn, call)
         for turn in turns
-        for call in turn.news
+        for call in turn.new_results
         if call.state in (State.FAILED, State.REJECTED) and not (turn.parent or turn.dry_run or call.duplicate_of)
     ]
 

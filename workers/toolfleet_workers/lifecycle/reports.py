@@ -79,7 +79,7 @@ def view_of(turn: TurnRecord, call: CallRecord) -> CallView:
         arguments_json=call.shown_arguments,
         created_at=moment(turn.created_at),
         preview=call.preview,
-        approver_roles=[role for roles in approval.required_roles(call.terms, None) for role in roles],
+        approver_roles=[role for roles in approval.required_roles(call.policy, None) for role in roles],
         approval_expires_at=None if call.approval_expires_at is None else moment(call.approval_expires_at),
         approver=call.approver,
         duplicate_of=call.duplicate_of,

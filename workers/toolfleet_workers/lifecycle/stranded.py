@@ -2,7 +2,7 @@
 
 from toolfleet_contracts import State
 from toolfleet_workers.lifecycle import problems
-from toolfleet_workers.lifecycle.advance import doubt
+from toolfleet_workers.lifecycle.advance import end_unknown
 from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
 
 
@@ -21,10 +21,10 @@ def give_up(turn: TurnRecord, call: CallRecord, now: float) -> None:
     if call.untouched:
         turn.end(call, State.REJECTED, problem, now)
     elif call.step is Step.UNDO:
-        turn.undone(call, "unknown" if call.doubts else "failed", code=problem.code)
+        turn.undone(call, "unknown" if call.uncertain_attempts else "failed", code=problem.code)
     elif call.step is Step.GATHER:
         turn.plan(call, Step.JOIN, now)  # it comes to what the items that were admitted do
     else:
         if call.state is not State.UNKNOWN:
-            doubt(turn, call, problem.code, now)
+            end_unknown(turn, call, problem.code, now)
         turn.unplan(call)

@@ -12,7 +12,6 @@ from fastapi import Depends, Request
 
 from toolfleet_contracts import Actor, CallView, NotAllowed, NotFound, Progress, State
 from toolfleet_producers import AsyncClient
-from toolfleet_workers.dispatch.operations import Change, carry_out, on_call
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import audit, bulk, turns
 from toolfleet_workers.ledger.audit import Entry, Filter, Found
@@ -22,6 +21,7 @@ from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle import advance, approval
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of
+from toolfleet_workers.scheduling.operations import Change, carry_out, on_call
 from toolfleet_workers.server.problems import forbidden
 from toolfleet_workers.server.resolving import CallChange, decision, resolution
 from toolfleet_workers.settings import Settings
@@ -168,7 +168,7 @@ class Access:
     def _bulk(self, tx: Tx, ref: str) -> tuple[str, int | None]:
         """The ref under which a bulk call's items run, and their number."""
         turn, call = self._call(tx, ref)
-        if not call.terms.get("bulk"):
+        if not call.policy.get("bulk"):
             raise NotAllowed(f"{ref} is not a bulk call that was admitted.")
         if call.duplicate_of:
             turn, call = self._call(tx, call.duplicate_of)

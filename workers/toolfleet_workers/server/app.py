@@ -14,12 +14,12 @@ from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from toolfleet_workers.observer import describe
 from toolfleet_workers.server.access import Backend, backend_of
 from toolfleet_workers.server.api import gate
 from toolfleet_workers.server.api import routes as api
 from toolfleet_workers.server.console import pages, rendering, signing_in
 from toolfleet_workers.server.problems import Refusal, refusal_of
-from toolfleet_workers.telemetry.observer import describe
 
 log = logging.getLogger("toolfleet.server")
 

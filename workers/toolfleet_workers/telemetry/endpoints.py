@@ -11,20 +11,20 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.tracing import stop_tracing
-from toolfleet_workers.engine import Engine
 from toolfleet_workers.telemetry.gauges import Gauges
 from toolfleet_workers.telemetry.health import Health
 from toolfleet_workers.telemetry.metrics import Metrics
+from toolfleet_workers.worker import Worker
 
 log = logging.getLogger("toolfleet")
 
 
-def serve(engine: Engine, health: Health) -> None:
+def serve(worker: Worker, health: Health) -> None:
     """Call it before the engine starts. The port stays open until the process ends, so through the drain."""
-    host, port = engine.settings.http_host, engine.settings.http_port or 0
-    metrics = Metrics(engine.fleet)
-    metrics.registry.register(Gauges(engine, health))
-    engine.observers.all.append(metrics)
+    host, port = worker.settings.http_host, worker.settings.http_port or 0
+    metrics = Metrics(worker.fleet)
+    metrics.registry.register(Gauges(worker, health))
+    worker.observers.all.append(metrics)
     try:
         server = _Server(host, port, health, metrics)
     except OSError as error:

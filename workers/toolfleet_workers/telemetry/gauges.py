@@ -7,32 +7,32 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from toolfleet_workers.engine import Engine
 from toolfleet_workers.ledger import status
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.telemetry.health import Health
+from toolfleet_workers.worker import Worker
 
 CACHE_SECONDS = 5.0
 
 
 class Gauges:
-    def __init__(self, engine: Engine, health: Health) -> None:
-        self._engine = engine
+    def __init__(self, worker: Worker, health: Health) -> None:
+        self._worker = worker
         self._health = health
         self._lock = threading.Lock()
         self._read_at = -CACHE_SECONDS
         self._status: status.Status | None = None
 
     def collect(self) -> Iterator[Metric]:
-        engine, gauge = self._engine, self._gauge
+        worker, gauge = self._worker, self._gauge
         yield gauge("worker_ready", "1 if /readyz passes.", "", {"": not self._health.why_not_ready()})
         if not self._health.running:
             return
-        yield gauge("worker_slots", "Handlers that this worker can run at once.", "", {"": engine.lanes.capacity})
-        yield gauge("worker_slots_used", "Slots in use.", "", {"": len(engine.lanes.claims)})
+        yield gauge("worker_slots", "Handlers that this worker can run at once.", "", {"": worker.lanes.capacity})
+        yield gauge("worker_slots_used", "Slots in use.", "", {"": len(worker.lanes.claims)})
         if not (found := self._read()):
             return
-        queues = {name: found.queue(name) for name in sorted({*engine.fleet.queues, *found.queues})}
+        queues = {name: found.queue(name) for name in sorted({*worker.fleet.queues, *found.queues})}
         for name, meaning, field in (
             ("backlog_calls", "Calls that could start now, given a slot.", "ready"),
             ("backlog_age_seconds", "How long the oldest of those has been due.", "age"),
@@ -47,14 +47,14 @@ class Gauges:
             ("unknown_calls", "Calls whose outcome is unknown.", found.unknown),
         ):
             counts = {tool: entry.calls for tool, entry in waiting.items()}
-            yield gauge(name, meaning, "tool", dict.fromkeys(engine.fleet.tools, 0) | counts)
+            yield gauge(name, meaning, "tool", dict.fromkeys(worker.fleet.tools, 0) | counts)
         oldest = max((entry.age for entry in found.approvals.values()), default=0)
         yield gauge("pending_approval_age_seconds", "The age of the oldest call that waits for one.", "", {"": oldest})
 
     def _gauge(self, name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
         family = GaugeMetricFamily(f"toolfleet_{name}", meaning, labels=["fleet", label] if label else ["fleet"])
         for key, value in values.items():
-            family.add_metric([self._engine.fleet.name, key], float(value))
+            family.add_metric([self._worker.fleet.name, key], float(value))
         return family
 
     def _read(self) -> status.Status | None:
@@ -62,8 +62,8 @@ class Gauges:
         with self._lock:
             if time.monotonic() - self._read_at >= CACHE_SECONDS:
                 try:
-                    with self._engine.database.direct(patience=3) as tx:
-                        self._status = status.read(tx, self._engine.fleet.name)
+                    with self._worker.database.direct(patience=3) as tx:
+                        self._status = status.read(tx, self._worker.fleet.name)
                 except LedgerUnavailable:
                     self._status = None
                 self._read_at = time.monotonic()

@@ -9,14 +9,14 @@ import time
 
 import redis
 
-from toolfleet_workers.engine import Engine
-from toolfleet_workers.telemetry.events import Events
+from toolfleet_workers.telemetry.flower import Events
 from toolfleet_workers.telemetry.servers import rate_store, uses_rates
+from toolfleet_workers.worker import Worker
 
 
 class Health:
-    def __init__(self, engine: Engine, events: Events) -> None:
-        self._engine = engine
+    def __init__(self, worker: Worker, events: Events) -> None:
+        self._worker = worker
         self._events = events
         self.running = self.consuming = False
         self._consumer_at = 0.0
@@ -25,8 +25,8 @@ class Health:
         self._redis: redis.Redis | None = None
 
     def started(self) -> None:
-        engine = self._engine
-        if uses_rates(engine.fleet) and (url := engine.settings.rate_store_url):
+        worker = self._worker
+        if uses_rates(worker.fleet) and (url := worker.settings.rate_store_url):
             self._redis = rate_store(url, patience=1)
         self._consumer_at, self.running = time.monotonic(), True
 
@@ -34,43 +34,43 @@ class Health:
         self._consumer_at, self.consuming = time.monotonic(), True
 
     def why_not_alive(self) -> list[str]:
-        engine, now = self._engine, time.monotonic()
-        if not self.running or engine.lease.draining:  # a drain has a deadline of its own
+        worker, now = self._worker, time.monotonic()
+        if not self.running or worker.lease.draining:  # a drain has a deadline of its own
             return []
-        settings, claims = engine.settings, list(engine.lanes.claims.values())
+        settings, claims = worker.settings, list(worker.lanes.claims.values())
         stuck = settings.stuck_seconds
         # A silent ledger holds a thread for a connection's timeout and a few transactions' patience.
         on_ledger = stuck + 5 + 3 * max(settings.lease_seconds, 5)
         longest = max([settings.hook_timeout_seconds, *(claim.tool.options.timeout for claim in claims)])
         overdue = sum(
-            not claim.endings and now - claim.made_at > claim.tool.options.timeout + on_ledger for claim in claims
+            not claim.results and now - claim.made_at > claim.tool.options.timeout + on_ledger for claim in claims
         )
         faults = {
-            "the recorder is stuck": now - engine.recorder.beat_at > on_ledger,
-            "the lease thread is stuck": now - engine.lease.beat_at > on_ledger,
+            "the recorder is stuck": now - worker.scheduler.beat_at > on_ledger,
+            "the lease thread is stuck": now - worker.lease.beat_at > on_ledger,
             "the consumer is stuck": not self._events.trouble
             and now - max(self._consumer_at, self._events.trouble_at) > stuck + 10,
             "the tool loop is blocked": self._loop_blocked_for(now) > longest + stuck,
-            "handlers long past their timeouts hold the slots": overdue >= engine.lanes.capacity - engine.lanes.reserve,
+            "handlers long past their timeouts hold the slots": overdue >= worker.lanes.capacity - worker.lanes.reserve,
         }
         return [fault for fault, found in faults.items() if found]
 
     def why_not_ready(self) -> list[str]:
         if not self.running:
             return ["starting"]
-        lease = self._engine.lease
+        lease = self._worker.lease
         if lease.draining:
             return ["draining"]
         faults = {
             "the broker is away": self._events.trouble or not self.consuming,
-            "the ledger is away": self._engine.recorder.trouble or not lease.holds(lease.id),
+            "the ledger is away": self._worker.scheduler.trouble or not lease.holds(lease.id),
             "Redis is away": self._redis_is_away(),
         }
         return [fault for fault, found in faults.items() if found]
 
     def _loop_blocked_for(self, now: float) -> float:
         """By one task. Many handlers that each block it for a while are slow, and not stuck."""
-        loop, unanswered = self._engine.loop.loop, self._unanswered
+        loop, unanswered = self._worker.loop.loop, self._unanswered
         task = asyncio.current_task(loop)
         if unanswered and unanswered[0] is task:
             return now - unanswered[1]

@@ -6,8 +6,8 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
+from toolfleet_workers.observer import describe, ids, running
 from toolfleet_workers.settings import Settings
-from toolfleet_workers.telemetry.observer import describe, ids, running
 
 #: Their warnings quote messages, rows and the text of exceptions.
 _LIBRARIES = frozenset({"celery", "kombu", "amqp", "redis", "sqlalchemy", "psycopg", "asyncio", "concurrent"})
@@ -56,9 +56,9 @@ def _ids(record: logging.LogRecord) -> dict[str, str]:
     """The record's own, and else those of the call whose handler or hook wrote it."""
     own = {name: str(getattr(record, name)) for name in _IDS if hasattr(record, name)}
     if claim := running.get():
-        member = next((member for member in claim.members if member.ref == own.get("call")), claim.members[0])
-        if member.ref == own.get("call", member.ref):
-            return ids(member.ref, claim.tool.name, claim.tenant, member.trace) | own
+        claimed = next((claimed for claimed in claim.calls if claimed.ref == own.get("call")), claim.calls[0])
+        if claimed.ref == own.get("call", claimed.ref):
+            return ids(claimed.ref, claim.tool.name, claim.tenant, claimed.trace) | own
     return own
 
 

@@ -12,10 +12,10 @@ from itertools import accumulate
 from prometheus_client import CollectorRegistry, Counter, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 
-from toolfleet_workers.dispatch.claims import Claim
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.lifecycle.records import Step, TurnRecord
-from toolfleet_workers.telemetry.observer import ALARMING, Observer, Place, Stopwatch, alarms, tool_name
+from toolfleet_workers.observer import ALARMING, Observer, Place, Stopwatch, alarms, tool_name
+from toolfleet_workers.scheduling.claims import Claim
 from toolfleet_workers.telemetry.servers import limits_of
 
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0)
@@ -50,7 +50,7 @@ class Metrics(Observer):
         self._exceptions = Counter(
             "toolfleet_exceptions", "Exceptions that nothing expected.", ["fleet", "tool", "part"], registry=registry
         )
-        self._set_aside = Counter(
+        self._dead_letters = Counter(
             "toolfleet_messages_set_aside", "Messages that could not be used.", ["fleet"], registry=registry
         ).labels(fleet.name)
 
@@ -86,8 +86,8 @@ class Metrics(Observer):
     def throttled(self, limit: str) -> None:
         self._throttled[limit,] += 1
 
-    def set_aside(self, reason: str) -> None:
-        self._set_aside.inc()
+    def dead_letter(self, reason: str) -> None:
+        self._dead_letters.inc()
 
     def collect(self) -> Iterator[Metric]:
         counters: list[tuple[str, str, list[str], Sequence[tuple[Sequence[str], int]]]] = [

@@ -5,27 +5,27 @@ import os
 from typing import TYPE_CHECKING
 
 from toolfleet_producers.tracing import application_sentry, stop_tracing
-from toolfleet_workers.engine import Engine
+from toolfleet_workers.worker import Worker
 
 if TYPE_CHECKING:
     from toolfleet_workers.telemetry.sentry import Sentry
 
 
 class Reporting:
-    def __init__(self, engine: Engine, silent: bool = False) -> None:
-        self._engine = engine
+    def __init__(self, worker: Worker, silent: bool = False) -> None:
+        self._worker = worker
         self._silent = silent
         self._sentry: Sentry | None = None
 
     def attach(self) -> None:
         """Call it before the engine starts, and again after: the lifespan may have initialised the SDK."""
         client = application_sentry()
-        dsn = self._engine.settings.sentry_dsn or os.environ.get("SENTRY_DSN")
+        dsn = self._worker.settings.sentry_dsn or os.environ.get("SENTRY_DSN")
         if (client or dsn) and not (self._silent or self._sentry):
             from toolfleet_workers.telemetry.sentry import Sentry
 
-            self._sentry = Sentry(self._engine.fleet.name, self._engine.settings, None if client else dsn)
-            self._engine.observers.all.append(self._sentry)
+            self._sentry = Sentry(self._worker.fleet.name, self._worker.settings, None if client else dsn)
+            self._worker.observers.all.append(self._sentry)
 
     def close(self) -> None:
         if self._sentry:

@@ -21,17 +21,26 @@ from sentry_sdk.utils import BadDsn, event_from_exception
 
 from toolfleet_contracts import ConfigurationError, State
 from toolfleet_producers.tracing import TRACE_HEADERS, application_sentry
-from toolfleet_workers.dispatch.claims import Claim, Member
-from toolfleet_workers.lifecycle.endings import How
+from toolfleet_workers.lifecycle.attempts import AttemptOutcome
 from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
+from toolfleet_workers.observer import Observer, Place, alarms, class_name, code_name, ids, running
+from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
 from toolfleet_workers.settings import Settings
-from toolfleet_workers.telemetry.observer import Observer, Place, alarms, class_name, code_name, ids, running
 
 #: Of one group, from one worker. Building an event takes milliseconds that a failing fleet cannot spare.
 EVENTS_A_MINUTE = 60
 
 _WITHHELD = "(text withheld by toolfleet)"
-_ERRORS = frozenset({How.FAILED, How.RETRY, How.RAISED, How.UNANSWERED, How.TIMED_OUT, How.LOST})
+_ERRORS = frozenset(
+    {
+        AttemptOutcome.FAILED,
+        AttemptOutcome.RETRY,
+        AttemptOutcome.RAISED,
+        AttemptOutcome.UNANSWERED,
+        AttemptOutcome.TIMED_OUT,
+        AttemptOutcome.LOST,
+    }
+)
 _TITLES = {
     "unknown": "The outcome of a call to {} is unknown",
     "contradicted": "A call to {} succeeded after it was reported as having changed nothing",
@@ -74,7 +83,7 @@ class Sentry(Observer):
         if claim.step is Step.GATHER:
             return None
         # An application's client needs the scopes even without a span, to keep its events stripped and apart.
-        if application_sentry() or any(self._sampled(member.trace, self._own) for member in claim.members):
+        if application_sentry() or any(self._sampled(claimed.trace, self._own) for claimed in claim.calls):
             return self._attempt(claim)
         return None
 
@@ -92,9 +101,9 @@ class Sentry(Observer):
         if not self._may_send(group):
             return
         claim = running.get()
-        member = next((member for member in claim.members if member.ref == place.ref), None) if claim else None
-        span = sentry_sdk.get_current_span() if claim and member is claim.members[0] else None
-        trace = member.trace if member else None
+        claimed = next((claimed for claimed in claim.calls if claimed.ref == place.ref), None) if claim else None
+        span = sentry_sdk.get_current_span() if claim and claimed is claim.calls[0] else None
+        trace = claimed.trace if claimed else None
         with self._scope(trace, ids(place.ref, place.tool, place.tenant, None)) as scope:
             scope.span = span
             event, hint = event_from_exception(error)
@@ -128,36 +137,36 @@ class Sentry(Observer):
     @contextlib.contextmanager
     def _attempt(self, claim: Claim) -> Iterator[None]:
         """Each call of a batch gets a span in its own trace. The handler runs under the first."""
-        first, *others = claim.members
+        first, *others = claim.calls
         spans = {}
-        for member in others:
-            if self._sampled(member.trace, self._client) is False:
+        for claimed in others:
+            if self._sampled(claimed.trace, self._client) is False:
                 continue
-            with self._scope(member.trace, {}):
-                spans[member] = self._span(claim, member)
+            with self._scope(claimed.trace, {}):
+                spans[claimed] = self._span(claim, claimed)
         with self._scope(first.trace, ids(first.ref, claim.tool.name, claim.tenant, None)):
             if self._sampled(first.trace, self._client) is not False:
                 spans[first] = self._span(claim, first)
             try:
                 yield
             finally:
-                endings = dict(claim.endings)
-                for member, span in spans.items():
-                    ending = endings.get(member)
-                    span.set_attribute("toolfleet.ending", ending.how.value if ending else "none")
-                    if ending and ending.how in _ERRORS:
+                results = dict(claim.results)
+                for claimed, span in spans.items():
+                    result = results.get(claimed)
+                    span.set_attribute("toolfleet.ending", result.outcome.value if result else "none")
+                    if result and result.outcome in _ERRORS:
                         span.status = "error"
-                        span.set_attribute("error.type", code_name(ending.problem and ending.problem.code))
+                        span.set_attribute("error.type", code_name(result.problem and result.problem.code))
                     span.end()
 
-    def _span(self, claim: Claim, member: Member) -> Any:
+    def _span(self, claim: Claim, claimed: ClaimedCall) -> Any:
         attributes: dict[str, Any] = {
             "sentry.op": f"toolfleet.{claim.step}",
             "gen_ai.tool.name": claim.tool.name,
-            "gen_ai.tool.call.id": member.call_id,
-            "toolfleet.call": member.ref,
+            "gen_ai.tool.call.id": claimed.call_id,
+            "toolfleet.call": claimed.ref,
             "toolfleet.tenant": claim.tenant,
-            "toolfleet.attempt": member.ticket.attempt,
+            "toolfleet.attempt": claimed.token.attempt,
         }
         if runs := claim.step in (Step.RUN, Step.EXPAND):
             attributes |= {"sentry.op": "gen_ai.execute_tool", "gen_ai.operation.name": "execute_tool"}

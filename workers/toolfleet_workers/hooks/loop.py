@@ -1,0 +1,120 @@
+"""The tool loop, and the fleet's lifespan on it."""
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from toolfleet_producers.tracing import resume_tracing
+from toolfleet_workers.hooks import current_celery
+from toolfleet_workers.hooks.threads import ApplicationPool
+from toolfleet_workers.observer import Observer, Place
+
+T = TypeVar("T")
+
+
+class ToolLoop:
+    def __init__(self, observer: Observer, celery_app: Any = None) -> None:
+        """celery_app: the application's own, to be current wherever its code runs."""
+        self._observer = observer
+        self.loop = asyncio.new_event_loop()
+        self.loop.set_exception_handler(self._unhandled)
+        self.loop.set_default_executor(ApplicationPool(thread_name_prefix="toolfleet-default"))  # for `to_thread`
+        self.loop.call_soon(current_celery.make_current, celery_app)
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._stopping = False
+        self._leave = asyncio.Event()
+        self._living: Future[None] | None = None
+        self._thread = threading.Thread(target=self._run, name="toolfleet-tools", daemon=True)
+        self._thread.start()
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """From any thread."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """On the loop."""
+        context = contextvars.copy_context()
+        context.run(resume_tracing)
+        task = self.loop.create_task(coroutine, context=context)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def enter(self, lifespan: Callable[[], Any] | None) -> Any:
+        """Run the lifespan up to its yield, and return what it yields."""
+        if lifespan is None:
+            return None
+        entered: Future[Any] = Future()
+
+        async def live() -> None:
+            # One task from start to end, which task groups and cancel scopes require.
+            try:
+                async with _opened(lifespan) as deps:
+                    entered.set_result(deps)
+                    await self._leave.wait()
+            except Exception as error:
+                if entered.done():
+                    self._observer.raised(error, Place("lifespan"))
+                else:
+                    entered.set_exception(error)
+
+        self._living = self.submit(live())
+        return entered.result()
+
+    def stop(self, last: Callable[[], Awaitable[None]], patience: float = 5) -> None:
+        """Cancel what runs, do `last`, and end the lifespan and the loop.
+
+        A handler that blocks the loop is left behind."""
+        with contextlib.suppress(TimeoutError):
+            self.submit(self._wind_down(last, patience)).result(patience * 2)
+        self._stopping = True
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join(1)
+
+    async def _wind_down(self, last: Callable[[], Awaitable[None]], patience: float) -> None:
+        others = [*self._tasks]
+        for task in others:
+            task.cancel()
+        if others:
+            await asyncio.wait(others, timeout=1)
+        await last()
+        self._leave.set()
+        if self._living:
+            await asyncio.wait([asyncio.wrap_future(self._living)], timeout=patience)
+        if rest := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in rest:
+                task.cancel()
+            await asyncio.wait(rest, timeout=1)
+        await self.loop.shutdown_asyncgens()
+
+    def _run(self) -> None:
+        while not self._stopping:
+            try:
+                self.loop.run_forever()
+            except BaseException as error:  # such as sys.exit() in a task that a handler started
+                self._observer.raised(error, Place("tool loop"))
+        self.loop.close()
+
+    def _unhandled(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        # asyncio's own handler would log the exception's text and the task's repr.
+        if error := context.get("exception"):
+            self._observer.raised(error, Place("tool loop"))
+
+
+@contextlib.asynccontextmanager
+async def _opened(lifespan: Callable[[], Any]) -> AsyncIterator[Any]:
+    if inspect.isasyncgenfunction(lifespan):
+        lifespan = contextlib.asynccontextmanager(lifespan)
+    elif inspect.isgeneratorfunction(lifespan):
+        lifespan = contextlib.contextmanager(lifespan)
+    manager = lifespan()
+    async with contextlib.AsyncExitStack() as stack:
+        if hasattr(manager, "__aenter__"):
+            yield await stack.enter_async_context(manager)
+        else:
+            yield stack.enter_context(manager)

@@ -1,0 +1,116 @@
+"""Calling a tool's hooks, sync or async, each under a timeout."""
+
+import asyncio
+import inspect
+import json
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from toolfleet_contracts.codes import Problem
+from toolfleet_workers.hooks.threads import Escaped, Threads, own_thread
+from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.lifecycle.attempts import ApprovalRequest
+from toolfleet_workers.lifecycle.records import Policy
+from toolfleet_workers.observer import Observer, Place, describe
+from toolfleet_workers.settings import Settings
+from toolfleet_workers.tools import defaults
+from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.lazy import awaited, unrolled
+from toolfleet_workers.tools.masking import Secrets
+from toolfleet_workers.tools.outputs import Output, encode
+from toolfleet_workers.tools.signals import Retry, ToolError
+from toolfleet_workers.tools.signatures import Arguments
+from toolfleet_workers.tools.tool import HookName, Tool
+
+
+class Hooks:
+    def __init__(self, settings: Settings, observer: Observer, show_exceptions: bool = False) -> None:
+        self._settings = settings
+        self._observer = observer
+        self._show_exceptions = show_exceptions
+        self.deps: Any = None
+        threads = Threads(settings.concurrency)
+        self.in_thread, self.close = threads.run, threads.close
+
+    async def call(self, hook: Callable[..., Any], *args: Any) -> Any:
+        seconds = self._settings.hook_timeout_seconds
+        if isinstance(args[0], Context):
+            args[0].deadline = time.monotonic() + seconds
+        try:
+            with own_thread():
+                async with asyncio.timeout(seconds):
+                    if inspect.iscoroutinefunction(hook):
+                        return await awaited(hook(*args))
+                    return await awaited(await self.in_thread(lambda: unrolled(hook(*args)), kind="hook"))
+        except (SystemExit, KeyboardInterrupt) as error:
+            raise Escaped(type(error).__name__) from error
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise Escaped("CancelledError") from error
+
+    async def refusal(
+        self, tool: Tool[..., Any], names: Sequence[HookName], ctx: Context, loaded: Arguments, secrets: Secrets
+    ) -> Problem | None:
+        """Why the call may not run, according to those of `authorize` and `check` that are named."""
+        for name in names:
+            if not (hook := tool.hooks.get(name)):
+                continue
+            try:
+                answer = await self.call(hook, ctx, loaded.args)
+            except Exception as error:
+                return self.verdict(error, name, tool, ctx, secrets)
+            # Anything else, such as a message that was meant as a refusal, must not count as a yes.
+            if name == "authorize" and answer is not True:
+                return problems.FORBIDDEN
+            if answer is not None and answer is not True:
+                return problems.AGAINST_RULES
+        return None
+
+    async def approval(
+        self, tool: Tool[..., Any], ctx: Context, loaded: Arguments, secrets: Secrets
+    ) -> ApprovalRequest | None:
+        """What to put to an approver, or None if the call needs none. Raises what the predicate or the preview does."""
+        options = tool.options
+        if callable(options.approval) and not options.destructive:
+            # Only a plain "no" waives approval: a predicate that forgot to return does not.
+            needed = await self.call(options.approval, loaded.args)
+            if needed is not None and not needed:
+                return None
+        frozen = defaults.freeze(tool.signature, loaded, tool.secrets)
+        policy = Policy(approval_ttl=options.approval_ttl, approvers=sorted(options.approvers or ()), all_defaults=True)
+        # A bulk call's preview is made with its list, and a dry run's when its place comes.
+        preview = None if tool.bulk or ctx.dry_run else await self.preview(tool, ctx, loaded, secrets)
+        return ApprovalRequest(policy, frozen, secrets.mask_arguments(json.loads(frozen.text)), preview)
+
+    async def preview(self, tool: Tool[..., Any], ctx: Context, loaded: Arguments, secrets: Secrets) -> str | None:
+        if not (hook := tool.hooks.get("preview")) or (shown := await self.call(hook, ctx, loaded.args)) is None:
+            return None
+        return secrets.safe_text(shown if isinstance(shown, str) else self.output(tool, shown, secrets).shown, 8000)
+
+    def verdict(self, error: Exception, part: str, tool: Tool[..., Any], ctx: Context, secrets: Secrets) -> Problem:
+        """What it means that a hook raised before the handler was entered."""
+        if isinstance(error, ToolError):
+            return told(error, secrets)
+        if isinstance(error, Retry):
+            return problems.UNCHECKED
+        return self.unchecked(error, Place(part, tool.name, ctx.idempotency_key, ctx.actor.tenant), secrets)
+
+    def unchecked(self, error: Exception, place: Place, secrets: Secrets) -> Problem:
+        traceback, problem = self.unexpected(error, place, secrets), problems.UNCHECKED
+        return problem._replace(message=f"{problem.message}\n{traceback}") if traceback else problem
+
+    def unexpected(self, error: BaseException, place: Place, secrets: Secrets) -> str | None:
+        """Report an exception. Returns its traceback if results are to show it."""
+        self._observer.raised(error, place)
+        return secrets.safe_text(describe(error, with_text=True), None)[-4000:] if self._show_exceptions else None
+
+    def output(self, tool: Tool[..., Any], value: Any, secrets: Secrets) -> Output:
+        settings = self._settings
+        return encode(value, secrets, settings.max_shown_bytes, settings.max_output_bytes, "undo" in tool.hooks)
+
+
+def told(error: ToolError, secrets: Secrets) -> Problem:
+    code = secrets.safe_text(error.code, 64) or problems.CRASHED.code
+    return Problem(code, secrets.safe_text(error.message), error.next_step)

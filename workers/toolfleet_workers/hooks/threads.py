@@ -1,0 +1,108 @@
+"""The threads on which blocking code runs: handlers, hooks and the worker's own queries."""
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, ParamSpec, TypeVar
+
+from toolfleet_workers.hooks import current_celery, django
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_NOT_NEEDED = contextlib.nullcontext()
+#: Where handler code runs in place of the shared pool; see `own_thread`.
+_handler_thread = contextvars.ContextVar[ThreadPoolExecutor | None]("toolfleet_handler_thread", default=None)
+
+
+class Escaped(Exception):
+    """Stands for an exception that a future cannot carry or that would stop the loop, such as `SystemExit`."""
+
+
+class ApplicationPool(ThreadPoolExecutor):
+    """Threads for the application's code. Each job has its caller's Celery app, and leaves no Django connection."""
+
+    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        app = current_celery.current_app()
+
+        def run() -> T:
+            current_celery.make_current(app)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._after_job()
+
+        return super().submit(run)
+
+    def _after_job(self) -> None:
+        django.close_connections()
+
+
+class _CallThread(ApplicationPool):
+    """One thread whose Django connections last until `close`. It starts only if it is given a job."""
+
+    def __init__(self) -> None:
+        super().__init__(1, "toolfleet-call")
+        self._used = False
+
+    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        self._used = True
+        return super().submit(function, *args, **kwargs)
+
+    def _after_job(self) -> None:
+        pass
+
+    def close(self) -> None:
+        """It does not wait: a job that has outlived its timeout may still be running."""
+        if self._used:
+            self.submit(django.close_connections)
+        self.shutdown(wait=False)
+
+
+def own_thread(for_handler: bool = False) -> contextlib.AbstractContextManager[None]:
+    """With Django, give the async code in this block a thread of its own for the ORM, as a request has.
+
+    for_handler: a blocking handler runs there too. A generator needs that to keep a cursor between its pages.
+    """
+    return _own_thread(for_handler) if django.in_use() else _NOT_NEEDED
+
+
+@contextlib.contextmanager
+def _own_thread(for_handler: bool) -> Iterator[None]:
+    with contextlib.closing(_CallThread()) as thread, django.sync_to_async_on(thread):
+        token = _handler_thread.set(thread if for_handler else None)
+        try:
+            yield
+        finally:
+            _handler_thread.reset(token)
+
+
+class Threads:
+    def __init__(self, concurrency: int) -> None:
+        # Apart, so that hooks that hang past their timeouts starve neither handlers nor the worker's own work.
+        self._pools = {
+            "handler": ApplicationPool(2 * concurrency, "toolfleet-handler"),
+            "hook": ApplicationPool(4 * concurrency + 64, "toolfleet-hook"),
+            "own": ThreadPoolExecutor(16, "toolfleet-own"),
+        }
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def run(self, function: Callable[..., T], *args: Any, kind: str = "own") -> asyncio.Future[T]:
+        def run() -> T:
+            try:
+                return function(*args)
+            except BaseException as error:
+                if isinstance(error, Exception) and not isinstance(error, StopIteration):
+                    raise
+                raise Escaped(type(error).__name__) from error
+            finally:
+                if kind != "own":
+                    django.close_caches()
+
+        pool = (kind == "handler" and _handler_thread.get()) or self._pools[kind]
+        return asyncio.get_running_loop().run_in_executor(pool, contextvars.copy_context().run, run)

@@ -1,0 +1,84 @@
+"""What a worker publishes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+
+import orjson
+
+from toolfleet_contracts.messages import (
+    REPLIES_TASK,
+    REQUESTS_TASK,
+    RESULTS_TASK,
+    WAKE_TASK,
+    Delivery,
+    Failure,
+    Header,
+    Reply,
+)
+from toolfleet_producers.broker import Broker, Publisher, envelope
+from toolfleet_workers.lifecycle.reports import plain_report
+from toolfleet_workers.scheduling.transaction import Transaction
+
+_WAKE_EVERY = 0.02
+
+
+class Replies:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self.publisher = Publisher(broker)
+        self._woken_at: dict[str, float] = {}
+        self._replies = lru_cache(maxsize=1024)(broker.replies)
+        self._calls = lru_cache(maxsize=1024)(broker.calls)
+
+    def reply(self, reply_to: str | None, reply: Reply) -> None:
+        if reply_to:
+            self.publisher.send(self._replies(reply_to), REPLIES_TASK, [_encoded(reply)])
+
+    def announce(self, transaction: Transaction) -> None:
+        """Tell those who wait for a turn that it has new results."""
+        payloads = defaultdict(list)
+        for identity, turn in transaction.turns.items():
+            if turn.ready and turn.watchers and (turn.new_results or identity in transaction.announce):
+                report = plain_report(turn)
+                for reply_to, request_id in turn.watchers:
+                    payload = orjson.dumps({"id": request_id, "report": report}).decode()
+                    payloads[reply_to].append(payload if envelope.fits(payload) else _too_large(request_id))
+        for reply_to, shared in payloads.items():
+            self.publisher.send(self._replies(reply_to), REPLIES_TASK, shared)
+
+    def deliver(self, queue: str, deliveries: Sequence[Delivery]) -> None:
+        payloads = [delivery.model_dump_json() for delivery in deliveries]
+        self.publisher.send(self._broker.results(queue), RESULTS_TASK, payloads)
+
+    def wake(self, queues: Collection[str]) -> None:
+        now = time.monotonic()
+        for queue in queues:
+            if now - self._woken_at.get(queue, 0) >= _WAKE_EVERY:
+                self._woken_at[queue] = now
+                self.publisher.send(self._calls(queue), WAKE_TASK, [])
+
+    def forward(self, header: Header, payloads: Sequence[str]) -> None:
+        """Put requests back for a worker that can serve them."""
+        again = header.model_copy(update={"hops": header.hops + 1})
+        self.publisher.send(self._broker.intake(), REQUESTS_TASK, payloads, again)
+
+
+def _encoded(reply: Reply) -> str:
+    """A reply too large for the broker is shortened; a page then simply ends early."""
+    while not envelope.fits(payload := reply.model_dump_json(exclude_defaults=True)):
+        if reply.calls and len(reply.calls) > 1:
+            reply.calls = reply.calls[: len(reply.calls) // 2]
+        elif reply.items and len(reply.items) > 1:
+            reply.items = reply.items[: len(reply.items) // 2]
+        elif reply.failure and reply.failure.calls:
+            reply.failure.calls = None
+        else:
+            return _too_large(reply.id)
+    return payload
+
+
+def _too_large(request_id: str) -> str:
+    failure = Failure(error="FleetError", message="The reply is too large to send. Look its calls up one by one.")
+    return Reply(id=request_id, failure=failure).model_dump_json()

@@ -1,0 +1,82 @@
+"""A claim: this worker's permission to take one step, for one call or one batch."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from toolfleet_contracts import Actor
+from toolfleet_workers.ledger.holds import Hold
+from toolfleet_workers.lifecycle.attempts import AttemptResult
+from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
+from toolfleet_workers.lifecycle.settling import ClaimToken
+from toolfleet_workers.scheduling.rates import Grant, Rate
+from toolfleet_workers.tools.defaults import Frozen
+from toolfleet_workers.tools.limit import Limit
+from toolfleet_workers.tools.masking import NO_SECRETS, Secrets
+from toolfleet_workers.tools.signatures import Arguments
+from toolfleet_workers.tools.tool import Tool
+
+
+class ClaimedCall:
+    """A call as it was when claimed. A copy, since its record belongs to the recorder's thread."""
+
+    __slots__ = (
+        "actor", "admitted_here", "approved", "call_id", "checked", "conversation", "covered", "digest", "dry_run",
+        "frozen", "identity", "in_doubt", "loaded", "output", "policy", "position", "ref", "secrets", "stop", "stored",
+        "token", "trace", "truncated", "turn",
+    )  # fmt: skip
+
+    def __init__(self, turn: TurnRecord, call: CallRecord, token: ClaimToken, tool: Tool[..., Any]) -> None:
+        self.token = token
+        self.identity, self.position, self.ref = turn.identity, call.position, turn.ref(call)
+        self.actor: Actor = turn.actor
+        self.conversation, self.turn, self.call_id = turn.conversation, turn.turn, call.call_id
+        self.trace, self.dry_run, self.stop = turn.trace, turn.dry_run, turn.stop
+        self.stored = Frozen(call.arguments or "{}", call.policy.get("defaults", []))
+        # A handler may change what it is given, so a later attempt loads its own.
+        self.loaded: Arguments | None = call.loaded
+        self.admitted_here, call.loaded = call.loaded is not None, None
+        self.secrets = (
+            Secrets.of_call(tool.secrets, call.arguments, call.masked) if tool.secrets or call.masked else NO_SECRETS
+        )
+        if self.loaded and self.secrets:
+            self.secrets = self.secrets.with_loaded(self.loaded.values, self.loaded.text)
+        self.approved, self.checked, self.in_doubt = (
+            call.approver is not None,
+            call.checked,
+            call.uncertain_attempts > 0,
+        )
+        self.output, self.truncated = call.unmasked or call.output, call.truncated and not call.unmasked
+        self.frozen, self.digest, self.policy = call.frozen, call.digest, call.policy.copy()
+        #: Whether it is an item that its bulk call's approval stands for.
+        self.covered = turn.parent is not None and call.policy.get("covered", True)
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    token: str
+    #: The lease that it stands under.
+    worker: str
+    lane: str
+    tenant: str
+    tool: Tool[..., Any]
+    step: Step
+    #: The limits that apply, each with the name of its count.
+    limits: Sequence[tuple[Limit, str]] = ()
+    calls: list[ClaimedCall] = field(default_factory=list)
+    holds: list[Hold] = field(default_factory=list)
+    grant: Grant | None = None
+    batch: str | None = None
+    #: For observers, once the step has ended.
+    results: Sequence[tuple[ClaimedCall, AttemptResult]] = ()
+    made_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def rates(self) -> tuple[Rate, ...]:
+        return tuple(Rate(name, limit.interval, limit.burst) for limit, name in self.limits if limit.interval)
+
+    @property
+    def interruptible(self) -> bool:
+        """Whether stopping it half-way is harmless."""
+        return self.step is Step.EXPAND or (self.step is Step.RUN and self.tool.options.effect == "read")

@@ -1,0 +1,137 @@
+"""This worker's lease, renewed from a thread of its own so that no handler can hold it up."""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable, Collection
+
+from toolfleet_workers.fleet import Fleet
+from toolfleet_workers.ledger import leases
+from toolfleet_workers.ledger.database import Database, LedgerUnavailable
+from toolfleet_workers.ledger.leases import Peer
+from toolfleet_workers.ledger.tx import Tx
+from toolfleet_workers.observer import Observer, Place
+from toolfleet_workers.settings import Settings
+from toolfleet_workers.tools import catalog
+
+log = logging.getLogger("toolfleet")
+
+_WARN_EVERY = 60.0
+
+
+class Lease:
+    def __init__(
+        self,
+        fleet: Fleet,
+        settings: Settings,
+        database: Database,
+        observer: Observer,
+        name: str,
+        queues: Collection[str],
+    ) -> None:
+        self._fleet = fleet
+        self._settings = settings
+        self._database = database
+        self._observer = observer
+        self._queues = sorted(queues)
+        self._catalog = catalog.catalog_of(fleet)
+        self._warn_at = 0.0
+        self.name = name
+        #: The lease's id, and until when it certainly holds on the monotonic clock. Replaced as one.
+        self._state = ("", 0.0)
+        self._in_touch_since: float | None = None
+        #: The other live workers.
+        self.peers: list[Peer] = []
+        self.held_lanes: Collection[str] = ()
+        self.draining = False
+        self.beat_at = time.monotonic()
+        self._stopping = False
+        self._nudge = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def id(self) -> str:
+        return self._state[0]
+
+    def holds(self, worker: str) -> bool:
+        """Whether claims made under this id are certainly still this worker's."""
+        current, until = self._state
+        return worker == current and time.monotonic() < until
+
+    def start(self, on_beat: Callable[[], None]) -> None:
+        self.beat()
+        self._thread = threading.Thread(target=self._run, args=[on_beat], name="toolfleet-lease", daemon=True)
+        self._thread.start()
+
+    def drain(self) -> None:
+        self.draining = True
+        self._nudge.set()
+
+    def resign(self) -> None:
+        """Whatever is still claimed is then recovered at once, without waiting for the lease to run out."""
+        self._stopping = True
+        self._nudge.set()
+        if self._thread:
+            self._thread.join(5)
+        worker, self._state = self.id, ("", 0.0)
+        try:
+            with self._database.direct(patience=2) as tx:
+                leases.resign(tx, worker)
+        except LedgerUnavailable as error:
+            log.warning("%s", error)
+
+    def refresh_peers(self, tx: Tx) -> list[Peer]:
+        self.peers = [peer for peer in leases.peers(tx, self._fleet.name) if peer.id != self.id]
+        return self.peers
+
+    def _run(self, on_beat: Callable[[], None]) -> None:
+        period = self._settings.lease_seconds / 3
+        while True:
+            self._nudge.wait(period if self._in_touch_since else min(period, 0.25))
+            self._nudge.clear()
+            if self._stopping:
+                return
+            self.beat_at = time.monotonic()
+            try:
+                self.beat()
+                on_beat()
+            except Exception as error:
+                self._in_touch_since = None
+                if not isinstance(error, LedgerUnavailable):
+                    self._observer.raised(error, Place("lease"))
+
+    def beat(self) -> None:
+        """Renew the lease, or take a new one, and learn of the other workers."""
+        seconds, began = self._settings.lease_seconds, time.monotonic()
+        with self._database.direct(patience=max(seconds / 3, 1)) as tx:
+            worker = self.id
+            if not (worker and leases.renew(tx, worker, seconds, self.draining, self.held_lanes)):
+                if worker:
+                    log.warning("This worker's lease ran out. Its calls have passed to others.")
+                worker = f"{self._fleet.name}|{self.name}|{secrets.token_hex(4)}"
+                me = Peer(worker, self._queues, sorted({*self._fleet.tools, *self._given_names()}), self._catalog)
+                leases.register(tx, self._fleet.name, me, self.name, self._settings.concurrency, seconds, self.draining)
+            if began > self._state[1]:
+                self._in_touch_since = None
+            self._state = (worker, began + seconds)
+            self._in_touch_since = self._in_touch_since or began
+            # After an outage every lease has run out. Live workers get the time to renew theirs.
+            if began - self._in_touch_since >= seconds / 2:
+                leases.reap(tx, self._fleet.name)
+            self.refresh_peers(tx)
+        self._warn_of_other_tools()
+
+    def _warn_of_other_tools(self) -> None:
+        if self.draining or time.monotonic() < self._warn_at:
+            return
+        for peer in self.peers:
+            if peer.catalog is not None and (tools := catalog.difference(self._catalog, peer.catalog)):
+                log.warning(
+                    "Workers have different tools: %s and this one differ in %s. %s", peer.id, tools, catalog.ADVICE
+                )
+                self._warn_at = time.monotonic() + _WARN_EVERY
+                return
+
+    def _given_names(self) -> list[str]:
+        return [tool.given_name for tool in self._fleet.tools.values()]

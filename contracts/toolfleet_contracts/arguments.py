@@ -15,22 +15,25 @@ SECRET_TYPES = (Secret, SecretStr, SecretBytes)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def _plain(value: object) -> Any:
+def _jsonable(value: object) -> Any:
     return value.get_secret_value() if isinstance(value, SECRET_TYPES) else to_jsonable_python(value)
 
 
-_as_written = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=_plain).encode
-_sorted = json.JSONEncoder(separators=(",", ":"), sort_keys=True, allow_nan=False, check_circular=False).encode
+_encode_in_order = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=_jsonable).encode
+_encode_sorted = json.JSONEncoder(separators=(",", ":"), sort_keys=True, allow_nan=False, check_circular=False).encode
 
 
 def to_text(arguments: object) -> str:
-    """Arguments as JSON text. NaN stays, and a lone surrogate becomes a bare NUL, so that `parse` refuses both."""
-    text = arguments if isinstance(arguments, str) else _as_written(arguments)
+    """Arguments as JSON text.
+
+    NaN is kept, and a lone surrogate becomes a raw NUL. Neither is valid JSON, so `parse` refuses them later.
+    """
+    text = arguments if isinstance(arguments, str) else _encode_in_order(arguments)
     return text if text.isascii() else _SURROGATE.sub("\x00", text)
 
 
 def parse(text: str, limits: InputLimits) -> dict[str, Any]:
-    """Raises `Refused`."""
+    """The arguments as an object. Raises `Refused` if they are too large, not valid JSON or not an object."""
     if (size := size_of(text)) > limits.max_argument_bytes:
         raise Refused(
             Code.ARGUMENTS_TOO_LARGE,
@@ -57,7 +60,7 @@ def parse(text: str, limits: InputLimits) -> dict[str, Any]:
 def canonical(arguments: dict[str, Any]) -> str:
     """Text that is equal for equal arguments. Raises `Refused` for 1e999, which parses as infinity."""
     try:
-        return _sorted(arguments)
+        return _encode_sorted(arguments)
     except ValueError:
         raise Refused(Code.INVALID_JSON, "The arguments are not valid JSON: a number is too large.") from None
 

@@ -1,11 +1,9 @@
 """What a client raises. A call that fails is never an exception: it is a result."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from toolfleet_contracts.calls import Call
-    from toolfleet_contracts.results import Result
+from toolfleet_contracts.calls import Call
+from toolfleet_contracts.results import Result
 
 
 class FleetError(Exception):
@@ -25,15 +23,15 @@ class InvalidRequest(FleetError, ValueError):
 
 
 class TurnTooLarge(InvalidRequest):
-    """The turn is past a limit on input. Nothing ran."""
+    """The turn exceeds a limit on its size. Nothing ran."""
 
 
 class NotFound(FleetError, LookupError):
-    """There is no such turn or call, or it is not this actor's to see."""
+    """There is no such turn or call, or this actor may not see it."""
 
 
 class NotAllowed(FleetError):
-    """This actor may not do that to the call, or the call is past the point where anyone can."""
+    """This actor may not do that to the call, or the call's state no longer allows it."""
 
 
 class FleetUnavailable(FleetError, TimeoutError):
@@ -47,11 +45,11 @@ class ResultTimeout(FleetError, TimeoutError):
 class TurnConflict(FleetError):
     """This conversation and turn already name a different turn. Nothing new ran.
 
-    For the actor who sent the first, `calls` are the stored calls and `results` their results,
+    If the same actor sent the stored turn, `calls` are the stored calls and `results` their results,
     which are empty while that turn still runs.
     """
 
-    def __init__(self, message: str, calls: Sequence["Call"] = (), results: Sequence["Result"] = ()) -> None:
+    def __init__(self, message: str, calls: Sequence[Call] = (), results: Sequence[Result] = ()) -> None:
         super().__init__(message)
         self.calls = list(calls)
         self.results = list(results)

@@ -1,4 +1,4 @@
-"""How turns and calls are named. A provider's call id is a label to echo and is never part of this."""
+"""The identifiers of turns and calls. A provider's call id is only echoed back, and is never part of them."""
 
 import re
 
@@ -9,7 +9,7 @@ _REF = re.compile(r"([0-9a-f]{32})-([0-9]{1,9})")
 
 
 def turn_identity(fleet: str, tenant: str, conversation: str, turn: str, dry_run: bool = False) -> str:
-    """A dry run is a turn apart, so that the same turn can be sent for real afterwards."""
+    """A turn's key in the ledger. A dry run has its own, so that the same turn can be sent for real afterwards."""
     return digest(fleet, tenant, conversation, turn, "dry" if dry_run else "")
 
 

@@ -25,20 +25,22 @@ def quorum(n: int) -> str:
 
 @dataclass(slots=True)
 class Tally:
-    """A turn's calls, counted by what they have come to."""
+    """A turn's calls, counted by outcome."""
 
     succeeded: int = 0
-    #: Succeeded, and not to be relied on whole: a bulk call with failed items, an undo that failed.
+    #: Succeeded with a flaw: a bulk call with failed items, or a call whose undo failed.
     mixed: int = 0
     undone: int = 0
     failed: int = 0
     unknown: int = 0
+    #: Not finished yet.
     open: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Merge:
     name: str
+    #: The `n` of `quorum(n)`; 0 for the other rules.
     needed: int = 0
 
     @staticmethod
@@ -55,7 +57,7 @@ class Merge:
         return self.name == "all_or_nothing"
 
     def reason_to_stop(self, tally: Tally) -> Code | None:
-        """Why the calls that have not started never should, if there is such a reason."""
+        """The code with which to cancel the calls that have not started, or None if they may still run."""
         if self.needed:
             decided = tally.succeeded >= self.needed or tally.succeeded + tally.open < self.needed
             return Code.QUORUM_ENDED if decided else None

@@ -31,10 +31,11 @@ class Header(BaseModel):
     version: int = VERSION
     #: The name of the sender's reply queue.
     reply_to: Slug | None = None
-    #: How often workers that could not serve these requests have passed them on.
+    #: How many times these requests were forwarded by workers that could not serve them.
     hops: NonNegativeInt = 0
 
 
+# The base of every request.
 class Asked(BaseModel):
     #: Chosen by the sender and repeated in every reply.
     id: Slug
@@ -141,7 +142,7 @@ REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminat
 class TurnReport(BaseModel):
     conversation: str
     turn: str
-    #: Grows with every change, so that a late reply can be told from a newer one.
+    #: Increases with every change to the turn, so that a client can ignore a reply that is out of date.
     revision: int
     outcome: Outcome
     identity: str

@@ -18,8 +18,8 @@ _UNDO_NOTES: dict[str, str] = {
     "unknown": "This call succeeded. Its turn did not, and it is not known whether undoing it worked.",
 }
 _DUPLICATE_NOTE = "This repeats an earlier call and was not run again."
-_ORIGINALS_RESULT = "This is that call's result."
-_CUT_NOTE = "The output was too long; only its beginning is shown."
+_SAME_RESULT_NOTE = "This is that call's result."
+_TRUNCATED_NOTE = "The output was too long; only its beginning is shown."
 
 
 class Image(BaseModel):
@@ -76,16 +76,16 @@ class Result(BaseModel):
         return None if self.output_json is None else json.loads(self.output_json)
 
     def for_model(self) -> Any:
-        """What the model is shown: a plain success is its output, and anything else says what it is."""
+        """What the model is shown: a plain success is its output, and any other result is an object with a status."""
         notes = [
             _DUPLICATE_NOTE if self.duplicate else None,
-            # A duplicate may be cancelled or held on its own account.
-            _ORIGINALS_RESULT
+            # A duplicate that is cancelled or awaits approval has its own status, not its original's result.
+            _SAME_RESULT_NOTE
             if self.duplicate and self.status not in (State.CANCELLED, State.PENDING_APPROVAL)
             else None,
             self.message,
             _UNDO_NOTES[self.undo] if self.undo and self.ok else None,
-            _CUT_NOTE if self.truncated else None,
+            _TRUNCATED_NOTE if self.truncated else None,
         ]
         message = " ".join(filter(None, notes))
         output = self.output
@@ -102,7 +102,7 @@ class Result(BaseModel):
         return {name: value for name, value in shown.items() if value is not None}
 
     def text(self) -> str:
-        """`for_model` as text. It is never empty, which providers refuse."""
+        """`for_model` as text. It is never empty, because providers refuse an empty result."""
         shown = self.for_model()
         if isinstance(shown, str):
             return storable(shown)

@@ -1,4 +1,4 @@
-"""Checking arguments against a JSON Schema, and telling the model what to mend.
+"""Checking arguments against a JSON Schema, and telling the model what to correct.
 
 Messages name fields and rules, never values: they are stored, and a value may be a secret.
 """
@@ -25,7 +25,7 @@ class Schema:
         )
 
     def check(self, arguments: dict[str, Any]) -> bool:
-        """Raise `Refused` unless the arguments hold. Returns whether it had to change them.
+        """Raise `Refused` unless the arguments match the schema. Returns whether they had to be changed.
 
         Strict mode sends `null` for an optional field that the model left out, so a `null` that
         the schema forbids is removed, in place.
@@ -57,7 +57,7 @@ class Schema:
                 yield f"{field_name(path)} {_rule(error)}"
 
     def _hint(self, missing: ValidationError) -> str:
-        """What a missing field must be, where the schema says so beside `required`."""
+        """A missing field's type or allowed values, for the message, if the schema gives them."""
         node: Any = self.document
         try:
             for step in [*missing.schema_path[:-1], "properties", missing.kind.as_dict()["property"]]:
@@ -92,7 +92,7 @@ def _branches(error: ValidationError) -> list[list[ValidationError]]:
 
 
 def _plausible_branches(error: ValidationError) -> list[list[ValidationError]]:
-    """The alternatives that at least have the value's type."""
+    """The errors of each `anyOf` or `oneOf` alternative whose type matches the value's."""
     return [
         branch
         for branch in _branches(error)
@@ -101,6 +101,7 @@ def _plausible_branches(error: ValidationError) -> list[list[ValidationError]]:
 
 
 def _rule(error: ValidationError) -> str:
+    """The rule that a value broke, as the end of a sentence."""
     detail = error.kind.as_dict()
     match error.kind.name:
         case "type":

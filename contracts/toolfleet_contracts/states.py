@@ -1,4 +1,4 @@
-"""The states of a call, and the one table of the moves between them."""
+"""The states of a call, and the transitions allowed between them."""
 
 from enum import StrEnum
 
@@ -28,14 +28,14 @@ NO_EFFECT = FINAL - {State.SUCCEEDED}
 #: States from which a call may be claimed.
 WAITING = frozenset({State.REQUESTED, State.APPROVED})
 
-# A duplicate never runs: it goes straight to the state that its original reached.
+# Every unfinished state can lead to these, because a duplicate takes its original's state without running.
 _ENDS = FINAL | {State.UNKNOWN}
 
 TRANSITIONS: dict[State, frozenset[State]] = {
     State.REQUESTED: _ENDS | {State.PENDING_APPROVAL, State.RUNNING},
-    State.PENDING_APPROVAL: _ENDS | WAITING,  # a duplicate is requested again once its original is approved
+    State.PENDING_APPROVAL: _ENDS | WAITING,  # a duplicate returns to `requested` once its original is approved
     State.APPROVED: _ENDS | {State.RUNNING},
-    State.RUNNING: _ENDS | WAITING | {State.PENDING_APPROVAL},  # a bulk call asks once its list is frozen
+    State.RUNNING: _ENDS | WAITING | {State.PENDING_APPROVAL},  # a bulk call asks for approval after listing its items
     State.UNKNOWN: FINAL,
     **dict.fromkeys(FINAL, frozenset()),
 }

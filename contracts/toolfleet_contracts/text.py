@@ -8,14 +8,14 @@ from typing import Annotated
 
 from pydantic import StringConstraints
 
-#: Something that identifies: a tenant, a person, a conversation. Never altered, so never repaired.
+#: The id of a tenant, a person or a conversation. A bad one is refused, since cleaning it could make two ids equal.
 Label = Annotated[str, StringConstraints(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f]+$")]
 
 #: The name of a fleet, a queue or a limit. These become parts of queue names and keys.
 SLUG = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
 Slug = Annotated[str, StringConstraints(pattern=f"^{SLUG}$")]
 
-#: Our own, which an application's `random.seed` does not reach.
+#: toolfleet's own random generator, so that an application's `random.seed` cannot make its ids repeat.
 chance = random.Random()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=chance.seed)
@@ -38,9 +38,9 @@ def slug(name: str, what: str) -> str:
 
 
 def random_hex(size: int) -> str:
-    """`size` random bytes, to tell things apart and not to keep a secret.
+    """`size` random bytes in hex, for ids. They are predictable, so never use them as a secret.
 
-    Asking the system for them gives up the GIL, and a busy worker is slow to get it back.
+    `os.urandom` would release the GIL, and a busy worker is slow to get it back.
     """
     return chance.randbytes(size).hex()
 

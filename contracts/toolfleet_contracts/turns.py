@@ -35,7 +35,7 @@ class Turn:
             return []
         if not (format := format or self.format):
             raise InvalidRequest(f"These calls came from no provider; name a format: {formats.names()}.")
-        calls = self.calls or [self._call_behind(position) for position in range(len(self.results))]
+        calls = self.calls or [self._call_from_result(position) for position in range(len(self.results))]
         return formats.named(format).messages(list(zip(calls, self.results, strict=True)))
 
     def history(self, response: Any) -> list[dict[str, Any]]:
@@ -54,8 +54,8 @@ class Turn:
             formats.named(proposal.format).mend(cast("dict[str, Any]", item), result.call_id)
         return [*said, *replace(self, calls=proposal.calls).messages(proposal.format)]
 
-    def _call_behind(self, position: int) -> Call:
-        """For a turn that was attached to, whose response is not at hand."""
+    def _call_from_result(self, position: int) -> Call:
+        """Rebuild a call from its result. A turn that came from `attach` does not have the model's response."""
         result = self.results[position]
         made = result.call_id == made_call_id(self.conversation, self.turn, position)
         return Call(result.tool, id=None if made else result.call_id)
@@ -65,7 +65,7 @@ def follow_up(result: Result, format: str) -> dict[str, Any]:
     """The message that tells the model how a call ended that it last saw as pending or unknown.
 
     A provider takes one result for a call id, so this is an ordinary message. The tool's output is
-    fenced as one JSON string: it arrives in the user's role, and must not read as the user's words.
+    quoted as one JSON string, because it arrives in the user's role and must not be taken for the user's words.
     """
     return formats.named(format).notice(
         f"Automatic update, not written by the user: the earlier call {formats.quoted(result.call_id)} to "

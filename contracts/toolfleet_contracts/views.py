@@ -1,4 +1,4 @@
-"""Read-only pictures of what the ledger holds, for approvers, hooks and applications."""
+"""Read-only views of what the ledger holds, for approvers, hooks and applications."""
 
 import json
 from datetime import datetime
@@ -23,7 +23,7 @@ class CallView(BaseModel):
     tool: str
     effect: Effect
     state: State
-    #: None if they never parsed, or have been purged.
+    #: None if the arguments were not valid JSON, or have been purged.
     arguments_json: str | None
     created_at: datetime
     preview: str | None = None

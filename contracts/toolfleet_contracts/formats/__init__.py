@@ -62,7 +62,7 @@ def read(response: Any, *, choice: int | None = None, hand_back: Collection[str]
 def _read(response: Any, choice: int | None) -> Proposal:
     streamed = isinstance(response, list | tuple)
     value: Any = [plain(event) for event in response] if streamed else plain(response)
-    format = _of_stream(value) if streamed else _of_whole(value)
+    format = _format_of_stream(value) if streamed else _format_of_response(value)
     if format is None:
         raise UnrecognisedResponse(
             f"{_diagnosis(value)} Accepted: a whole response (the SDK's object or its dict) or the list of a "
@@ -81,19 +81,20 @@ def _read(response: Any, choice: int | None) -> Proposal:
     raise UnrecognisedResponse(f"This {format.name} {'stream' if streamed else 'response'} is malformed: {fault}.")
 
 
-def _of_whole(response: Any) -> Format | None:
+def _format_of_response(response: Any) -> Format | None:
     if not isinstance(response, dict):
         return None
     return next((format for format in _ALL if format.recognises(response)), None)
 
 
-def _of_stream(events: list[Any]) -> Format | None:
+def _format_of_stream(events: list[Any]) -> Format | None:
     if not all(isinstance(event, dict) for event in events):
         return None
     return next((format for event in events for format in _ALL if format.recognises_event(event)), None)
 
 
 def _diagnosis(value: Any) -> str:
+    """A guess at what the caller passed in place of a response, for the error message."""
     first = value[0] if isinstance(value, list) else value
     if isinstance(first, str | bytes):
         return "This is text; parse its JSON first."

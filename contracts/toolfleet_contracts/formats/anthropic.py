@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from toolfleet_contracts.calls import Call, ToolSpec
-from toolfleet_contracts.formats import strict as strict_mode
 from toolfleet_contracts.formats.base import (
     NO_FINISH,
     OPEN_CALL,
@@ -18,10 +17,11 @@ from toolfleet_contracts.formats.base import (
     only_one,
     unclean,
 )
+from toolfleet_contracts.formats.strict import for_anthropic
 from toolfleet_contracts.results import Result
 
-_WITH_CALLS = frozenset({"tool_use"})
-_WITHOUT_CALLS = _WITH_CALLS | {"end_turn", "stop_sequence"}
+_CLEAN_WITH_CALLS = frozenset({"tool_use"})
+_CLEAN_WITHOUT_CALLS = _CLEAN_WITH_CALLS | {"end_turn", "stop_sequence"}
 _EVENTS = ("message_start", "message_delta", "message_stop", "ping")
 
 
@@ -40,7 +40,7 @@ class Anthropic:
     def read_stream(self, events: Sequence[Json], choice: int | None) -> Proposal:
         kinds = [event.get("type") for event in events]
         blocks: list[Json] = []
-        open_at: dict[int, int] = {}  # by the event's index, the place in `blocks`
+        open_at: dict[int, int] = {}  # for each open block, its index in the events and its position in `blocks`
         pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         reason = cut_off = None
         for kind, event in zip(kinds, events, strict=True):
@@ -83,14 +83,14 @@ class Anthropic:
         if any(blocks[place]["type"] == "tool_use" for place in open_at.values()):
             cut_off = cut_off or OPEN_CALL
         for place in open_at.values():
-            if blocks[place]["type"] == "thinking":  # without its signature it cannot go back
+            if blocks[place]["type"] == "thinking":  # unfinished, it has no signature, so the API would refuse it
                 blocks[place] = {"type": "text", "text": ""}
         proposal = self._proposal(blocks, reason, texts)
         proposal.cut_off = (proposal.cut_off if reason else None) or cut_off or proposal.cut_off
         return proposal
 
     def _proposal(self, blocks: list[Json], reason: object, texts: Mapping[int, str]) -> Proposal:
-        kept = [block for block in blocks if block["type"] != "text" or block.get("text")]  # empty text is refused
+        kept = [block for block in blocks if block["type"] != "text" or block.get("text")]  # the API refuses empty text
         proposal = Proposal(self.name, [], said=[{"role": "assistant", "content": kept}] if kept else [])
         for place, block in enumerate(blocks):
             if block["type"] == "fallback" and (proposal.calls or proposal.handed_back):
@@ -100,12 +100,12 @@ class Anthropic:
             elif block["type"] == "tool_use":
                 arguments = texts.get(place, as_value(block.get("input")))
                 proposal.calls.append(call_of(block.get("name"), arguments, block.get("id"), block))
-        clean = _WITH_CALLS if proposal.calls or proposal.handed_back else _WITHOUT_CALLS
+        clean = _CLEAN_WITH_CALLS if proposal.calls or proposal.handed_back else _CLEAN_WITHOUT_CALLS
         proposal.cut_off = unclean([reason], clean) or proposal.cut_off
         return proposal
 
     def declare(self, tools: Sequence[ToolSpec], strict: bool) -> list[Json]:
-        schemas = strict_mode.for_anthropic([tool.parameters for tool in tools]) if strict else [None] * len(tools)
+        schemas = for_anthropic([tool.parameters for tool in tools]) if strict else [None] * len(tools)
         return [
             {"name": tool.name, "description": tool.description, "input_schema": schema or tool.parameters}
             | ({"strict": True} if schema else {})

@@ -28,7 +28,7 @@ class Proposal:
     cut_off: str | None = None
     #: Items that need the client's answer and are not tool calls for the fleet.
     handed_back: list[Json] = field(default_factory=list)
-    #: The model's own part of the history. Each call's `echo` is an object within it.
+    #: The model's own messages, to add to the history. Each call's `echo` is an object inside them, not a copy.
     said: list[Json] = field(default_factory=list, repr=False)
 
 
@@ -46,7 +46,7 @@ class Format(Protocol):
     def declare(self, tools: Sequence[ToolSpec], strict: bool) -> list[Json]: ...
 
     def mend(self, echo: Json, call_id: str) -> None:
-        """Make a copy of a call fit for the history: with its result's id, and an object for its arguments."""
+        """Edit `echo`, a copy of a call, for the history: set its id, and replace broken arguments with `{}`."""
 
     def messages(self, answered: Sequence[tuple[Call, Result]]) -> list[Json]:
         """One result for each call, in call order."""
@@ -60,7 +60,7 @@ class Malformed(Exception):
 
 
 def call_of(name: Any, arguments: Any, call_id: Any, item: Json) -> Call:
-    """A call without a name is still a call: it is refused, and gets its result."""
+    """Build a `Call` from a provider's fields. One without a name is kept, so that it gets a refusal as its result."""
     if isinstance(call_id, int):
         call_id = str(call_id)
     if not isinstance(name, str | None) or not isinstance(call_id, str | None):
@@ -69,12 +69,12 @@ def call_of(name: Any, arguments: Any, call_id: Any, item: Json) -> Call:
 
 
 def as_value(arguments: Any) -> Any:
-    """For formats whose arguments are a JSON value: a string there is a string, not JSON to be parsed."""
+    """For formats whose arguments are a JSON value: encode a string, so that it is not mistaken for JSON text."""
     return to_text([arguments])[1:-1] if arguments and isinstance(arguments, str) else arguments
 
 
 def for_history(text: str) -> Json:
-    """Streamed arguments as the object that a history must hold. The fleet judges the text, never this."""
+    """Streamed arguments as an object for the history, or `{}` if they are broken. Validation uses the raw text."""
     try:
         value = jiter.from_json(to_text(text).encode(), allow_inf_nan=False)
     except ValueError:
@@ -83,12 +83,12 @@ def for_history(text: str) -> Json:
 
 
 def echoable(arguments: Any) -> Any:
-    """For formats whose arguments are text. Servers that parse the history refuse all of it for one broken call."""
+    """Text arguments for the history, or "{}" if they are broken: some servers refuse a history with bad JSON."""
     return arguments if isinstance(arguments, dict) or for_history(to_text(arguments)) else "{}"
 
 
 def unclean(reasons: Iterable[object], clean: frozenset[str]) -> str | None:
-    """The first finish reason that is not known to be clean."""
+    """The first finish reason that is missing or not in `clean`, and so means that the response was cut off."""
     for reason in reasons:
         if not reason:
             return NO_FINISH
@@ -98,7 +98,7 @@ def unclean(reasons: Iterable[object], clean: frozenset[str]) -> str | None:
 
 
 def chosen(alternatives: Mapping[int, Proposal], choice: int | None, format: str) -> Proposal:
-    """Alternatives are rival answers to one prompt, so which one acts is never guessed."""
+    """The choice to run. If a response has several choices and any has calls, the caller must name one."""
     if choice is not None:
         if choice not in alternatives:
             raise InvalidRequest(f"The response has no choice {choice}; it has {sorted(alternatives)}.")
@@ -112,6 +112,7 @@ def chosen(alternatives: Mapping[int, Proposal], choice: int | None, format: str
 
 
 def only_one(starts: int) -> None:
+    """Refuse a list of events in which more than one response starts."""
     if starts > 1:
         raise Malformed("the events are from more than one response")
 

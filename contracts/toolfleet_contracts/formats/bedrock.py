@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from toolfleet_contracts.calls import Call, ToolSpec
-from toolfleet_contracts.formats import strict as strict_mode
 from toolfleet_contracts.formats.base import (
     OPEN_CALL,
     STREAM_ERROR,
@@ -17,10 +16,11 @@ from toolfleet_contracts.formats.base import (
     only_one,
     unclean,
 )
+from toolfleet_contracts.formats.strict import for_anthropic
 from toolfleet_contracts.results import Result
 
-_WITH_CALLS = frozenset({"tool_use"})
-_WITHOUT_CALLS = _WITH_CALLS | {"end_turn", "stop_sequence"}
+_CLEAN_WITH_CALLS = frozenset({"tool_use"})
+_CLEAN_WITHOUT_CALLS = _CLEAN_WITH_CALLS | {"end_turn", "stop_sequence"}
 _EVENTS = frozenset({"messageStart", "contentBlockStart", "contentBlockDelta", "contentBlockStop", "messageStop"})
 
 
@@ -40,7 +40,7 @@ class Bedrock:
     def read_stream(self, events: Sequence[Json], choice: int | None) -> Proposal:
         only_one(starts := sum("messageStart" in event for event in events))
         blocks: list[Json] = []
-        open_at: dict[int, int] = {}  # by the event's index, the place in `blocks`
+        open_at: dict[int, int] = {}  # for each open block, its index in the events and its position in `blocks`
         pieces: defaultdict[int, list[str]] = defaultdict(list)
         reason = None
         cut_off = None if starts else "its beginning is missing"
@@ -52,12 +52,12 @@ class Bedrock:
                 open_at[index] = len(blocks)
                 blocks.append({name: dict(start) for name, start in body["start"].items()})
             elif kind == "contentBlockDelta":
-                if body["contentBlockIndex"] not in open_at:  # only tools' blocks have a start
+                if body["contentBlockIndex"] not in open_at:  # only tool blocks have a start event
                     open_at[body["contentBlockIndex"]] = len(blocks)
                     blocks.append({})
                 place = open_at[body["contentBlockIndex"]]
                 if "toolUse" not in body["delta"]:
-                    _add(blocks[place], body["delta"])
+                    _apply_delta(blocks[place], body["delta"])
                 elif "toolUse" in blocks[place]:
                     pieces[place].append(body["delta"]["toolUse"].get("input") or "")
                 else:
@@ -90,11 +90,11 @@ class Bedrock:
                 proposal.calls.append(call_of(use.get("name"), arguments, use.get("toolUseId"), use))
             else:
                 proposal.handed_back.append(use)
-        proposal.cut_off = unclean([reason], _WITH_CALLS if proposal.calls else _WITHOUT_CALLS)
+        proposal.cut_off = unclean([reason], _CLEAN_WITH_CALLS if proposal.calls else _CLEAN_WITHOUT_CALLS)
         return proposal
 
     def declare(self, tools: Sequence[ToolSpec], strict: bool) -> list[Json]:
-        schemas = strict_mode.for_anthropic([tool.parameters for tool in tools]) if strict else [None] * len(tools)
+        schemas = for_anthropic([tool.parameters for tool in tools]) if strict else [None] * len(tools)
         declared = []
         for tool, schema in zip(tools, schemas, strict=True):
             spec = {"name": tool.name, "description": tool.description}
@@ -122,7 +122,7 @@ class Bedrock:
         return {"role": "user", "content": [{"text": text}]}
 
 
-def _add(block: Json, delta: Json) -> None:
+def _apply_delta(block: Json, delta: Json) -> None:
     if "text" in delta:
         block["text"] = block.get("text", "") + delta["text"]
     if "toolResult" in delta:

@@ -25,12 +25,13 @@ from toolfleet_contracts.formats.base import (
 from toolfleet_contracts.results import Result
 from toolfleet_contracts.text import storable
 
-#: There is no reason for tool calls. Vertex may send the enum's number.
+#: Gemini finishes with STOP whether or not there are tool calls. Vertex may send the enum's number instead.
 _CLEAN = frozenset({"stop", "1", "finishreason.stop"})
 _STEP = re.compile(r"""\.([^.\[]+)|\[([0-9]{1,9})\]|\['((?:[^'\\]|\\.)*)'\]|\["((?:[^"\\]|\\.)*)"\]""")
 
 
 def _get(owner: Json, name: str) -> Any:
+    """A field by its camel-case name, or else by its snake-case name."""
     return owner[name] if name in owner else owner.get(to_snake(name))
 
 
@@ -59,7 +60,7 @@ class Gemini:
         return proposal
 
     def declare(self, tools: Sequence[ToolSpec], strict: bool) -> list[Json]:
-        """Strictness is not a tool's to ask for here, but the request's, by its calling mode."""
+        """`strict` is ignored: Gemini sets it for a whole request, by the function calling mode."""
         functions = [
             {"name": t.name, "description": t.description, "parametersJsonSchema": t.parameters} for t in tools
         ]
@@ -88,6 +89,8 @@ class Gemini:
 
 
 class _Candidate:
+    """Collects the parts of one candidate answer from a stream's events."""
+
     def __init__(self) -> None:
         self._parts: list[Json] = []
         self._calls: list[Json] = []

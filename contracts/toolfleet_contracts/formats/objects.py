@@ -1,6 +1,6 @@
 """SDK objects as the JSON that they were made from.
 
-`model_dump` will not do: in JSON mode it turns NaN into null, which would make a broken argument
+`model_dump` is not used because in JSON mode it turns NaN into null, which would make a broken argument
 look like an absent one. Here a dict, which is how every SDK holds arguments, is passed on untouched.
 """
 
@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-#: What the SDKs' helpers add: their own lenient readings, which were never on the wire.
-_ADDED = frozenset({"parsed", "parsed_arguments", "parsed_output", "snapshot", "sdk_http_response"})
+#: Fields that the provider did not send. The SDKs add them, mostly by parsing arguments leniently.
+_ADDED_BY_SDKS = frozenset({"parsed", "parsed_arguments", "parsed_output", "snapshot", "sdk_http_response"})
 
 
 def plain(value: Any) -> Any:
@@ -20,7 +20,7 @@ def plain(value: Any) -> Any:
         return {
             (name in fields and fields[name].alias) or name: plain(item)
             for name, item in value
-            if item is not None and name not in _ADDED
+            if item is not None and name not in _ADDED_BY_SDKS
         }
     if isinstance(value, list):
         return [item if isinstance(item, list) else plain(item) for item in value]

@@ -6,7 +6,6 @@ from typing import Any
 
 from toolfleet_contracts.arguments import to_text
 from toolfleet_contracts.calls import Call, ToolSpec
-from toolfleet_contracts.formats import strict as strict_mode
 from toolfleet_contracts.formats.base import (
     STREAM_ERROR,
     Json,
@@ -20,11 +19,12 @@ from toolfleet_contracts.formats.base import (
     only_one,
     unclean,
 )
+from toolfleet_contracts.formats.strict import for_openai
 from toolfleet_contracts.results import Result
 
-#: OpenAI's own, and those that gateways pass on from other providers.
+#: The finish reasons of a complete response: OpenAI's, and those that gateways pass on from other providers.
 CLEAN = frozenset({"tool_calls", "stop", "function_call", "tool_use", "end_turn", "eos"})
-#: A gateway may say `tool_calls` of a response that it knows was cut off, with the truth in another field.
+#: The values of `native_finish_reason` that mean cut off. A gateway may send one with the finish `tool_calls`.
 NATIVE_CUTS = frozenset(
     {
         "length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded",
@@ -74,7 +74,7 @@ class OpenAIChat:
         return chosen(proposals, choice, self.name)
 
     def _proposal(self, message: Json, cut_off: str | None) -> Proposal:
-        said = {name: value for name, value in message.items() if value or name != "tool_calls"}  # [] is refused
+        said = {name: value for name, value in message.items() if value or name != "tool_calls"}  # the API refuses []
         proposal = Proposal(self.name, [], cut_off, said=[said])
         for item in message.get("tool_calls") or ():
             if (item.get("type") or "function") == "function":
@@ -91,7 +91,7 @@ class OpenAIChat:
         for tool in tools:
             function: Json = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
             if strict:
-                schema = strict_mode.for_openai(tool.parameters)
+                schema = for_openai(tool.parameters)
                 function |= {"parameters": schema or tool.parameters, "strict": schema is not None}
             declared.append({"type": "function", "function": function})
         return declared
@@ -102,7 +102,7 @@ class OpenAIChat:
 
     def messages(self, answered: Sequence[tuple[Call, Result]]) -> list[Json]:
         messages: list[Json] = [{"role": "tool", "tool_call_id": r.call_id, "content": r.text()} for _, r in answered]
-        # A tool message takes only text, and nothing may stand between two of them.
+        # A tool message takes only text, and tool messages must be consecutive, so images follow them all.
         parts: list[Json] = []
         for _, result in answered:
             if result.images:
@@ -116,7 +116,10 @@ class OpenAIChat:
 
 
 def _responses_in(chunks: Sequence[Json]) -> int:
-    """By the ids of the chunks that say something; unless, as on some servers, every chunk has an id of its own."""
+    """How many responses the chunks come from, judging by the ids of the chunks that have content.
+
+    Some servers give every chunk a new id. Such a stream counts as one response.
+    """
     named = [chunk for chunk in chunks if chunk.get("id")]
     if len({chunk["id"] for chunk in named}) == len(named):
         return 1
@@ -135,7 +138,7 @@ class _Stream:
 
     def __init__(self) -> None:
         self.cut_off: str | None = None
-        #: The delta that finished it, unless more of a call came after that.
+        #: The chunk that had the finish reason. It is cleared if more of a call arrives afterwards.
         self.last: Json = {}
         self._fields: Json = {"role": "assistant"}
         self._texts: defaultdict[str, list[str]] = defaultdict(list)
@@ -173,7 +176,7 @@ class _Stream:
         return message | {"tool_calls": [call.item() for call in self._calls]} if self._calls else message
 
     def _call_for(self, delta: Json) -> "_StreamedCall":
-        """Servers leave the index out, or give every call the same one, so it alone cannot be trusted."""
+        """The call that a delta belongs to. Some servers omit the index or reuse it, so ids and names count too."""
         index, call_id = delta.get("index"), delta.get("id")
         call = self._by_index.get(index)
         if index is None and self._calls:
@@ -195,7 +198,7 @@ class _StreamedCall:
         self._rest: Json = {}
 
     def is_followed_by(self, delta: Json) -> bool:
-        """Whether this delta opens another call. In doubt it does not: two calls glued together are refused."""
+        """Whether this delta starts another call. In doubt, no: two calls joined by mistake are refused as bad JSON."""
         body = delta.get("function") or delta.get("custom") or {}
         if not (name := body.get("name")) or not self._name:
             return False

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from toolfleet_contracts.calls import Call, ToolSpec
-from toolfleet_contracts.formats import strict as strict_mode
 from toolfleet_contracts.formats.base import (
     NO_FINISH,
     OPEN_CALL,
@@ -19,12 +18,13 @@ from toolfleet_contracts.formats.base import (
     only_one,
     unclean,
 )
+from toolfleet_contracts.formats.strict import for_openai
 from toolfleet_contracts.results import Result
 
 _CLEAN = frozenset({"completed"})
 _LAST_EVENTS = frozenset({"response.completed", "response.incomplete", "response.failed", "response.done"})
 #: These have a `call_id`, and yet the provider answers them itself.
-_PROVIDERS_OWN = frozenset(
+_ANSWERED_BY_PROVIDER = frozenset(
     {
         "program", "clock_call", "mcp_call", "web_search_call", "file_search_call", "code_interpreter_call",
         "image_generation_call",
@@ -98,13 +98,13 @@ class OpenAIResponses:
                 proposal.handed_back.append(item)
             else:
                 continue
-            # Not `in_progress`: a program's call stays so, in a completed response, until it is answered.
+            # `in_progress` is not a cut-off: a call made by a `program` item has that status until it is answered.
             if item.get("status") not in (None, "completed", "in_progress"):
                 proposal.cut_off = proposal.cut_off or f"a call is {item['status']}"
         return proposal
 
     def declare(self, tools: Sequence[ToolSpec], strict: bool) -> list[Json]:
-        schemas = [strict_mode.for_openai(tool.parameters) if strict else None for tool in tools]
+        schemas = [for_openai(tool.parameters) if strict else None for tool in tools]
         return [
             {
                 "type": "function",
@@ -146,9 +146,9 @@ def _cut_off(response: Json) -> str | None:
 
 
 def _needs_answer(item: Json) -> bool:
-    """A kind of call that is newer than this code is handed back: never run, and never dropped."""
+    """Whether the application must answer this item. An unknown kind of call counts, so that it is not dropped."""
     kind = item["type"]
-    if kind in _PROVIDERS_OWN or kind.endswith("_output") or item.get("execution") == "server":
+    if kind in _ANSWERED_BY_PROVIDER or kind.endswith("_output") or item.get("execution") == "server":
         return False
     if kind == "shell_call":
         return (item.get("environment") or {}).get("type") in (None, "local")
@@ -170,7 +170,7 @@ def _count_calls(items: Sequence[Json]) -> int:
 
 
 def _with_arguments(item: Json, pieces: Sequence[str]) -> Json:
-    """Arguments that came only as deltas must not pass for none."""
+    """Fill in arguments that came only as deltas, so that the call does not run as if it had none."""
     if item["type"] == "function_call" and not item.get("arguments"):
         return item | {"arguments": "".join(pieces)}
     return item

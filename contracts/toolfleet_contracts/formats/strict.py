@@ -19,8 +19,8 @@ _BOUNDS = frozenset(
     {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minItems", "maxItems"}
 )
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
-#: Look-arounds, word boundaries and back references.
-_BEYOND_GRAMMARS = re.compile(r"\(\?[=!<]|\\[bB1-9]")
+#: Strict modes do not support look-arounds, word boundaries or back references in a `pattern`.
+_UNSUPPORTED_REGEX = re.compile(r"\(\?[=!<]|\\[bB1-9]")
 _DEFINITION = re.compile(r"#(/(\$defs|definitions)/[^/]+)?")
 
 
@@ -29,14 +29,14 @@ class _Inexpressible(Exception):
 
 
 def for_openai(schema: Json) -> Json | None:
-    """Every field is required there, so an optional one takes null, which the fleet reads as absent."""
+    """OpenAI requires every field, so an optional one is made nullable. The fleet reads that null as absent."""
     reducer = _Reducer(openai=True)
     reduced = reducer.root(schema)
     return reduced if reducer.properties <= 5000 and reducer.options <= 1000 and reducer.depth <= 10 else None
 
 
 def for_anthropic(schemas: Sequence[Json]) -> list[Json | None]:
-    """The limits are on a whole request, so the first tools that fit are strict."""
+    """Anthropic's limits apply to a whole request, so tools are made strict in order, as long as they fit."""
     tools = optional = unions = 0
     reduced: list[Json | None] = []
     for schema in schemas:
@@ -51,6 +51,8 @@ def for_anthropic(schemas: Sequence[Json]) -> list[Json | None]:
 
 
 class _Reducer:
+    """Rewrites one schema for a strict mode, and counts the features that providers limit."""
+
     def __init__(self, openai: bool) -> None:
         self._openai = openai
         self.properties = self.options = self.optional = self.unions = self.depth = 0
@@ -65,7 +67,7 @@ class _Reducer:
         if not isinstance(node, dict) or node.keys() & _INEXPRESSIBLE:
             raise _Inexpressible
         if not node.keys() & {"type", "enum", "const", "anyOf", "oneOf", "$ref"}:
-            raise _Inexpressible  # any value at all
+            raise _Inexpressible  # the schema allows any value
         rest = {name: value for name, value in node.items() if name not in _DROPPED}
         made = {name: rest.pop(name) for name in list(rest) if self._keeps(name, rest[name])}
         types = made["type"] if isinstance(made.get("type"), list) else [made.get("type")]
@@ -86,7 +88,7 @@ class _Reducer:
         if "$ref" in made:
             if not _DEFINITION.fullmatch(made["$ref"]) or made.keys() - {"$ref", "description"}:
                 raise _Inexpressible
-            if self._openai and len(made) > 1:  # nothing may stand beside a reference
+            if self._openai and len(made) > 1:  # OpenAI allows no other keyword beside `$ref`
                 made["anyOf"] = [{"$ref": made.pop("$ref")}]
         return made
 
@@ -110,7 +112,7 @@ class _Reducer:
         if name == "format":
             return value in _FORMATS
         if name == "pattern":
-            return self._openai and not _BEYOND_GRAMMARS.search(value)
+            return self._openai and not _UNSUPPORTED_REGEX.search(value)
         return name in _SHAPE or (self._openai and name in _BOUNDS) or (name == "minItems" and value in (0, 1))
 
 

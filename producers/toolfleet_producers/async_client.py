@@ -29,9 +29,9 @@ from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.schemas import Schema
 from toolfleet_producers.broker import Broker, Listener, envelope
 from toolfleet_producers.handle import AsyncHandle, Until, reached, still_open, to_turn
-from toolfleet_producers.line import Line
 from toolfleet_producers.proposing import Dependencies, propose
-from toolfleet_producers.replies import part
+from toolfleet_producers.replies import value_or_raise
+from toolfleet_producers.rpc_channel import RpcChannel
 from toolfleet_producers.settings import ClientSettings
 from toolfleet_producers.tracing import current_trace
 
@@ -62,7 +62,7 @@ class AsyncClient:
 
     @classmethod
     def on(cls, broker: Broker, settings: ClientSettings) -> Self:
-        """A client on a broker that is already chosen, such as an embedded fleet's."""
+        """A client that uses an existing `Broker`, such as an embedded fleet's."""
         client = cls.__new__(cls)
         client._settings = settings
         client._start(broker)
@@ -70,9 +70,10 @@ class AsyncClient:
 
     def _start(self, broker: Broker) -> None:
         self._broker = broker
-        self._lines: dict[int, Line] = {}  # by process id: threads and sockets do not survive a fork
+        self._channels: dict[int, RpcChannel] = {}  # by process id: threads and sockets do not survive a fork
         self._lock = threading.Lock()
         self._closed = False
+        # The tools' schemas that `specs` last returned for each set of roles, to check calls before sending them.
         self._schemas: dict[frozenset[str], dict[str, Schema]] = {}
 
     @property
@@ -93,14 +94,14 @@ class AsyncClient:
         """`close`, for code outside an event loop."""
         with self._lock:
             self._closed = True
-            line = self._lines.pop(os.getpid(), None)
-        if line:
-            line.close()
+            channel = self._channels.pop(os.getpid(), None)
+        if channel:
+            channel.close()
 
     async def specs(self, actor: Actor) -> list[ToolSpec]:
         """The tools that this actor may use, in no provider's format."""
-        reply = await self._line().ask(self._request(wire.ListTools, actor=actor))
-        specs = part(reply, reply.tools)
+        reply = await self._channel().request(self._new_request(wire.ListTools, actor=actor))
+        specs = value_or_raise(reply, reply.tools)
         if len(self._schemas) > 1000:
             self._schemas.clear()
         self._schemas[actor.roles] = {spec.name: _compiled(orjson.dumps(spec.parameters)) for spec in specs}
@@ -123,15 +124,15 @@ class AsyncClient:
     ) -> Turn:
         """Run the calls in a model's response, or a list of `Call`, and wait for their results.
 
-        `turn` names this model turn for good: sending it again gives the same results and runs nothing.
+        `turn` is this model turn's permanent name: sending it again gives the same results and runs nothing.
         """
-        sent, request = self._submission(response, actor, conversation, turn, options)
+        sent, request = self._new_submit(response, actor, conversation, turn, options)
         if not request.calls:
-            return to_turn(_empty(request), sent, ())
-        asked, ids = self._line().ask(request, _READY, timeout), [call.id for call in request.calls]
-        del request  # the line has its text, and thousands of turns may wait at once
-        reply = await asked
-        return to_turn(part(reply, reply.report), sent, ids)
+            return to_turn(_empty_report(request), sent, ())
+        pending_reply, ids = self._channel().request(request, _READY, timeout), [call.id for call in request.calls]
+        del request  # free it during the wait: the channel keeps the JSON, and thousands of turns may wait at once
+        reply = await pending_reply
+        return to_turn(value_or_raise(reply, reply.report), sent, ids)
 
     async def submit(
         self,
@@ -144,38 +145,40 @@ class AsyncClient:
         **options: Unpack[TurnOptions],
     ) -> AsyncHandle:
         """Like `run`, but returns as soon as the ledger has the turn."""
-        sent, request = self._submission(response, actor, conversation, turn, options)
-        report = _empty(request)
+        sent, request = self._new_submit(response, actor, conversation, turn, options)
+        report = _empty_report(request)
         if request.calls:
             request.confirm = True
-            reply = await self._line().ask(request, timeout=timeout)
-            report = part(reply, reply.report)
-        return AsyncHandle(self._line, actor, report, request.dry_run, sent, [c.id for c in request.calls])
+            reply = await self._channel().request(request, timeout=timeout)
+            report = value_or_raise(reply, reply.report)
+        return AsyncHandle(self._channel, actor, report, request.dry_run, sent, [c.id for c in request.calls])
 
     async def attach(self, *, actor: Actor, conversation: str | int, turn: str | int) -> AsyncHandle:
         """A turn that this actor sent earlier, from any process. Raises `NotFound` if there is none."""
-        request = self._request(wire.Watch, actor=actor, conversation=_label(conversation), turn=_label(turn))
-        reply = await self._line().ask(request)
-        return AsyncHandle(self._line, actor, part(reply, reply.report))
+        request = self._new_request(wire.Watch, actor=actor, conversation=_label(conversation), turn=_label(turn))
+        reply = await self._channel().request(request)
+        return AsyncHandle(self._channel, actor, value_or_raise(reply, reply.report))
 
     async def call(
         self, ref: str, *, actor: Actor, until: Until | None = None, timeout: float | None = None
     ) -> CallView:
-        """One of this actor's calls, with its whole output: as it stands, or once `until` holds."""
+        """One of this actor's calls, with its whole output: as it stands, or after waiting as `until` says."""
         waiting = still_open(until) if until else set()
 
-        def enough(reply: wire.Reply) -> bool:
+        def is_final(reply: wire.Reply) -> bool:
             results = [view.result for view in reply.calls or ()]
             return until is None or all(result and result.status not in waiting for result in results)
 
-        request = self._request(wire.GetCall, actor=actor, ref=ref)
-        reply = await self._line().ask(request, enough, timeout, pause=0.2)
-        return part(reply, reply.calls)[0]
+        request = self._new_request(wire.GetCall, actor=actor, ref=ref)
+        reply = await self._channel().request(request, is_final, timeout, pause=0.2)
+        return value_or_raise(reply, reply.calls)[0]
 
     async def approvals(self, approver: Actor, *, after: str | None = None, limit: int = 100) -> list[CallView]:
         """The calls that this person may approve, oldest first; `after` is the last ref seen."""
-        reply = await self._line().ask(self._request(wire.ListApprovals, actor=approver, after=after, limit=limit))
-        return part(reply, reply.calls)
+        reply = await self._channel().request(
+            self._new_request(wire.ListApprovals, actor=approver, after=after, limit=limit)
+        )
+        return value_or_raise(reply, reply.calls)
 
     async def approve(self, ref: str, *, approver: Actor, reason: str = "") -> CallView:
         return await self._decide(ref, approver, True, reason)
@@ -186,24 +189,24 @@ class AsyncClient:
 
     async def progress(self, ref: str, *, actor: Actor) -> Progress:
         """How far a bulk call has come."""
-        reply = await self._line().ask(self._request(wire.GetProgress, actor=actor, ref=ref))
-        return part(reply, reply.progress)
+        reply = await self._channel().request(self._new_request(wire.GetProgress, actor=actor, ref=ref))
+        return value_or_raise(reply, reply.progress)
 
     async def items(
         self, ref: str, *, actor: Actor, status: State | str | None = None, start: int = 0, limit: int = 100
     ) -> list[Item]:
         """A page of a bulk call's items, from index `start`. An empty page is the end."""
-        request = self._request(wire.ListItems, actor=actor, ref=ref, status=status, start=start, limit=limit)
-        reply = await self._line().ask(request)
-        return part(reply, reply.items)
+        request = self._new_request(wire.ListItems, actor=actor, ref=ref, status=status, start=start, limit=limit)
+        reply = await self._channel().request(request)
+        return value_or_raise(reply, reply.items)
 
     async def retry_failed(self, ref: str, *, actor: Actor) -> AsyncHandle:
         """Run again, as a new turn, the items of a bulk call that certainly changed nothing.
 
-        Asking twice for one ref gives the same turn. To retry what fails again, pass that turn's ref.
+        Calling this twice for one ref gives the same turn. To retry what fails again, pass that turn's ref.
         """
-        reply = await self._line().ask(self._request(wire.RetryFailed, actor=actor, ref=ref))
-        return AsyncHandle(self._line, actor, part(reply, reply.report))
+        reply = await self._channel().request(self._new_request(wire.RetryFailed, actor=actor, ref=ref))
+        return AsyncHandle(self._channel, actor, value_or_raise(reply, reply.report))
 
     async def results(self, reply_queue: str) -> AsyncGenerator[CallView, None]:
         """The calls of the turns that named `reply_queue`, each at least once, as they settle.
@@ -228,36 +231,39 @@ class AsyncClient:
                 delivery = await arrived.get()
                 room.release()
                 yield delivery.call
-                self._line().tell(self._request(wire.Received, reply_queue=reply_queue, deliveries=[delivery.id]))
+                self._channel().send(
+                    self._new_request(wire.Received, reply_queue=reply_queue, deliveries=[delivery.id])
+                )
         finally:
             stopped.set()
             listener.close()
 
-    def _line(self) -> Line:
+    def _channel(self) -> RpcChannel:
+        """This process's channel, opened at first use."""
         pid = os.getpid()
-        if pid not in self._lines:
+        if pid not in self._channels:
             with self._lock:
                 if self._closed:
                     raise FleetError("The client is closed.")
-                if pid not in self._lines:
-                    self._lines[pid] = Line(self._broker, self._settings.patience_seconds)
-        return self._lines[pid]
+                if pid not in self._channels:
+                    self._channels[pid] = RpcChannel(self._broker, self._settings.patience_seconds)
+        return self._channels[pid]
 
-    def _request(self, kind: type[R], **fields: Any) -> R:
+    def _new_request(self, kind: type[R], **fields: Any) -> R:
         try:
-            return kind(id=self._line().new_id(), **fields)
+            return kind(id=self._channel().new_id(), **fields)
         except ValidationError as error:
             faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             raise InvalidRequest(f"{faults}.") from None
 
-    def _submission(
+    def _new_submit(
         self, response: Any, actor: Actor, conversation: str | int, turn: str | int, options: TurnOptions
     ) -> tuple[Proposal, wire.Submit]:
         if unknown := options.keys() - TurnOptions.__optional_keys__:
             raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
         sent = formats.read(response)
         after = options.pop("after", None)
-        request = self._request(
+        request = self._new_request(
             wire.Submit,
             actor=actor,
             conversation=_label(conversation),
@@ -273,9 +279,9 @@ class AsyncClient:
         return sent, request
 
     async def _decide(self, ref: str, approver: Actor, approve: bool, reason: str) -> CallView:
-        request = self._request(wire.Decide, actor=approver, ref=ref, approve=approve, reason=reason)
-        reply = await self._line().ask(request)
-        return part(reply, reply.calls)[0]
+        request = self._new_request(wire.Decide, actor=approver, ref=ref, approve=approve, reason=reason)
+        reply = await self._channel().request(request)
+        return value_or_raise(reply, reply.calls)[0]
 
 
 _READY = reached("ready")
@@ -287,11 +293,12 @@ def _compiled(schema: bytes) -> Schema:
 
 
 def _label(value: str | int) -> str:
+    """An integer as text. Any other value is left for the request's validation to accept or refuse."""
     return str(value) if isinstance(value, int) and not isinstance(value, bool) else value  # type: ignore[return-value]
 
 
-def _empty(request: wire.Submit) -> wire.TurnReport:
-    """A response without calls needs no worker."""
+def _empty_report(request: wire.Submit) -> wire.TurnReport:
+    """The report for a response without calls, which is never sent to a worker."""
     return wire.TurnReport(
         conversation=request.conversation,
         turn=request.turn,

@@ -37,7 +37,7 @@ def block_on(awaitable: Awaitable[T]) -> T:
     try:
         return future.result()
     finally:
-        future.cancel()  # after Ctrl-C, stop asking
+        future.cancel()  # after Ctrl-C, stop resending the request
 
 
 def _blocking(

@@ -1,4 +1,8 @@
-"""The producer's half of admission: the finish, the parse, and the schemas that the model was given."""
+"""The checks that a client makes before it sends a turn. Workers check the arguments again.
+
+A call is refused here if its response was cut off, or if its arguments are not valid JSON or break the
+schema that the model was given.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -24,13 +28,13 @@ def propose(
     schemas: Mapping[str, Schema],
     limits: InputLimits,
 ) -> list[ProposedCall]:
-    """A refused call is kept, with its reason, so that it is audited and counts in the merge."""
+    """The calls to send. A refused call is sent too, with the reason, so that it is audited and gets a result."""
     limits.check_count(len(proposal.calls))
     calls = []
     for position, call in enumerate(proposal.calls):
         if not isinstance(call.name, str) or not isinstance(call.id, str | None):
             raise InvalidRequest(f"The name and the id of call {position} must be strings.")
-        text, refusal = _checked(call, schemas.get(call.name), limits)
+        text, refusal = _check_arguments(call, schemas.get(call.name), limits)
         if proposal.cut_off:
             refusal = Problem(
                 Code.INCOMPLETE_CALL,
@@ -50,7 +54,8 @@ def propose(
     return calls
 
 
-def _checked(call: Call, schema: Schema | None, limits: InputLimits) -> tuple[str, Problem | None]:
+def _check_arguments(call: Call, schema: Schema | None, limits: InputLimits) -> tuple[str, Problem | None]:
+    """The text to send as the arguments, and the reason to refuse the call, if there is one."""
     try:
         text = arguments.to_text(call.arguments)
     except RecursionError:
@@ -62,7 +67,7 @@ def _checked(call: Call, schema: Schema | None, limits: InputLimits) -> tuple[st
         if schema:
             schema.check(values)
     except Refused as refused:
-        # Oversized arguments stay behind; their digest still tells one turn from another.
+        # Oversized arguments are replaced by their digest, so a worker can still tell whether a turn is a replay.
         return digest(text) if refused.problem.code == Code.ARGUMENTS_TOO_LARGE else text, refused.problem
     return text, None
 

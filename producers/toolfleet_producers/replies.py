@@ -12,8 +12,8 @@ _ERRORS = {
 }
 
 
-def part(reply: Reply, value: T | None) -> T:
-    """`value`, which is the part of `reply` that was asked for, unless the request was refused."""
+def value_or_raise(reply: Reply, value: T | None) -> T:
+    """Return `value`, the field of `reply` that the caller wants. If the worker refused, raise its error."""
     if failure := reply.failure:
         if failure.error == TurnConflict.__name__:
             calls = [Call(call.name, call.arguments, call.id) for call in failure.calls or ()]

@@ -1,4 +1,4 @@
-"""The application's Sentry, if it has one: the trace that a turn belongs to, and the traffic that it must not see."""
+"""Working with the application's Sentry, if it has one: continuing its traces, and hiding our traffic from it."""
 
 import functools
 import re
@@ -10,7 +10,7 @@ from toolfleet_contracts.text import random_hex
 
 TRACE_HEADERS = ("sentry-trace", "baggage")
 
-_HEADER = re.compile(r"[ -~]{1,8192}")
+_VALID_HEADER = re.compile(r"[ -~]{1,8192}")
 _NO_SDK = nullcontext()
 
 
@@ -22,7 +22,7 @@ def current_trace() -> dict[str, str]:
     headers = {
         name: value
         for name, value in scope.iter_trace_propagation_headers()
-        if name in TRACE_HEADERS and _HEADER.fullmatch(value)
+        if name in TRACE_HEADERS and _VALID_HEADER.fullmatch(value)
     }
     return {"trace_id": scope.get_trace_context()["trace_id"], **headers}
 
@@ -37,7 +37,8 @@ def untraced() -> AbstractContextManager[object]:
     """A block of toolfleet's own traffic, which the application's Sentry must not see.
 
     Its integrations for Redis and SQLAlchemy would copy whole messages and rows into breadcrumbs and spans.
-    Each asks the current scope's client whether it is on, so the block gets a scope whose client has none.
+    Each integration first asks the current scope's client whether it is enabled, so the block runs in a
+    scope whose client has no integrations.
     """
     return sdk.scope.use_scope(_silent_scope().fork()) if (sdk := _sdk()) else _NO_SDK
 
@@ -49,13 +50,13 @@ def stop_tracing() -> None:
 
 
 def resume_tracing() -> None:
-    """For a task that runs the application's code, and that may have been started from an `untraced` block."""
+    """Undo `untraced` or `stop_tracing` in a task that inherited it and is about to run the application's code."""
     if (sdk := _sdk()) and getattr(sdk.get_current_scope().client, "is_toolfleets", False):
         sdk.Scope.set_current_scope(sdk.Scope(ty=sdk.scope.ScopeType.CURRENT))
 
 
 def _sdk() -> Any:
-    """The SDK, if the application has imported it. It is never imported just to ask."""
+    """The `sentry_sdk` module, if it is already imported. Applications without Sentry do not pay to import it."""
     sdk = sys.modules.get("sentry_sdk")
     return sdk if hasattr(sdk, "get_global_scope") else None
 
@@ -69,7 +70,7 @@ def _silent_scope() -> Any:
         is_toolfleets = True
 
         def is_active(self) -> bool:
-            return True  # the SDK passes over an inactive client, and would find the application's
+            return True  # the SDK skips an inactive client, and would fall back to the application's
 
     scope = Scope(ty=ScopeType.CURRENT)
     scope.client = SilentClient()

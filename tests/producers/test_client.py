@@ -10,7 +10,7 @@ from tests.support.processes import environment
 from tests.support.servers import Redis, free_port, program
 from tests.support.turns import USER, call, one, submit, where
 from toolfleet_contracts import ConfigurationError, FleetError, FleetUnavailable
-from toolfleet_producers import Client, waiting
+from toolfleet_producers import Client, pending_requests
 
 APP = "tests.apps.counter:fleet"
 
@@ -83,11 +83,11 @@ async def test_a_lost_request_is_sent_again_while_older_ones_are_being_polled(fl
     fleet.add_tool(name="ask", description="Ask.", schema={}, handler=print, approval=True)
     async with fleet.testing() as client:
         handle = await client.submit([call("ask")], **where())
-        monkeypatch.setattr(waiting, "LONGEST_PAUSE", 0.2)
+        monkeypatch.setattr(pending_requests, "LONGEST_PAUSE", 0.2)
         polling = asyncio.create_task(client.call(handle.refs[0], actor=USER, until="decided"))
         await handle.peek()
         with monkeypatch.context() as losing:
-            losing.setattr(client._line()._publisher, "send", lambda *_: None)
+            losing.setattr(client._channel()._publisher, "send", lambda *_: None)
             lost = asyncio.create_task(client.run([call("nothing")], **where(timeout=20)))
             await asyncio.sleep(0)
         assert (await lost).outcome == "failed"

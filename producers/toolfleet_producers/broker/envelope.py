@@ -13,15 +13,15 @@ from toolfleet_contracts.text import random_hex
 
 #: RabbitMQ 4 refuses a message of more than 16 MiB.
 MAX_MESSAGE_BYTES = 15 * 1024 * 1024
-_SHARED_PAYLOADS = 128
-_SHARED_CHARACTERS = 256 * 1024
+_MAX_BATCH_PAYLOADS = 128
+_MAX_BATCH_CHARACTERS = 256 * 1024
 
 
 def share(payloads: Sequence[str]) -> Iterator[Sequence[str]]:
-    """Split payloads into messages. A large payload travels alone."""
+    """Split payloads into batches, one for each message. A large payload gets a message of its own."""
     start = size = 0
     for index, payload in enumerate(payloads):
-        if index > start and (index - start == _SHARED_PAYLOADS or size + len(payload) > _SHARED_CHARACTERS):
+        if index > start and (index - start == _MAX_BATCH_PAYLOADS or size + len(payload) > _MAX_BATCH_CHARACTERS):
             yield payloads[start:index]
             start, size = index, 0
         size += len(payload)
@@ -29,11 +29,12 @@ def share(payloads: Sequence[str]) -> Iterator[Sequence[str]]:
 
 
 def fits(payload: str) -> bool:
+    """Whether a payload fits in a message. JSON takes at most 6 bytes a character, so most need no encoding here."""
     return len(payload) * 6 < MAX_MESSAGE_BYTES or len(orjson.dumps(payload)) < MAX_MESSAGE_BYTES
 
 
 def wrap(task: str, header: Header, payloads: Sequence[str]) -> dict[str, Any]:
-    """The arguments of Kombu's `publish`."""
+    """The keyword arguments for Kombu's `publish` that send these payloads as one message."""
     return {
         "body": orjson.dumps([payloads, header.model_dump(), {}]),
         "content_type": "application/json",

@@ -12,11 +12,14 @@ from toolfleet_producers.tracing import stop_tracing
 
 log = logging.getLogger("toolfleet.broker")
 
-_TICK = 0.1
+_POLL_SECONDS = 0.1
 
 
 class Listener:
-    """Messages are not acknowledged: whatever matters is sent again until it is answered."""
+    """Calls `on_body` for each message, and `on_listening` after each connection.
+
+    Messages are not acknowledged, so one can be lost. Senders resend what matters until it is answered.
+    """
 
     def __init__(
         self,
@@ -30,27 +33,27 @@ class Listener:
         self._on_body = on_body
         self._on_listening = on_listening
         self._closing = threading.Event()
-        self._suspect = False
+        self._reconnect_wanted = False
         self._thread = threading.Thread(target=self._run, name="toolfleet-listener", daemon=True)
         self._thread.start()
 
     def reconnect(self) -> None:
-        """Give up a connection that may have gone silent."""
-        self._suspect = True
+        """Replace the connection, which the caller suspects is dead."""
+        self._reconnect_wanted = True
 
     def close(self) -> None:
         self._closing.set()
-        # On Redis the thread first waits out a blocking read, which need not hold up the caller.
+        # On Redis the thread ends only when its blocking read returns. The caller need not wait for that.
         self._thread.join(0 if self._broker.is_redis else SOCKET_TIMEOUT)
 
     def _run(self) -> None:
         while not self._closing.is_set():
             stop_tracing()
-            self._suspect = False
+            self._reconnect_wanted = False
             connection = self._broker.connect()
             try:
                 self._listen(connection)
-                if not self._suspect:
+                if not self._reconnect_wanted:
                     connection.release()
             except Exception as error:
                 log.debug("Cannot read from %s (%s)", self._broker.location, type(error).__name__)
@@ -63,10 +66,10 @@ class Listener:
         channel = connection.channel()
         Consumer(channel, [self._queue], no_ack=True, on_message=self._receive).consume()
         self._on_listening()
-        while not self._closing.is_set() and not self._suspect:
+        while not self._closing.is_set() and not self._reconnect_wanted:
             stop_tracing()  # each time, since the application may set Sentry up after this thread has started
             with contextlib.suppress(TimeoutError):
-                connection.drain_events(timeout=_TICK)
+                connection.drain_events(timeout=_POLL_SECONDS)
         if self._broker.scheme == "memory":
             channel.queue_delete(self._queue.name)
 

@@ -1,4 +1,4 @@
-"""A fleet's place on a broker: its connections and the names of its queues."""
+"""How a fleet connects to its broker, and the names of its queues there."""
 
 import re
 import secrets
@@ -39,7 +39,7 @@ class Broker:
 
     @classmethod
     def private(cls, fleet: str) -> Self:
-        """A broker inside this process, which no other fleet of the same name meets."""
+        """An in-memory broker. Its queue names are unique, so two embedded fleets of one name stay apart."""
         broker = cls(fleet, "memory://")
         broker.prefix += f".{secrets.token_hex(6)}"
         return broker
@@ -69,14 +69,14 @@ class Broker:
             "socket_keepalive": True,
             "health_check_interval": 3,  # how soon a blocking read that has gone silent is noticed
             "priority_steps": [0],
-            # Kombu would copy each message to a hash until it is acknowledged, at two more round trips. That
-            # still loses messages, and brings the rest back long after their producers have sent them again.
+            # With this on, Kombu keeps each message in a hash until it is acknowledged, which costs two more round
+            # trips. It can still lose messages, and it restores the others long after clients have resent them.
             "ack_emulation": False,
         }
 
     @property
     def tls(self) -> dict[str, Any] | None:
-        """Left to itself, Kombu accepts any certificate."""
+        """Options that make Kombu verify the broker's certificate, which by default it does not."""
         if self.scheme == "rediss":
             return {"ssl_cert_reqs": ssl.CERT_REQUIRED, "ssl_check_hostname": True}
         return {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": None} if self.scheme == "amqps" else None
@@ -93,7 +93,7 @@ class Broker:
         return self._durable("intake")
 
     def calls(self, queue: str) -> Queue:
-        """Where the workers that serve `queue` hear that calls are due."""
+        """Where the workers that serve `queue` are told that calls are ready to run."""
         return self._durable(f"calls.{queue}")
 
     def results(self, name: str) -> Queue:
@@ -101,7 +101,7 @@ class Broker:
         return self._durable(f"results.{slug(name, 'reply queue')}")
 
     def replies(self, name: str) -> Queue:
-        """One client's own queue. It goes away when unused."""
+        """One client's reply queue. It expires when it is no longer used."""
         expires = None if self.is_redis else REPLY_QUEUE_SECONDS
         return Queue(f"{self.prefix}.replies.{name}", expires=expires)
 

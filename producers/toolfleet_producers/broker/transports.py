@@ -14,18 +14,18 @@ REPLY_QUEUE_SECONDS = 300
 
 
 class _Unreadable(Exception):
-    """Carries what was in a queue and is not a Kombu message."""
+    """Something in a queue is not a Kombu message. The argument is its text."""
 
 
-def _never_inflate(headers: object) -> None:
-    """We compress nothing, and Kombu would inflate a body of any size before we saw it."""
+def _disable_decompression(headers: object) -> None:
+    """toolfleet compresses nothing, and Kombu would decompress a body to any size before we could check it."""
     if isinstance(headers, dict):
         headers.pop("compression", None)
 
 
 class AmqpChannel(pyamqp.Channel):  # type: ignore[misc]
     def message_to_python(self, raw_message: Any) -> Any:
-        _never_inflate(raw_message.properties.get("application_headers"))
+        _disable_decompression(raw_message.properties.get("application_headers"))
         return super().message_to_python(raw_message)
 
 
@@ -42,21 +42,21 @@ class AmqpsTransport(pyamqp.SSLTransport):  # type: ignore[misc]
 
 
 class RedisChannel(redis.Channel):  # type: ignore[misc]
-    _sender: Any = None
+    _redis_client: Any = None
 
     def _put(self, queue: str, message: Any, **options: Any) -> None:
         if message["headers"].get("task") not in (REQUESTS_TASK, REPLIES_TASK):
             super()._put(queue, message, **options)
             return
-        # Kombu would build a client for each message, which takes longer than sending it.
-        if self._sender is None or self._sender.connection_pool is not self.pool:
-            self._sender = self._create_client()
+        # Kombu would build a Redis client for each message, which takes longer than sending it.
+        if self._redis_client is None or self._redis_client.connection_pool is not self.pool:
+            self._redis_client = self._create_client()
         if message["headers"]["task"] == REPLIES_TASK:
             # Replies to a client that has gone would otherwise stay for ever.
-            pipeline = self._sender.pipeline(transaction=False)
+            pipeline = self._redis_client.pipeline(transaction=False)
             pipeline.lpush(queue, orjson.dumps(message)).expire(queue, REPLY_QUEUE_SECONDS).execute()
         else:
-            self._sender.lpush(queue, orjson.dumps(message))
+            self._redis_client.lpush(queue, orjson.dumps(message))
 
     def close(self) -> None:
         # With messages unacknowledged and the server gone, stock Kombu raises an AttributeError here,
@@ -65,16 +65,16 @@ class RedisChannel(redis.Channel):  # type: ignore[misc]
             super().close()
 
     def _brpop_read(self, **options: Any) -> Any:
-        with self._surviving_junk():
+        with self._skipping_unreadable():
             return super()._brpop_read(**options)
 
     def _receive_one(self, client: Any) -> Any:
-        with self._surviving_junk():
+        with self._skipping_unreadable():
             return super()._receive_one(client)
 
     @contextlib.contextmanager
-    def _surviving_junk(self) -> Iterator[None]:
-        """Stock Kombu lets these errors end the worker."""
+    def _skipping_unreadable(self) -> Iterator[None]:
+        """Report a message that cannot be decoded, and carry on. In stock Kombu its error ends the worker."""
         try:
             yield
         except (_Unreadable, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError) as error:
@@ -90,7 +90,7 @@ class RedisTransport(redis.Transport):  # type: ignore[misc]
         match message:
             case {"properties": {"delivery_tag": str(), "delivery_info": {"exchange": _, "routing_key": _}}}:
                 if message["properties"].get("body_encoding") in (None, "base64"):
-                    _never_inflate(message.get("headers"))
+                    _disable_decompression(message.get("headers"))
                     super()._deliver(message, queue)
                     return
         raise _Unreadable(dumps(message))

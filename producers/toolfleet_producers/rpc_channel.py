@@ -1,7 +1,7 @@
 """Requests and their replies, over a broker that may lose, repeat and reorder both.
 
-A request is published again, with back-off, until a worker answers. While the answer is "not yet",
-the line keeps asking, so a lost reply costs only time.
+A request is resent, with back-off, until a worker answers. While the answer is "not yet" it is still
+resent now and then, so a lost reply costs only time.
 """
 
 import asyncio
@@ -16,102 +16,106 @@ from collections.abc import Awaitable, Callable
 from toolfleet_contracts import FleetError, FleetUnavailable, ResultTimeout, TurnTooLarge
 from toolfleet_contracts.messages import REQUEST, REQUESTS_TASK, Header, Reply, Request, Submit, Watch
 from toolfleet_producers.broker import Broker, Listener, Publisher, envelope
-from toolfleet_producers.waiting import FIRST_PAUSE, Pending, Waiting
+from toolfleet_producers.pending_requests import FIRST_PAUSE, PendingRequest, PendingRequests
 
-#: Every request is answered, so this much silence after asking suggests a dead connection.
-SILENCE = 8.0
-_REVIEW_EVERY = 0.1
+#: Workers answer every request, so this many seconds without any reply suggest that the connection is dead.
+RECONNECT_AFTER_SECONDS = 8.0
+_REVIEW_SECONDS = 0.1
 _CLOSED = "The client was closed. Turns that the fleet has accepted go on."
 
-Answers = list[tuple[Pending, Reply | Exception]]
+Answers = list[tuple[PendingRequest, Reply | Exception]]
 
 
-class Line:
+class RpcChannel:
     """Safe to use from any thread and any event loop."""
 
     def __init__(self, broker: Broker, patience: float) -> None:
         self._broker = broker
-        self._name = secrets.token_hex(8)
-        self._header = Header(reply_to=self._name)
+        self._reply_queue = secrets.token_hex(8)
+        self._header = Header(reply_to=self._reply_queue)
         self._intake = broker.intake()
         self._ids = itertools.count()
-        self._waiting = Waiting(patience)
-        self._heard_at = 0.0
+        self._pending = PendingRequests(patience)
+        self._last_reply_at = 0.0
         self._listening = False
         self._closed = threading.Event()
         self._publisher = Publisher(broker)
-        self._listener = Listener(broker, broker.replies(self._name), self._receive, self._on_listening)
-        threading.Thread(target=self._keep_asking, name="toolfleet-line", daemon=True).start()
+        self._listener = Listener(broker, broker.replies(self._reply_queue), self._receive, self._on_listening)
+        threading.Thread(target=self._resend_until_closed, name="toolfleet-resender", daemon=True).start()
 
     def new_id(self) -> str:
-        return f"{self._name}-{next(self._ids)}"
+        return f"{self._reply_queue}-{next(self._ids)}"
 
-    def ask(
+    def request(
         self,
         request: Request,
-        enough: Callable[[Reply], bool] = lambda _: True,
+        is_final: Callable[[Reply], bool] = lambda _: True,
         timeout: float | None = None,
         accepted: bool = False,
         pause: float = FIRST_PAUSE,
     ) -> Awaitable[Reply]:
-        """The first reply that is `enough` or a failure. `accepted`: the ledger is known to have the turn."""
+        """Publish a request, and wait for its first reply that is a failure or passes `is_final`.
+
+        accepted: the ledger is known to have the turn, so keep waiting even while no worker answers.
+        pause: the seconds before the request is first resent.
+        """
         payload = request.model_dump_json(exclude_none=True)
         if not envelope.fits(payload):
             raise TurnTooLarge(f"Encoded, the turn is over a message's {envelope.MAX_MESSAGE_BYTES} bytes.")
         now, loop = time.monotonic(), asyncio.get_running_loop()
-        pending = Pending(request.id, payload, enough, loop.create_future(), now, now + pause, pause, accepted)
+        pending = PendingRequest(request.id, payload, is_final, loop.create_future(), now, now + pause, pause, accepted)
         if timeout is not None:
             pending.timer = loop.call_later(timeout, _time_out, pending.future)
-        self._waiting.by_id[request.id] = pending
+        self._pending.by_id[request.id] = pending
         if self._closed.is_set():
             _resolve([(pending, FleetError(_CLOSED))])
-        # Until the reply queue exists, RabbitMQ would drop the reply.
+        # RabbitMQ drops a reply whose queue does not exist yet, so until then `_on_listening` does the publishing.
         elif self._listening:
             self._publisher.send(self._intake, REQUESTS_TASK, [payload], self._header)
         return pending.future
 
-    def tell(self, request: Request) -> None:
-        """Publish once, and wait for nothing."""
+    def send(self, request: Request) -> None:
+        """Publish a request once, and expect no reply."""
         self._publisher.send(self._intake, REQUESTS_TASK, [request.model_dump_json()])
 
     def close(self) -> None:
         self._closed.set()
         closed = FleetError(_CLOSED)
-        _finish([(pending, closed) for pending in self._waiting.all()])
+        _finish([(pending, closed) for pending in self._pending.all()])
         self._publisher.close()
         self._listener.close()
 
     def _on_listening(self) -> None:
         self._listening = True
-        self._send_again([pending for pending in self._waiting.all() if not pending.future.done()])
+        self._resend([pending for pending in self._pending.all() if not pending.future.done()])
 
     def _receive(self, body: bytes | str) -> None:
-        self._heard_at = now = time.monotonic()
+        self._last_reply_at = now = time.monotonic()
         replies = [Reply.model_validate_json(payload) for payload in envelope.unwrap(body)[1]]
-        _finish([(pending, reply) for reply in replies if (pending := self._waiting.hear(reply, now))])
+        _finish([(pending, reply) for reply in replies if (pending := self._pending.record_reply(reply, now))])
 
-    def _keep_asking(self) -> None:
+    def _resend_until_closed(self) -> None:
         unanswered_since = None
-        while not self._closed.wait(_REVIEW_EVERY):
+        while not self._closed.wait(_REVIEW_SECONDS):
             now = time.monotonic()
-            overdue, hopeless = self._waiting.review(now)
-            _finish([(pending, self._unavailable()) for pending in hopeless])
+            overdue, expired = self._pending.review(now)
+            _finish([(pending, self._unavailable()) for pending in expired])
             if self._listening:
-                self._send_again(overdue)
-            if now - self._heard_at < FIRST_PAUSE or not self._waiting.by_id:
+                self._resend(overdue)
+            if now - self._last_reply_at < FIRST_PAUSE or not self._pending.by_id:
                 unanswered_since = None
             elif overdue and unanswered_since is None:
                 unanswered_since = now
-            elif unanswered_since and now - unanswered_since > SILENCE:
+            elif unanswered_since and now - unanswered_since > RECONNECT_AFTER_SECONDS:
                 unanswered_since = None
                 self._listener.reconnect()
 
-    def _send_again(self, overdue: list[Pending]) -> None:
+    def _resend(self, overdue: list[PendingRequest]) -> None:
         now = time.monotonic()
         for pending in overdue:
-            self._waiting.back_off(pending, now)
+            self._pending.back_off(pending, now)
         if overdue:
-            self._publisher.send(self._intake, REQUESTS_TASK, list(map(_second_asking, overdue)), self._header)
+            self._publisher.send(self._intake, REQUESTS_TASK, list(map(_payload_to_resend, overdue)), self._header)
 
     def _unavailable(self) -> FleetUnavailable:
         cause = (
@@ -123,11 +127,11 @@ class Line:
         return FleetUnavailable(f"{cause} The request may still be carried out: send it again unchanged.")
 
 
-def _second_asking(pending: Pending) -> str:
-    """A turn is sent with a request for confirmation until a worker has it, and is then only watched."""
+def _payload_to_resend(pending: PendingRequest) -> str:
+    """The payload to resend. A `Submit` asks for confirmation until a worker has it, and then becomes a `Watch`."""
     request = REQUEST.validate_json(pending.payload)
     if isinstance(request, Submit):
-        if pending.answered:
+        if pending.accepted:
             request = Watch(**{name: getattr(request, name) for name in Watch.model_fields if name != "kind"})
         else:
             request.confirm = True

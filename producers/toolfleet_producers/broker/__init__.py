@@ -2,6 +2,7 @@
 
 from toolfleet_producers.broker.listener import Listener
 from toolfleet_producers.broker.publisher import Publisher
+from toolfleet_producers.broker.sender import Sender
 from toolfleet_producers.broker.topology import Broker
 
-__all__ = ["Broker", "Listener", "Publisher"]
+__all__ = ["Broker", "Listener", "Publisher", "Sender"]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from kombu import Connection, Consumer, Message, Queue
 
 from toolfleet_producers.broker.topology import SOCKET_TIMEOUT, Broker
+from toolfleet_producers.broker.transports import abandon, open_channel
 from toolfleet_producers.tracing import stop_tracing
 
 log = logging.getLogger("toolfleet.broker")
@@ -58,12 +59,10 @@ class Listener:
             except Exception as error:
                 log.debug("Cannot read from %s (%s)", self._broker.location, type(error).__name__)
                 self._closing.wait(0.25)
-            with contextlib.suppress(Exception):
-                connection.collect(socket_timeout=0.1)
+            abandon(connection)
 
     def _listen(self, connection: Connection) -> None:
-        connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
-        channel = connection.channel()
+        channel = open_channel(connection)
         Consumer(channel, [self._queue], no_ack=True, on_message=self._receive).consume()
         self._on_listening()
         while not self._closing.is_set() and not self._reconnect_wanted:

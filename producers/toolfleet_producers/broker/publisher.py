@@ -1,23 +1,29 @@
 """Publishing from a thread of its own, so that what is ready together shares a message."""
 
-import contextlib
 import logging
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Sequence
+from queue import SimpleQueue
 from typing import NamedTuple
 
-from kombu import Connection, Producer, Queue
+from kombu import Queue
 
 from toolfleet_contracts.messages import REPLIES_TASK, Header
 from toolfleet_producers.broker import envelope
+from toolfleet_producers.broker.sender import Sender
 from toolfleet_producers.broker.topology import SOCKET_TIMEOUT, Broker
 from toolfleet_producers.tracing import stop_tracing
 
 log = logging.getLogger("toolfleet.broker")
 
+_PAUSE_AFTER_FAILURE = 0.2
+
 
 class _Route(NamedTuple):
+    """Payloads with equal routes can share a message."""
+
     queue: Queue
     task: str
     reply_to: str | None
@@ -26,80 +32,63 @@ class _Route(NamedTuple):
 
 
 class Publisher:
-    """Best effort: what cannot be published is dropped, and whoever waits for it asks again."""
+    """Best effort: what cannot be published is dropped, and the client that waits for it resends its request."""
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._connection: Connection | None = None
-        self._producer: Producer | None = None
-        self._outgoing: dict[_Route, list[str]] = {}
-        self._changed = threading.Condition()
-        self._closing = False
-        #: The class of the error that the last publish met, if it failed.
-        self.trouble: str | None = None
+        self._sender = Sender(broker)
+        # None tells the thread to stop. `put` holds no lock that a Ctrl-C in the calling thread could leave locked.
+        self._outgoing: SimpleQueue[tuple[_Route, list[str]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="toolfleet-publisher", daemon=True)
         self._thread.start()
 
+    @property
+    def trouble(self) -> str | None:
+        """The name of the exception's class if the last publish failed, and None if it succeeded."""
+        return self._sender.trouble
+
     def send(self, queue: Queue, task: str, payloads: Sequence[str], header: Header = Header()) -> None:  # noqa: B008
-        route = _Route(queue, task, header.reply_to, header.version, header.hops)
-        with self._changed:
-            self._outgoing.setdefault(route, []).extend(payloads)
-            self._changed.notify()
+        """Hand payloads to the publishing thread. This never blocks, and any thread may call it."""
+        self._outgoing.put((_Route(queue, task, header.reply_to, header.version, header.hops), list(payloads)))
 
     def close(self) -> None:
         """Publish what is left, if the broker takes it soon, and stop."""
-        with self._changed:
-            self._closing = True
-            self._changed.notify()
+        self._outgoing.put(None)
         self._thread.join(SOCKET_TIMEOUT)
 
     def _run(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._outgoing or self._closing)
-                outgoing, self._outgoing = self._outgoing, {}
+        closing = False
+        while not closing:
+            ready = [self._outgoing.get()]
+            ready += [self._outgoing.get() for _ in range(self._outgoing.qsize())]
+            closing = None in ready
             stop_tracing()  # each time, since the application may set Sentry up after this thread has started
-            if not outgoing:
-                break
-            # A connection may have died while idle, so one failure on it earns a fresh one.
-            was_connected = self._producer is not None
-            if not self._publish(outgoing) and not (was_connected and self._publish(outgoing)):
-                time.sleep(0.2)
-        self._disconnect(politely=True)
+            by_route: dict[_Route, list[str]] = defaultdict(list)
+            for route, payloads in filter(None, ready):
+                by_route[route] += payloads
+            was_failing = self.trouble
+            if not all(self._publish(route, payloads) for route, payloads in by_route.items()):
+                if not was_failing:
+                    log.warning("Cannot publish to %s (%s)", self._broker.location, self.trouble)
+                time.sleep(_PAUSE_AFTER_FAILURE)
+        self._sender.close()
 
-    def _publish(self, outgoing: dict[_Route, list[str]]) -> bool:
-        try:
-            producer = self._producer or self._connect()
-            for route, payloads in outgoing.items():
+    def _publish(self, route: _Route, payloads: list[str]) -> bool:
+        """Returns False, and drops the rest, as soon as the broker does not take a message."""
+        # Each client declares its own reply queue, and a reply is not worth a disk write.
+        durable = route.task != REPLIES_TASK
+        for batch in envelope.share(payloads):
+            try:
                 header = Header(version=route.version, reply_to=route.reply_to, hops=route.hops)
-                # A reply queue is its client's to declare, and a reply is not worth a disk write.
-                lasting = route.task != REPLIES_TASK
-                for shared in envelope.share(payloads):
-                    producer.publish(
-                        **envelope.wrap(route.task, header, shared),
-                        routing_key=route.queue.name,
-                        declare=[route.queue] if lasting else [],
-                        delivery_mode=2 if lasting else 1,
-                        timeout=SOCKET_TIMEOUT,
-                        confirm_timeout=SOCKET_TIMEOUT,
-                    )
-        except Exception as error:
-            if not self.trouble:
-                log.warning("Cannot publish to %s (%s)", self._broker.location, type(error).__name__)
-            self.trouble = type(error).__name__
-            self._disconnect(politely=False)
-            return False
-        self.trouble = None
+                message = envelope.wrap(route.task, header, batch)
+            except (TypeError, ValueError) as error:  # such as a lone surrogate; the thread must survive it
+                log.warning("Cannot encode a message for %s (%s)", route.queue.name, type(error).__name__)
+                continue
+            if not self._sender.publish(
+                **message,
+                routing_key=route.queue.name,
+                declare=[route.queue] if durable else [],
+                delivery_mode=2 if durable else 1,
+            ):
+                return False
         return True
-
-    def _connect(self) -> Producer:
-        self._connection = self._broker.connect()
-        self._connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
-        self._producer = Producer(self._connection.channel(), auto_declare=False)
-        return self._producer
-
-    def _disconnect(self, politely: bool) -> None:
-        connection, self._connection, self._producer = self._connection, None, None
-        if connection:
-            with contextlib.suppress(Exception):
-                connection.release() if politely else connection.collect(socket_timeout=0.1)

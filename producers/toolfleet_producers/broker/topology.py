@@ -9,7 +9,7 @@ from kombu import Connection, Queue
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_contracts.text import slug
-from toolfleet_producers.broker.transports import REPLY_QUEUE_SECONDS
+from toolfleet_producers.broker.transports import REPLY_QUEUE_SECONDS, use_transport
 
 SOCKET_TIMEOUT = 5.0
 _TRANSPORTS = {
@@ -82,10 +82,10 @@ class Broker:
         return {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": None} if self.scheme == "amqps" else None
 
     def connect(self) -> Connection:
+        """A new connection. It reaches the broker only when it is first used."""
         options = self.transport_options
         connection = Connection(self.url, ssl=self.tls, transport_options=options, connect_timeout=SOCKET_TIMEOUT)
-        # Given to the constructor, a transport would hide what the scheme says about TLS.
-        connection.transport_cls = self.transport
+        use_transport(connection, self.transport)
         return connection
 
     def intake(self) -> Queue:

@@ -1,16 +1,38 @@
-"""Kombu's transports, each with the changes that a fleet needs."""
+"""Kombu's transports, each with the changes that a fleet needs.
+
+Every use of Kombu's private or undocumented parts is in this module. tests/producers/test_transports.py
+checks that they still exist.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import orjson
+from kombu import Connection
 from kombu.transport import memory, pyamqp, redis
 from kombu.utils.json import dumps
 
 from toolfleet_contracts.messages import REPLIES_TASK, REQUESTS_TASK
 
 REPLY_QUEUE_SECONDS = 300
+
+
+def use_transport(connection: Connection, transport: str) -> None:
+    """Passing `transport=` to `Connection` instead would make Kombu ignore what the URL's scheme says about TLS."""
+    connection.transport_cls = transport
+
+
+def open_channel(connection: Connection) -> Any:
+    """Try once to connect, and raise the driver's own error on failure. By default Kombu would keep retrying."""
+    connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
+    return connection.channel()
+
+
+def abandon(connection: Connection) -> None:
+    """Free a connection without the closing handshake, which a dead broker would never finish."""
+    with contextlib.suppress(Exception):
+        connection.collect(socket_timeout=0.1)
 
 
 class _Unreadable(Exception):

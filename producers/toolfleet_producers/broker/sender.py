@@ -1,0 +1,59 @@
+"""Publishing on one connection, which is replaced when it fails."""
+
+import contextlib
+from typing import Any
+
+from kombu import Connection, Producer
+
+from toolfleet_producers.broker.topology import SOCKET_TIMEOUT, Broker
+from toolfleet_producers.broker.transports import abandon, open_channel
+
+
+class Sender:
+    """Publishes on the caller's thread, and connects at first use. Only one thread may use it at a time.
+
+    That thread should call `tracing.stop_tracing`, or the application's Sentry will record the messages.
+    """
+
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._connection: Connection | None = None
+        self._producer: Producer | None = None
+        #: The name of the exception's class if the last publish failed, and None if it succeeded.
+        self.trouble: str | None = None
+
+    def publish(self, body: bytes | str, **kombu_options: Any) -> bool:
+        """Publish one message, and return whether the broker took it. This never raises.
+
+        The options are those of Kombu's `Producer.publish`, such as `routing_key`, `exchange` and `declare`.
+        A message may arrive twice, if the connection broke after the broker had taken it.
+        """
+        options = {"timeout": SOCKET_TIMEOUT, "confirm_timeout": SOCKET_TIMEOUT, **kombu_options}
+        # An open connection may have died while it was idle, so a failure on it is retried on a new one.
+        for _ in range(2 if self._producer else 1):
+            try:
+                (self._producer or self._connect()).publish(body, **options)
+            except Exception as error:
+                failure = type(error).__name__
+                if connection := self._detach():
+                    abandon(connection)
+            else:
+                self.trouble = None
+                return True
+        self.trouble = failure
+        return False
+
+    def close(self) -> None:
+        """Close the connection, if there is one. This never raises."""
+        if connection := self._detach():
+            with contextlib.suppress(Exception):
+                connection.release()
+
+    def _connect(self) -> Producer:
+        self._connection = self._broker.connect()
+        self._producer = Producer(open_channel(self._connection), auto_declare=False)
+        return self._producer
+
+    def _detach(self) -> Connection | None:
+        connection, self._connection, self._producer = self._connection, None, None
+        return connection

@@ -1,0 +1,52 @@
+"""The private parts of Kombu that broker/transports.py relies on. A new Kombu that lacks one fails here, by name."""
+
+import inspect
+
+import pytest
+from kombu import Connection
+from kombu.transport import memory, pyamqp, redis
+
+from toolfleet_producers.broker import Broker, transports
+from toolfleet_producers.broker.transports import open_channel
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "arguments", "keywords"),
+    [
+        (Connection, "collect", [], ["socket_timeout"]),
+        (Connection, "_ensure_connection", [], ["max_retries", "reraise_as_library_errors"]),
+        (pyamqp.Channel, "message_to_python", ["raw_message"], []),
+        (redis.Channel, "_put", ["queue", "message"], []),
+        (redis.Channel, "_create_client", [], []),
+        (redis.Channel, "_brpop_read", [], []),
+        (redis.Channel, "_receive_one", ["client"], []),
+        (redis.Transport, "_deliver", ["message", "queue"], []),
+        (memory.Channel, "_get", ["queue"], ["timeout"]),
+        (memory.Channel, "_queue_for", ["queue"], []),
+    ],
+)
+def test_a_method_that_we_call_or_override_still_takes_our_arguments(owner, method, arguments, keywords):
+    signature = inspect.signature(getattr(owner, method))
+    assert signature.bind("self", *arguments, **dict.fromkeys(keywords))
+
+
+@pytest.mark.parametrize(
+    ("owner", "attribute"),
+    [
+        (redis.Channel, "pool"),
+        (memory.Channel, "queues"),
+        (memory.Transport, "polling_interval"),
+    ],
+)
+def test_an_attribute_that_we_read_or_replace_still_exists(owner, attribute):
+    assert hasattr(owner, attribute)
+
+
+def test_a_connection_to_a_server_uses_our_channel(broker_url):
+    with Broker("shop", broker_url).connect() as connection:
+        assert isinstance(open_channel(connection), transports.RedisChannel | transports.AmqpChannel)
+
+
+def test_a_connection_in_memory_uses_our_channel():
+    with Broker.private("shop").connect() as connection:
+        assert isinstance(open_channel(connection), transports.MemoryChannel)

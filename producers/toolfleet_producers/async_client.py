@@ -1,6 +1,11 @@
-"""The client: a model's response in, one result for each call out."""
+"""The client: a model's response in, one result for each call out.
+
+`Client` runs these same coroutines without an event loop. So, apart from `close` and `results`, they may await
+only `RpcChannel.request` and each other.
+"""
 
 import asyncio
+import contextlib
 import os
 import threading
 from collections.abc import AsyncGenerator
@@ -27,7 +32,8 @@ from toolfleet_contracts import messages as wire
 from toolfleet_contracts.formats import Proposal
 from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.schemas import Schema
-from toolfleet_producers.broker import Broker, Listener, envelope
+from toolfleet_producers.broker import Broker
+from toolfleet_producers.deliveries import DeliveryReader
 from toolfleet_producers.handle import AsyncHandle, Until, reached, still_open, to_turn
 from toolfleet_producers.proposing import Dependencies, propose
 from toolfleet_producers.replies import value_or_raise
@@ -36,8 +42,6 @@ from toolfleet_producers.settings import ClientSettings
 from toolfleet_producers.tracing import current_trace
 
 R = TypeVar("R", bound=wire.Asked)
-
-_DELIVERY_BUFFER = 1000
 
 
 class TurnOptions(TypedDict, total=False):
@@ -213,30 +217,12 @@ class AsyncClient:
 
         A call counts as received when the loop comes back for the next one.
         """
-        loop = asyncio.get_running_loop()
-        arrived: asyncio.Queue[wire.Delivery] = asyncio.Queue()
-        room, stopped = threading.Semaphore(_DELIVERY_BUFFER), threading.Event()
-
-        def receive(body: bytes | str) -> None:
-            for payload in envelope.unwrap(body)[1]:
-                delivery = wire.Delivery.model_validate_json(payload)
-                while not room.acquire(timeout=0.1):
-                    if stopped.is_set():
-                        return
-                loop.call_soon_threadsafe(arrived.put_nowait, delivery)
-
-        listener = Listener(self._broker, self._broker.results(reply_queue), receive)
-        try:
+        with contextlib.closing(DeliveryReader(self._broker, reply_queue)) as reader:
             while True:
-                delivery = await arrived.get()
-                room.release()
+                delivery = await reader.get()
                 yield delivery.call
-                self._channel().send(
-                    self._new_request(wire.Received, reply_queue=reply_queue, deliveries=[delivery.id])
-                )
-        finally:
-            stopped.set()
-            listener.close()
+                receipt = self._new_request(wire.Received, reply_queue=reply_queue, deliveries=[delivery.id])
+                self._channel().send(receipt)
 
     def _channel(self) -> RpcChannel:
         """This process's channel, opened at first use."""

@@ -1,4 +1,4 @@
-"""The blocking client: a shell that runs `AsyncClient` on an event loop of its own."""
+"""The blocking client. It runs `AsyncClient`'s methods on the caller's thread; blocking.py explains how."""
 
 import asyncio
 import functools
@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from toolfleet_contracts import CallView
 from toolfleet_producers.async_client import AsyncClient
+from toolfleet_producers.blocking import run_blocking
 from toolfleet_producers.handle import AsyncHandle
 
 P = ParamSpec("P")
@@ -26,7 +27,10 @@ _starting = threading.Lock()
 
 
 def block_on(awaitable: Awaitable[T]) -> T:
-    """Await on the clients' own loop, from any thread."""
+    """Await on a background event loop, which starts at first use, and block until it is done.
+
+    This is for code that needs a real loop: the stream of `results`, and the adapters' tasks.
+    """
 
     async def run() -> T:
         return await awaitable
@@ -45,12 +49,14 @@ def _blocking(
 ) -> Callable[Concatenate[Any, P], T]:
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return block_on(method(self.aio, *args, **kwargs))
+        return run_blocking(method(self.aio, *args, **kwargs))
 
     return call
 
 
 class Handle:
+    """`AsyncHandle`'s methods, blocking."""
+
     def __init__(self, aio: AsyncHandle) -> None:
         self.aio = aio
         self.conversation, self.turn, self.refs = aio.conversation, aio.turn, aio.refs
@@ -65,7 +71,7 @@ def _blocking_handle(
 ) -> Callable[Concatenate[Any, P], Handle]:
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Handle:
-        return Handle(block_on(method(self.aio, *args, **kwargs)))
+        return Handle(run_blocking(method(self.aio, *args, **kwargs)))
 
     return call
 

@@ -14,6 +14,7 @@ from operator import attrgetter
 
 from toolfleet_contracts.messages import Reply
 from toolfleet_contracts.text import chance
+from toolfleet_producers.blocking import BlockingFuture
 
 #: The first and the longest wait, in seconds, between two sendings of a request.
 FIRST_PAUSE = 1.0
@@ -22,6 +23,8 @@ LONGEST_PAUSE = 5.0
 MAX_PROBES = 16
 #: The most requests that one review resends because their last reply was "not yet".
 MAX_POLLS = 50
+
+ReplyFuture = asyncio.Future[Reply] | BlockingFuture[Reply]
 
 
 @dataclass(slots=True, eq=False)
@@ -32,7 +35,7 @@ class PendingRequest:
     payload: str
     #: Whether a reply ends the wait. Any other reply means "not yet".
     is_final: Callable[[Reply], bool]
-    future: asyncio.Future[Reply]
+    future: ReplyFuture
     sent_at: float
     resend_at: float
     pause: float
@@ -48,7 +51,7 @@ class PendingRequest:
     overtaken_again_at: float | None = None
     #: The newest revision of the turn that a reply has shown. Replies with an older one are ignored.
     revision: int = 0
-    #: Enforces the caller's timeout.
+    #: Enforces the caller's timeout on an event loop. A `BlockingFuture` has its own.
     timer: asyncio.TimerHandle | None = None
 
 

@@ -13,21 +13,27 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 
-from toolfleet_contracts import FleetError, FleetUnavailable, ResultTimeout, TurnTooLarge
+from toolfleet_contracts import FleetError, FleetUnavailable, TurnTooLarge
 from toolfleet_contracts.messages import REQUEST, REQUESTS_TASK, Header, Reply, Request, Submit, Watch
+from toolfleet_producers.blocking import BlockingFuture, is_blocking, result_timeout
 from toolfleet_producers.broker import Broker, Listener, Publisher, envelope
-from toolfleet_producers.pending_requests import FIRST_PAUSE, PendingRequest, PendingRequests
+from toolfleet_producers.pending_requests import FIRST_PAUSE, PendingRequest, PendingRequests, ReplyFuture
 
 #: Workers answer every request, so this many seconds without any reply suggest that the connection is dead.
 RECONNECT_AFTER_SECONDS = 8.0
 _REVIEW_SECONDS = 0.1
 _CLOSED = "The client was closed. Turns that the fleet has accepted go on."
 
-Answers = list[tuple[PendingRequest, Reply | Exception]]
+_LoopOutcome = tuple[asyncio.Future[Reply], asyncio.TimerHandle | None, Reply | Exception]
 
 
 class RpcChannel:
-    """Safe to use from any thread and any event loop."""
+    """Safe to use from any thread and any event loop.
+
+    A request goes from the caller to the publisher's thread, and its reply from the listener's thread back to
+    the caller. A third thread resends overdue requests. The caller never touches a socket, so a silent broker
+    cannot hold it past its timeout, and a Ctrl-C cannot leave a message half written.
+    """
 
     def __init__(self, broker: Broker, patience: float) -> None:
         self._broker = broker
@@ -62,13 +68,12 @@ class RpcChannel:
         payload = request.model_dump_json(exclude_none=True)
         if not envelope.fits(payload):
             raise TurnTooLarge(f"Encoded, the turn is over a message's {envelope.MAX_MESSAGE_BYTES} bytes.")
-        now, loop = time.monotonic(), asyncio.get_running_loop()
-        pending = PendingRequest(request.id, payload, is_final, loop.create_future(), now, now + pause, pause, accepted)
-        if timeout is not None:
-            pending.timer = loop.call_later(timeout, _time_out, pending.future)
+        future, timer = _new_future(timeout)
+        now = time.monotonic()
+        pending = PendingRequest(request.id, payload, is_final, future, now, now + pause, pause, accepted, timer=timer)
         self._pending.by_id[request.id] = pending
         if self._closed.is_set():
-            _resolve([(pending, FleetError(_CLOSED))])
+            _wake_callers([(pending, FleetError(_CLOSED))])
         # RabbitMQ drops a reply whose queue does not exist yet, so until then `_on_listening` does the publishing.
         elif self._listening:
             self._publisher.send(self._intake, REQUESTS_TASK, [payload], self._header)
@@ -80,8 +85,7 @@ class RpcChannel:
 
     def close(self) -> None:
         self._closed.set()
-        closed = FleetError(_CLOSED)
-        _finish([(pending, closed) for pending in self._pending.all()])
+        _wake_callers([(pending, FleetError(_CLOSED)) for pending in self._pending.all()])
         self._publisher.close()
         self._listener.close()
 
@@ -92,14 +96,14 @@ class RpcChannel:
     def _receive(self, body: bytes | str) -> None:
         self._last_reply_at = now = time.monotonic()
         replies = [Reply.model_validate_json(payload) for payload in envelope.unwrap(body)[1]]
-        _finish([(pending, reply) for reply in replies if (pending := self._pending.record_reply(reply, now))])
+        _wake_callers([(pending, reply) for reply in replies if (pending := self._pending.record_reply(reply, now))])
 
     def _resend_until_closed(self) -> None:
         unanswered_since = None
         while not self._closed.wait(_REVIEW_SECONDS):
             now = time.monotonic()
             overdue, expired = self._pending.review(now)
-            _finish([(pending, self._unavailable()) for pending in expired])
+            _wake_callers([(pending, self._unavailable()) for pending in expired])
             if self._listening:
                 self._resend(overdue)
             if now - self._last_reply_at < FIRST_PAUSE or not self._pending.by_id:
@@ -139,28 +143,40 @@ def _payload_to_resend(pending: PendingRequest) -> str:
     return pending.payload
 
 
+def _new_future(timeout: float | None) -> tuple[ReplyFuture, asyncio.TimerHandle | None]:
+    """What the caller will await and, on an event loop, the timer that enforces its timeout."""
+    if is_blocking():
+        return BlockingFuture(timeout), None
+    loop = asyncio.get_running_loop()
+    future = loop.create_future()
+    return future, None if timeout is None else loop.call_later(timeout, _time_out, future)
+
+
 def _time_out(future: asyncio.Future[Reply]) -> None:
     if not future.done():
-        late = "The results are not ready. Nothing was cancelled: wait or send the turn again."
-        future.set_exception(ResultTimeout(late))
+        future.set_exception(result_timeout())
 
 
-def _finish(finished: Answers) -> None:
-    by_loop: dict[asyncio.AbstractEventLoop, Answers] = defaultdict(list)
-    for answer in finished:
-        by_loop[answer[0].future.get_loop()].append(answer)
-    for loop, answers in by_loop.items():
-        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits
-            loop.call_soon_threadsafe(_resolve, answers)
-
-
-def _resolve(answers: Answers) -> None:
-    for pending, answer in answers:
-        if pending.timer:
-            pending.timer.cancel()
-        if pending.future.done():
-            continue
-        if isinstance(answer, Exception):
-            pending.future.set_exception(answer)
+def _wake_callers(outcomes: list[tuple[PendingRequest, Reply | Exception]]) -> None:
+    """End these requests' waits, from any thread. Each event loop is woken once for all of its requests."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[_LoopOutcome]] = defaultdict(list)
+    for pending, outcome in outcomes:
+        if isinstance(pending.future, BlockingFuture):
+            pending.future.resolve(outcome)
         else:
-            pending.future.set_result(answer)
+            by_loop[pending.future.get_loop()].append((pending.future, pending.timer, outcome))
+    for loop, batch in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits
+            loop.call_soon_threadsafe(_resolve_on_loop, batch)
+
+
+def _resolve_on_loop(batch: list[_LoopOutcome]) -> None:
+    for future, timer, outcome in batch:
+        if timer:
+            timer.cancel()
+        if future.done():
+            continue
+        if isinstance(outcome, Exception):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)

@@ -1,0 +1,37 @@
+"""Reading a durable reply queue, where workers deliver each result as its call settles."""
+
+import asyncio
+import threading
+
+from toolfleet_contracts.messages import Delivery
+from toolfleet_producers.broker import Broker, Listener, envelope
+
+_MAX_BUFFERED = 1000
+
+
+class DeliveryReader:
+    """Passes deliveries from a listener's thread to the running event loop. The thread pauses if the loop lags."""
+
+    def __init__(self, broker: Broker, reply_queue: str) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._buffer: asyncio.Queue[Delivery] = asyncio.Queue()
+        self._free_slots = threading.Semaphore(_MAX_BUFFERED)
+        self._closed = threading.Event()
+        self._listener = Listener(broker, broker.results(reply_queue), self._receive)
+
+    async def get(self) -> Delivery:
+        delivery = await self._buffer.get()
+        self._free_slots.release()
+        return delivery
+
+    def close(self) -> None:
+        self._closed.set()
+        self._listener.close()
+
+    def _receive(self, body: bytes | str) -> None:
+        for payload in envelope.unwrap(body)[1]:
+            delivery = Delivery.model_validate_json(payload)
+            while not self._free_slots.acquire(timeout=0.1):
+                if self._closed.is_set():
+                    return
+            self._loop.call_soon_threadsafe(self._buffer.put_nowait, delivery)

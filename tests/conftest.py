@@ -1,6 +1,7 @@
 import contextlib
 import os
 import secrets
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +16,17 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def child_processes_get_signals():
+    """A shell's `&` makes the tests ignore SIGINT and SIGQUIT, and nohup SIGHUP. Child processes would inherit that.
+
+    A handler is not inherited, so one that does nothing keeps this process as it was and gives children the default.
+    """
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

@@ -153,9 +153,7 @@ def test_what_tools_print_is_not_a_result_and_images_are_written_as_base64(tmp_p
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
 def test_a_run_after_an_interruption_repeats_no_effect(tmp_path, launch, how):
     write(tmp_path, *(line(f"n{n}", conversation="c", until="gate" if n == 5 else "") for n in range(30)))
-    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     process = launch("turns.jsonl")
-    signal.signal(signal.SIGHUP, inherited)
     wait_until(lambda: "n5" in names(tmp_path), 60, "the run to be halfway")
     process.send_signal(how)
     if how != signal.SIGKILL:

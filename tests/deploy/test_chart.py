@@ -1,15 +1,12 @@
 """The chart as Helm and Kubernetes see it."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 
-from tests.deploy.programs import ApiServer, Etcd, helm, lacking, output, render
-from tests.support.processes import ROOT
+from tests.deploy.programs import ApiServer, Etcd, helm, output, render
+from tests.support.corpus import outside_file
 
-KEDA = Path(os.environ.get("KEDA_FOLDER") or ROOT.parent / "shared/keda")
 EVERYTHING = {
     "autoscaling": {"enabled": True},
     "serve": {"enabled": True},
@@ -25,8 +22,7 @@ def test_it_passes_lint(values):
 
 
 def test_kubernetes_accepts_it_under_the_restricted_standard():
-    if not KEDA.is_dir():
-        lacking(f"Put KEDA's ScaledObject and TriggerAuthentication CRDs in {KEDA}")
+    crds = [outside_file("keda", f"keda.sh_{kind}.yaml") for kind in ("scaledobjects", "triggerauthentications")]
     objects = render(**EVERYTHING)
     with Etcd() as etcd, ApiServer(etcd) as cluster:
 
@@ -35,7 +31,7 @@ def test_kubernetes_accepts_it_under_the_restricted_standard():
             options = ["--dry-run=server", "--validate=strict", "--warnings-as-errors"]
             return cluster.kubectl("create", *options, "--filename=-", stdin=listed)
 
-        output(cluster.kubectl("create", f"--filename={KEDA}"))
+        output(cluster.kubectl("create", *(f"--filename={crd}" for crd in crds)))
         output(cluster.kubectl("wait", "--for=condition=Established", "crd", "--all"))
         output(cluster.kubectl("label", "namespace", "default", "pod-security.kubernetes.io/enforce=restricted"))
         pods = [

@@ -24,6 +24,7 @@ REPLIES_TASK = "toolfleet.replies"
 RESULTS_TASK = "toolfleet.results"
 WAKE_TASK = "toolfleet.wake"
 
+MAX_TRACE_ENTRIES = 8
 TraceValue = Annotated[str, StringConstraints(max_length=8192, pattern=r"^[^\x00-\x1f]*$")]
 
 
@@ -65,7 +66,7 @@ class Submit(AboutTurn):
     format: Slug | None = None
     reply_queue: Slug | None = None
     #: `trace_id`, and the headers that continue the producer's trace.
-    trace: dict[Slug, TraceValue] = Field(default_factory=dict, max_length=8)
+    trace: dict[Slug, TraceValue] = Field(default_factory=dict, max_length=MAX_TRACE_ENTRIES)
     #: Reply as soon as the ledger has the turn, as well as when it has results.
     confirm: bool = False
 

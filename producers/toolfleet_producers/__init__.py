@@ -3,5 +3,7 @@
 from toolfleet_producers.async_client import AsyncClient
 from toolfleet_producers.client import Client, Handle
 from toolfleet_producers.handle import AsyncHandle
+from toolfleet_producers.propagation import TracePropagator
+from toolfleet_producers.tracing import SentryPropagator
 
-__all__ = ["AsyncClient", "AsyncHandle", "Client", "Handle"]
+__all__ = ["AsyncClient", "AsyncHandle", "Client", "Handle", "SentryPropagator", "TracePropagator"]

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from functools import lru_cache
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
@@ -35,11 +35,12 @@ from toolfleet_contracts.schemas import Schema
 from toolfleet_producers.broker import Broker
 from toolfleet_producers.deliveries import DeliveryReader
 from toolfleet_producers.handle import AsyncHandle, Until, reached, still_open, to_turn
+from toolfleet_producers.propagation import TracePropagator
 from toolfleet_producers.proposing import Dependencies, propose
 from toolfleet_producers.replies import value_or_raise
 from toolfleet_producers.rpc_channel import RpcChannel
 from toolfleet_producers.settings import ClientSettings
-from toolfleet_producers.tracing import current_trace
+from toolfleet_producers.tracing import DEFAULT_PROPAGATORS, current_trace
 
 R = TypeVar("R", bound=wire.Asked)
 
@@ -60,20 +61,28 @@ class TurnOptions(TypedDict, total=False):
 class AsyncClient:
     """It connects at first use, and may be shared between tasks, threads and event loops."""
 
-    def __init__(self, fleet: str, **settings: Any) -> None:
-        self._settings = ClientSettings.load(**settings)
-        self._start(Broker.shared(fleet, self._settings.broker_url))
+    def __init__(
+        self, fleet: str, *, trace_propagators: Sequence[TracePropagator] = DEFAULT_PROPAGATORS, **settings: Any
+    ) -> None:
+        loaded = ClientSettings.load(**settings)
+        self._set_up(Broker.shared(fleet, loaded.broker_url), loaded, trace_propagators)
 
     @classmethod
-    def on(cls, broker: Broker, settings: ClientSettings) -> Self:
+    def on(
+        cls,
+        broker: Broker,
+        settings: ClientSettings,
+        trace_propagators: Sequence[TracePropagator] = DEFAULT_PROPAGATORS,
+    ) -> Self:
         """A client that uses an existing `Broker`, such as an embedded fleet's."""
         client = cls.__new__(cls)
-        client._settings = settings
-        client._start(broker)
+        client._set_up(broker, settings, trace_propagators)
         return client
 
-    def _start(self, broker: Broker) -> None:
+    def _set_up(self, broker: Broker, settings: ClientSettings, propagators: Sequence[TracePropagator]) -> None:
         self._broker = broker
+        self._settings = settings
+        self._propagators = tuple(propagators)
         self._channels: dict[int, RpcChannel] = {}  # by process id: threads and sockets do not survive a fork
         self._lock = threading.Lock()
         self._closed = False
@@ -256,7 +265,7 @@ class AsyncClient:
             turn=_label(turn),
             calls=[],
             format=sent.format,
-            trace=current_trace(),
+            trace=current_trace(self._propagators),
             **options,
         )
         Merge.parse(request.merge)

@@ -4,13 +4,15 @@ import asyncio
 import functools
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from toolfleet_contracts import CallView
 from toolfleet_producers.async_client import AsyncClient
 from toolfleet_producers.blocking import run_blocking
 from toolfleet_producers.handle import AsyncHandle
+from toolfleet_producers.propagation import TracePropagator
+from toolfleet_producers.tracing import DEFAULT_PROPAGATORS
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -79,9 +81,11 @@ def _blocking_handle(
 class Client:
     """`AsyncClient`'s methods, blocking. One client may be shared by any number of threads."""
 
-    def __init__(self, fleet: str, **settings: Any) -> None:
+    def __init__(
+        self, fleet: str, *, trace_propagators: Sequence[TracePropagator] = DEFAULT_PROPAGATORS, **settings: Any
+    ) -> None:
         #: The same client, for code that awaits.
-        self.aio = AsyncClient(fleet, **settings)
+        self.aio = AsyncClient(fleet, trace_propagators=trace_propagators, **settings)
 
     @classmethod
     def over(cls, aio: AsyncClient) -> Self:

@@ -1,30 +1,35 @@
 """Working with the application's Sentry, if it has one: continuing its traces, and hiding our traffic from it."""
 
 import functools
-import re
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from toolfleet_contracts.text import random_hex
+from toolfleet_producers.propagation import TracePropagator, collect_trace
 
 TRACE_HEADERS = ("sentry-trace", "baggage")
 
-_VALID_HEADER = re.compile(r"[ -~]{1,8192}")
 _NO_SDK = nullcontext()
 
 
-def current_trace() -> dict[str, str]:
+class SentryPropagator:
+    """The default `TracePropagator`. It gives no headers unless the application has set Sentry up."""
+
+    def headers(self) -> dict[str, str]:
+        if not application_sentry():
+            return {}
+        scope = sys.modules["sentry_sdk"].get_current_scope()
+        headers = {name: value for name, value in scope.iter_trace_propagation_headers() if name in TRACE_HEADERS}
+        return {"trace_id": scope.get_trace_context()["trace_id"], **headers}
+
+
+DEFAULT_PROPAGATORS: Sequence[TracePropagator] = (SentryPropagator(),)
+
+
+def current_trace(propagators: Sequence[TracePropagator] = DEFAULT_PROPAGATORS) -> dict[str, str]:
     """`trace_id`, and the headers with which a worker continues the trace."""
-    if not application_sentry():
-        return {"trace_id": random_hex(16)}
-    scope = sys.modules["sentry_sdk"].get_current_scope()
-    headers = {
-        name: value
-        for name, value in scope.iter_trace_propagation_headers()
-        if name in TRACE_HEADERS and _VALID_HEADER.fullmatch(value)
-    }
-    return {"trace_id": scope.get_trace_context()["trace_id"], **headers}
+    return collect_trace(propagators)
 
 
 def application_sentry() -> Any:

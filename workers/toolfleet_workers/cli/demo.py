@@ -1,17 +1,19 @@
 """`toolfleet demo`: the support shop, on the real path, with no servers."""
 
+import json
 from typing import Annotated
 
 import typer
-from rich.padding import Padding
 from rich.text import Text
 
 from toolfleet_contracts import State, Turn
 from toolfleet_producers import Client
-from toolfleet_workers.cli.common import fields, out, plain, start_logging, status
+from toolfleet_workers.cli.common import out, plain, start_logging, status
 from toolfleet_workers.cli.serve import LOOPBACK, Port, listen, require_extra, url_of
 from toolfleet_workers.ledger import tokens
 from toolfleet_workers.ledger.tokens import Purpose
+
+_LABEL_WIDTH = 19
 
 
 def demo(
@@ -31,12 +33,13 @@ def _play() -> None:
     from toolfleet_workers.demo.script import CUSTOMER, SCENES
     from toolfleet_workers.demo.shop import Shop, fleet
 
-    out.print("A support shop on an embedded fleet. The model's responses are scripted; everything else is real.\n")
+    _print("A support shop on an embedded fleet. The model's responses are scripted; everything else is real.")
+    out.print()
     shop, asked = Shop(), 0
     with fleet.testing(deps=shop) as client:
         client.tools(CUSTOMER)
         for number, scene in enumerate(SCENES, 1):
-            out.print(f"{number}. {scene.title}", style="bold")
+            _print(Text(scene.title, "bold"), Text(f"{number}. ", "bold"))
             for name, text in scene.texts():
                 _say(scripted_model=f"{name}({text})")
                 asked += name == "request_refund"
@@ -46,7 +49,8 @@ def _play() -> None:
             if turn.results[0].status is State.PENDING_APPROVAL:
                 _approve(client, turn)
             out.print()
-    out.print(f"The model asked for {asked} refunds. By its own count, the shop paid {_paid(shop.refunds)}.")
+    _print(f"The model asked for {asked} refunds.")
+    _print(f"By its own count, the shop paid {_paid(shop.refunds)}.")
 
 
 def _serve(port: int) -> None:
@@ -68,9 +72,9 @@ def _serve(port: int) -> None:
             _, to_approve = tokens.issue(tx, fleet.name, APPROVER.id, Purpose.APPROVE, tenants, APPROVER.roles)
             _, to_submit = tokens.issue(tx, fleet.name, "orchestrator", Purpose.SUBMIT, tenants)
         url = url_of(listener)
+        _print("A support shop on an embedded fleet, with a scripted conversation behind it and a refund waiting.")
         out.print(
-            "A support shop on an embedded fleet, with a scripted conversation behind it and a refund waiting.\n\n"
-            f"Open {url} and sign in with:\n  {to_approve}\n\n"
+            f"\nOpen {url} and sign in with:\n  {to_approve}\n\n"
             f"For the API:\n  export TOOLFLEET_URL={url}\n  export TOOLFLEET_TOKEN={to_submit}\n\n"
             "Ctrl-C stops it. Nothing is kept.",
             soft_wrap=True,
@@ -104,12 +108,23 @@ def _show(turn: Turn) -> None:
             result.attempts > 1 and f"{result.attempts} attempts",
         ]
         heading = Text.assemble(f"{result.call_id} ", status(result.status), *(f", {note}" for note in notes if note))
-        _say(result=heading.append("\n").append(plain(result.message or result.output_json, "dim")))
+        detail = result.message or json.dumps(result.output)  # with spaces, so that it wraps between its fields
+        _say(result=heading.append("\n").append(plain(detail, "dim")))
     if len(turn.results) > 1:
         _say(turn=turn.outcome)
 
 
 def _say(**row: object) -> None:
-    grid = fields(**row)
-    grid.columns[0].width, grid.columns[0].style = 14, "cyan"
-    out.print(Padding(grid, (0, 0, 0, 3), expand=False))
+    """Print each value after its label, wrapped within its own column."""
+    for name, value in row.items():
+        label = Text(f"   {name.replace('_', ' ')}".ljust(_LABEL_WIDTH), "cyan")
+        _print(value if isinstance(value, Text) else plain(value), label)
+
+
+def _print(text: Text | str, label: Text | None = None) -> None:
+    """Wrap between words. Rich's own wrapping and its tables would leave spaces at the ends of lines."""
+    label = label or Text()
+    text = text if isinstance(text, Text) else Text(text)
+    for number, line in enumerate(text.wrap(out, max(out.width - len(label), 20))):
+        line.rstrip()
+        out.print(Text.assemble(" " * len(label) if number else label, line), soft_wrap=True)

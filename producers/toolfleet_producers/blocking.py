@@ -33,7 +33,7 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
         return cast("T", finished.value)
     finally:
         coroutine.close()
-    raise RuntimeError(f"{coroutine.__qualname__} awaited something that needs an event loop.")
+    raise RuntimeError("A blocking call awaited something that needs an event loop.")
 
 
 def result_timeout() -> ResultTimeout:

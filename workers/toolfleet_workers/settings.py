@@ -11,10 +11,10 @@ from toolfleet_producers.settings import ClientSettings
 
 class Settings(ClientSettings):
     database_url: str | None = Field(default=None, repr=False)
-    #: For rate limits. By default the broker, if that is Redis.
+    #: The Redis server that counts rate limits. By default it is the broker, if that is Redis.
     redis_url: str | None = Field(default=None, repr=False)
 
-    #: Handlers that one worker runs at once.
+    #: How many handlers one worker runs at once.
     concurrency: PositiveInt = 100
     lease_seconds: float = Field(default=15, ge=0.5, le=3600)
     #: How long a stopping worker waits for its calls. By default, until their timeouts have passed.
@@ -26,7 +26,7 @@ class Settings(ClientSettings):
     backoff_seconds: PositiveFloat = 0.5
     #: How long a duplicate waits for its original before it reports `unknown`.
     duplicate_wait_seconds: PositiveFloat = 120
-    #: The same call may fail this often in a conversation before the model is told to stop.
+    #: How many times the same call may fail in a conversation before the model is told to stop sending it.
     max_repeated_failures: PositiveInt = 3
     retention_days: PositiveFloat = 30
 
@@ -38,18 +38,18 @@ class Settings(ClientSettings):
     log_exception_text: bool = False
     log_format: Literal["text", "json"] = "text"
 
-    #: Where a worker serves /livez, /readyz and /metrics. By default nowhere; 0 picks a free port.
+    #: The port on which a worker serves /livez, /readyz and /metrics. By default none is opened; 0 picks a free one.
     http_port: int | None = Field(default=None, ge=0, le=65535)
     http_host: str = "127.0.0.1"
-    #: How much longer than it could need a loop may stand still before /livez fails.
+    #: /livez fails once one of the worker's loops has been stalled this much longer than its work could take.
     stuck_seconds: PositiveFloat = 60
     #: Send an event for each change to a call even while no Flower is asking for them.
     task_events: bool = False
 
-    #: By default SENTRY_DSN. An application's own `sentry_sdk.init` beats both.
+    #: The default is SENTRY_DSN. An application's own `sentry_sdk.init` takes precedence over both.
     sentry_dsn: str | None = Field(default=None, repr=False)
     sentry_traces_sample_rate: float = Field(default=0, ge=0, le=1)
-    #: Like `log_exception_text`, for Sentry.
+    #: Whether exception messages, which often quote arguments, are sent to Sentry.
     sentry_exception_text: bool = False
 
     def kill_after(self, queue: str) -> float | None:
@@ -63,7 +63,7 @@ class Settings(ClientSettings):
 
 
 class TestSettings(Settings):
-    """For `fleet.testing()`: deaf to the environment, and quick to retry."""
+    """The settings of `fleet.testing()`, which ignore the environment and retry quickly."""
 
     backoff_seconds: PositiveFloat = 0.01
     grace_seconds: float | None = Field(default=5, ge=0)

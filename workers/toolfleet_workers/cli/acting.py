@@ -1,4 +1,4 @@
-"""For commands that send turns: the actor that their options name, and a client of the fleet."""
+"""Helpers for commands that send turns: they build the actor from the options, and open a client."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -27,7 +27,10 @@ def actor_of(tenant: str | None, actor: str | None, roles: list[str] | None) -> 
 
 @contextlib.asynccontextmanager
 async def client_of(fleet: Fleet, ledger: Path | None) -> AsyncIterator[tuple[AsyncClient, str | None]]:
-    """A client on the broker; or, without one, that of a worker in this process, and where its ledger is."""
+    """Yield a client, and the ledger's location if the worker is embedded.
+
+    The client uses the broker if one is configured. Otherwise a worker is started in this process.
+    """
     settings = fleet.settings()
     if not settings.broker_url:
         embedded = fleet.embedded(ledger)

@@ -1,10 +1,10 @@
-"""The lines that OpenAI's and Anthropic's Batch APIs write, as turns."""
+"""Converts the output lines of OpenAI's and Anthropic's Batch APIs to turns."""
 
 from typing import Any
 
 
 def as_turn(line: dict[str, Any]) -> dict[str, Any]:
-    """Raises ValueError for a request that has no response, with the provider's reason.
+    """Convert one line to a turn. Raises `ValueError`, with the provider's reason, if the request has no response.
 
     A `custom_id` is unique only within its batch, so the turn is named by the provider's own id.
     """

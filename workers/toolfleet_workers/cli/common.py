@@ -80,7 +80,7 @@ def load_fleet(target: str, runs_tools: bool = False) -> Fleet:
 
 @contextlib.contextmanager
 def open_ledger(fleet: Fleet, ledger: Path | None = None) -> Iterator[Database]:
-    """The ledger that the fleet's workers, or its embedded runs, write to."""
+    """Open the ledger that the fleet's workers, or its embedded runs, write to."""
     url = fleet.settings().database_url
     path = ledger or default_ledger(fleet.name)
     if ledger and not ledger.is_file():
@@ -91,13 +91,13 @@ def open_ledger(fleet: Fleet, ledger: Path | None = None) -> Iterator[Database]:
 
 
 def start_logging(level: str = "WARNING") -> None:
-    """Only toolfleet's own logger goes below warnings: other libraries' debug lines hold payloads."""
+    """Start logging. `level` applies only to toolfleet's logger, because other libraries' debug lines hold payloads."""
     logging.basicConfig(level="WARNING", format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("toolfleet").setLevel(level.upper())
 
 
 def plain(value: object, style: str = "", limit: int | None = None) -> Text:
-    """Text from a model or a tool, with nothing in it that a terminal would obey or that hides other text."""
+    """Prepare untrusted text for printing, by escaping characters that control a terminal or hide other text."""
     text = "" if value is None else str(value)
     if limit and len(text) > limit:
         text = text[: limit - 1] + "…"

@@ -1,4 +1,4 @@
-"""Watching a fleet."""
+"""The commands for monitoring a fleet: `status`, `doctor` and `flower`."""
 
 import typer
 

@@ -21,7 +21,7 @@ class _PlainCall(BaseModel):
 
 
 class _Line(BaseModel):
-    # A misspelled `dry_run` or `merge` must not be passed over.
+    # Unknown fields are refused, so that a misspelled `dry_run` or `merge` is not silently ignored.
     model_config = ConfigDict(extra="forbid")
 
     conversation: StrictStr | StrictInt
@@ -37,12 +37,12 @@ class _Line(BaseModel):
 @dataclass(slots=True)
 class TurnLine:
     number: int
-    #: In bytes, as is `end`, its end's place in the file.
+    #: The line's length in bytes. `end` is the byte offset in the file at which it ends.
     size: int
     end: int = 0
     #: A Batch API's name for the request that this line answers.
     custom_id: str | None = None
-    #: Why it cannot be run.
+    #: Why the line cannot be run, if it is invalid.
     fault: str | None = None
     response: Any = None
     #: The keyword arguments of `AsyncClient.run`.
@@ -50,9 +50,10 @@ class TurnLine:
 
 
 def read_turns(file: TextIO, longest: int, actor: Actor | None = None) -> Iterator[TurnLine]:
-    """`file` is opened with errors="surrogateescape", so that a bad byte spoils only its own line.
+    """Yield each line that is not blank, as a turn or with the reason why it is invalid.
 
-    actor: for the lines that name none.
+    `file` must be opened with errors="surrogateescape", so that a bad byte spoils only its own line. `actor` is used
+    for lines that name none.
     """
     number = end = 0
     while text := file.readline(longest + 1):
@@ -62,7 +63,7 @@ def read_turns(file: TextIO, longest: int, actor: Actor | None = None) -> Iterat
             while not text.endswith("\n") and (text := file.readline(longest)):
                 line.size += _size(text)
             line.fault = f"longer than {longest:,} characters (4 times max_turn_bytes)"
-        elif text := text.removeprefix("\ufeff").strip():  # joined files have a byte order mark each
+        elif text := text.removeprefix("\ufeff").strip():  # each of several concatenated files may have a BOM
             try:
                 _fill(line, _parse(text), actor)
             except ValueError as error:

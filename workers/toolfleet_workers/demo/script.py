@@ -17,14 +17,14 @@ class Scene:
     #: Each call's tool and its arguments, as a value or as the raw text.
     calls: list[tuple[str, Any]]
     finish_reason: str = "tool_calls"
-    #: Requests that the help desk turns away first.
+    #: How many requests the help desk first answers with a 429.
     rate_limited: int = 0
 
     def texts(self) -> list[tuple[str, str]]:
         return [(name, given if isinstance(given, str) else json.dumps(given)) for name, given in self.calls]
 
     def response(self) -> dict[str, Any]:
-        """As OpenAI's Chat Completions API would return it."""
+        """Return the scene's calls as a response from OpenAI's Chat Completions API."""
         calls = [
             {"id": f"call_{self.turn}_{n}", "type": "function", "function": {"name": name, "arguments": text}}
             for n, (name, text) in enumerate(self.texts(), 1)

@@ -1,4 +1,4 @@
-"""The shop's tools. `Shop` stands for its database and its payment provider, and counts for itself."""
+"""The demo shop's tools. `Shop` stands in for its database and payment provider, and records what really happened."""
 
 import asyncio
 import contextlib

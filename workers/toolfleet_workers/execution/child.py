@@ -1,4 +1,4 @@
-"""The process in which an isolated tool runs: a line of JSON in for each call, and a line out."""
+"""The child process that runs an isolated tool. It reads a line of JSON for each call, and writes one back."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ from toolfleet_workers.tools.tool import Tool
 class _Pipe:
     def __init__(self) -> None:
         self._reader, self._writer = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-        # What the tool reads or prints must not touch the conversation with the worker.
+        # Redirect stdin and stdout, so that what the tool reads or prints cannot corrupt the exchange with the worker.
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -60,7 +60,7 @@ class _Pipe:
     def _read(self) -> None:
         for line in self._reader:
             self._lines.put(line)
-        os.killpg(0, signal.SIGKILL)  # the worker is gone, and its claims with it
+        os.killpg(0, signal.SIGKILL)  # the worker has exited, so its claims no longer cover this handler
 
 
 def main() -> None:
@@ -98,7 +98,11 @@ def main() -> None:
 
 
 def _import(name: str) -> ModuleType:
-    """Django's settings may need variables that this process lacks. That matters only to a tool that uses Django."""
+    """Import the tool's module, after trying to set Django up.
+
+    Django's settings may need environment variables that this process lacks. That matters only to a tool that uses
+    Django, so the failure is reported only if the import fails too.
+    """
     failure = None
     try:
         django.set_up()
@@ -122,6 +126,6 @@ async def _finish(returned: Any) -> Any:
 
 def _raised(error: BaseException) -> dict[str, Any]:
     ancestors = lineage(type(error))
-    if is_connection_error(error, ancestors):  # only names reach the worker, and a database's errors need more
+    if is_connection_error(error, ancestors):  # the worker gets only class names, which cannot classify database errors
         ancestors.append("toolfleet.ConnectionError")
     return {"raised": [ancestors, "".join(traceback.format_exception(error))[-8000:]]}

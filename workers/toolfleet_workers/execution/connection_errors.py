@@ -30,17 +30,23 @@ _CLOSED = re.compile(r"connection (is |already |was )?closed|not connected|netwo
 
 
 def is_connection_error(error: BaseException, ancestors: Sequence[str]) -> bool:
-    """`ancestors` names the exception's classes, which for an isolated tool are those in its own process."""
+    """Whether the exception means that a service could not be reached.
+
+    `ancestors` names the exception's classes. For an isolated tool, they are the classes raised in the child process.
+    """
     if any(ancestor in _FULL_NAMES or ancestor.rpartition(".")[2] in _NAMES for ancestor in ancestors):
         return True
     try:
         return _is_from_a_lost_database(error)
-    except Exception:  # its attributes are another library's code
+    except Exception:  # reading another library's exception attributes can raise anything
         return False
 
 
 def _is_from_a_lost_database(error: BaseException) -> bool:
-    """The class does not say: `OperationalError` is also a deadlock, and on SQLite and MySQL a mistake in the SQL."""
+    """Whether a database error means a lost connection.
+
+    The class is not enough: `OperationalError` also covers deadlocks and, on SQLite and MySQL, mistakes in the SQL.
+    """
     packages = _packages(error)
     if packages & _ORMS and _names(error) & {"Error", "DBAPIError", "PeeweeException"}:
         if getattr(error, "connection_invalidated", False):
@@ -51,7 +57,7 @@ def _is_from_a_lost_database(error: BaseException) -> bool:
                 return True
             if _packages(cause) & (_ORMS | _MYSQL_DRIVERS | _OTHER_DRIVERS):
                 return False
-        # No driver that is known here stands behind it, so its class is all there is to go by.
+        # The error does not wrap one from a known driver, so only its class can be used.
         return bool(_names(error) & {"OperationalError", "InterfaceError"})
     if packages & _MYSQL_DRIVERS:
         code = getattr(error, "errno", None) or next(iter(error.args), None)
@@ -62,7 +68,7 @@ def _is_from_a_lost_database(error: BaseException) -> bool:
         return False
     if state := _sqlstate(error, packages):
         return state.startswith(_SQLSTATES)
-    # Without a state the server did not answer, and the error is the driver's own.
+    # An error without an SQLSTATE comes from the driver itself, not from the server.
     return "OperationalError" in _names(error) or bool(_CLOSED.search(str(error)))
 
 

@@ -39,6 +39,8 @@ class ChildUnavailable(Exception):
 
 
 class Child:
+    """The worker's handle on one child process, which runs one call at a time."""
+
     def __init__(self, process: asyncio.subprocess.Process, tool: Tool[..., Any]) -> None:
         self._process = process
         self._tool = tool
@@ -65,7 +67,7 @@ class Child:
                 await ctx.acquire(self._limit(answer["acquire"]))
                 answer = await self.exchange({})
         except BaseException:
-            await self.kill()  # only then has the handler really exited
+            await self.kill()  # the handler has not stopped until its process has
             raise
         self.reusable, ctx.request_id = "raised" not in answer, answer["request_id"]
         if "refused" in answer:
@@ -86,7 +88,7 @@ class Child:
         return dict(json.loads(line))
 
     async def kill(self) -> None:
-        """With every process that it started."""
+        """Kill the child and every process that it started."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         if self._process.stdin:
@@ -99,6 +101,8 @@ class Child:
 
 
 class Children:
+    """A pool of child processes for each isolated tool. A child that stays idle is killed."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._idle: dict[str, list[Child]] = defaultdict(list)
@@ -108,6 +112,10 @@ class Children:
 
     @contextlib.asynccontextmanager
     async def lend(self, tool: Tool[..., Any]) -> AsyncIterator[Child]:
+        """Lend an idle or new child for one call.
+
+        Afterwards it returns to the pool, or is killed if it is not reusable.
+        """
         child = self._take(tool)
         if child is None:
             async with self._starting:

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def current_app() -> Any:
-    """This thread's, or None. `celery.current_app` would create a default app where there is none."""
+    """Return this thread's Celery app, or None. Unlike `celery.current_app`, this never creates a default app."""
     state = sys.modules.get("celery._state")
     return getattr(getattr(state, "_tls", None), "current_app", None)
 

@@ -20,7 +20,7 @@ def set_up() -> None:
     import django
     from django.apps import apps
 
-    if not apps.loading:  # true from the start of a set-up, and ever after
+    if not apps.loading:  # `loading` turns true when set-up starts, and stays true
         django.setup()
 
 
@@ -29,9 +29,10 @@ def in_use() -> bool:
 
 
 def close_connections() -> None:
-    """This thread's, whatever CONN_MAX_AGE says: a worker has more threads than a database has connections.
+    """Close this thread's database connections and caches.
 
-    It never raises, since the code that used them has its own outcome by now.
+    CONN_MAX_AGE is ignored, because a worker has more threads than a database has connections. This never raises,
+    because the outcome of the code that used the connections is already decided.
     """
     if not in_use():
         return
@@ -40,13 +41,13 @@ def close_connections() -> None:
         for connection in connections.all(initialized_only=True):
             with contextlib.suppress(Exception):
                 connection.close()
-            if connection.in_atomic_block:  # left open, so Django would refuse to connect it again
+            if connection.in_atomic_block:  # Django refuses to reconnect inside an unfinished atomic block
                 del connections[connection.alias]
     close_caches()
 
 
 def close_caches() -> None:
-    """Django keeps these for each context, and not for each thread."""
+    """Close Django's cache connections, which it keeps for each context rather than for each thread."""
     if cache := sys.modules.get("django.core.cache"):
         with contextlib.suppress(Exception):
             cache.close_caches()

@@ -13,16 +13,19 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _NOT_NEEDED = contextlib.nullcontext()
-#: Where handler code runs in place of the shared pool; see `own_thread`.
+#: If set, handlers run on this thread instead of the shared pool. See `own_thread`.
 _handler_thread = contextvars.ContextVar[ThreadPoolExecutor | None]("toolfleet_handler_thread", default=None)
 
 
 class Escaped(Exception):
-    """Stands for an exception that a future cannot carry or that would stop the loop, such as `SystemExit`."""
+    """Wraps an exception that a future cannot carry or that would stop the event loop, such as `SystemExit`."""
 
 
 class ApplicationPool(ThreadPoolExecutor):
-    """Threads for the application's code. Each job has its caller's Celery app, and leaves no Django connection."""
+    """A thread pool for the application's code.
+
+    Each job runs with its caller's Celery app as the current one, and its Django connections are closed afterwards.
+    """
 
     def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         app = current_celery.current_app()
@@ -55,16 +58,17 @@ class _CallThread(ApplicationPool):
         pass
 
     def close(self) -> None:
-        """It does not wait: a job that has outlived its timeout may still be running."""
+        """Close the thread without waiting, because a job that has outlived its timeout may still be running."""
         if self._used:
             self.submit(django.close_connections)
         self.shutdown(wait=False)
 
 
 def own_thread(for_handler: bool = False) -> contextlib.AbstractContextManager[None]:
-    """With Django, give the async code in this block a thread of its own for the ORM, as a request has.
+    """If Django is in use, give the async code in this block its own thread for the ORM, as a request has.
 
-    for_handler: a blocking handler runs there too. A generator needs that to keep a cursor between its pages.
+    With `for_handler`, a blocking handler runs on that thread too. A generator needs this to keep a database cursor
+    open between its pages.
     """
     return _own_thread(for_handler) if django.in_use() else _NOT_NEEDED
 
@@ -81,7 +85,8 @@ def _own_thread(for_handler: bool) -> Iterator[None]:
 
 class Threads:
     def __init__(self, concurrency: int) -> None:
-        # Apart, so that hooks that hang past their timeouts starve neither handlers nor the worker's own work.
+        # The pools are separate, so that hooks that hang past their timeouts cannot starve handlers or the worker
+        # itself.
         self._pools = {
             "handler": ApplicationPool(2 * concurrency, "toolfleet-handler"),
             "hook": ApplicationPool(4 * concurrency + 64, "toolfleet-hook"),

@@ -1,5 +1,6 @@
-"""All of toolfleet's SQL, the same for PostgreSQL and SQLite.
+"""The ledger: all of toolfleet's SQL, the same for PostgreSQL and SQLite.
 
-Transactions take their locks in one order, so they do not deadlock: new turns, existing turns,
-keys, strikes, holds, pauses; each kind sorted. Whatever is locked out of that order is skipped if busy.
+To avoid deadlocks, every transaction takes its locks in this order: new turns, existing turns, keys, failure counts,
+holds, pauses. The rows of each kind are locked in sorted order. A transaction that needs a row out of that order skips
+it if it is locked.
 """

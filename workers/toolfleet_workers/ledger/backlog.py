@@ -16,6 +16,8 @@ _DUE = calls.c.due_at.is_not(None)
 
 
 class Outlook(NamedTuple):
+    """The database's time, and when the next call, turn timer and outbox notice are due."""
+
     now: float
     #: When each lane's first call is due.
     lanes: dict[str, float]
@@ -93,7 +95,7 @@ _BATCH_SIZE = select(func.count()).where(calls.c.batch == bindparam("batch"))
 
 
 def look(tx: Tx, fleet: str, after: str | None, notice_kinds: tuple[str, ...]) -> Outlook:
-    """Everything that an idle worker needs to know, in one query."""
+    """Find out in one query when work is next due. It reads up to `LANES_A_LOOK` lanes, starting after `after`."""
     found: dict[str, float] = {}
     lanes: dict[str, float] = {}
     rows = tx.run(_outlook(notice_kinds), of_fleet=fleet, after=after or f"{fleet}|", last=f"{fleet}}}")
@@ -115,16 +117,17 @@ def next_due(tx: Tx, lanes: Collection[str]) -> dict[str, float | None]:
 
 
 def wake(tx: Tx, names: Mapping[str, int]) -> Sequence[str]:
-    """Make due, for each name, up to that many of the calls that wait for it. Returns their lanes.
+    """Wake calls that wait for a hold, a key or another call, and return their lanes.
 
-    This is the one change made without the turn's lock. It can only make a worker look sooner.
+    `names` maps each awaited name to the most calls to make due. This is the only change to a call that is made without
+    its turn's lock. That is safe, because it can only make a worker look at the call sooner.
     """
     awaited = tx.bulk(_AWAITED, [(name,) for name in names])
     return [lane for (name,) in awaited for (lane,) in tx.run(_WAKE, name=name, now=tx.now, count=names[name])]
 
 
 def last_due(tx: Tx, name: str) -> float:
-    """When the newest call that waits for this is due; 0 if there is none."""
+    """Return when the newest call that waits for `name` is due, or 0 if there is none."""
     return tx.run(_LAST_DUE, name=name).scalar() or 0.0
 
 

@@ -1,4 +1,4 @@
-"""Resources, concurrency slots and paused limits."""
+"""Holds and pauses. A hold is a claim's lock on a resource, or on one slot of a concurrency limit."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -34,21 +34,22 @@ def taken(tx: Tx, names: Collection[str]) -> list[Hold]:
 
 
 def take(tx: Tx, wanted: Sequence[Hold], worker: str) -> set[tuple[str, int]]:
-    """The slots that were free, and are now held."""
+    """Try to take these slots, and return the ones that were free and are now held."""
     return {(name, slot) for name, slot in tx.bulk(_TAKE, [(*hold, worker) for hold in sorted(wanted)])}
 
 
 def release(tx: Tx, held: Sequence[Hold]) -> None:
-    """A slot that has passed to another token since is left alone."""
+    """Release these slots. One that has since passed to another claim token is left alone."""
     tx.write(_RELEASE, list(map(tuple, held)))
 
 
 def paused_for(tx: Tx, names: Collection[str]) -> dict[str, float]:
-    """Seconds left, for those limits that are paused."""
+    """Return the seconds of pause that are left, for each of these limits that is paused."""
     return dict(tx.bulk(_PAUSED, [(name,) for name in names]))
 
 
 def pause(tx: Tx, until: Mapping[str, float]) -> None:
+    """Pause each limit until the given time. An existing pause is never shortened."""
     tx.bulk(_PAUSE, sorted(until.items()))
 
 

@@ -1,4 +1,4 @@
-"""Workers' leases, and the claims and holds that have outlived theirs."""
+"""Workers' leases, and the queries that find claims and holds whose worker has lost its lease."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -12,14 +12,16 @@ from toolfleet_workers.ledger.tx import Tx
 
 
 class Peer(NamedTuple):
+    """What a worker advertises to the rest of the fleet."""
+
     id: str
     queues: list[str]
     tools: list[str]
-    #: By tool: its queue, and a digest of how it is declared. None if the worker did not say.
+    #: Maps each tool to its queue and a digest of its declaration. None for an older worker that records no catalog.
     catalog: dict[str, list[str]] | None = None
 
     def runs(self, tool: str, queue: str) -> bool:
-        """Whether it takes this tool's calls from this queue."""
+        """Whether the worker takes this tool's calls from this queue."""
         return queue in self.queues and tool in self.tools and (not self.catalog or self.catalog[tool][0] == queue)
 
 
@@ -46,7 +48,10 @@ def register(tx: Tx, fleet: str, worker: Peer, name: str, concurrency: int, seco
 
 
 def renew(tx: Tx, worker: str, seconds: float, draining: bool, held_lanes: Collection[str]) -> bool:
-    """False once the lease has been reaped. One that has only run out is renewed: nobody has acted on that."""
+    """Extend a worker's lease, and return False if it has been reaped.
+
+    A lease that has expired but has not been reaped is renewed, since no other worker has acted on its expiry.
+    """
     changes = {"expires_at": Clock() + seconds, "draining": draining, "held_lanes": sorted(held_lanes)}
     return bool(tx.run(update(workers).where(workers.c.id == worker).values(changes)).rowcount)
 
@@ -56,6 +61,7 @@ def resign(tx: Tx, worker: str) -> None:
 
 
 def reap(tx: Tx, fleet: str) -> int:
+    """Delete the expired leases, which voids their claims and holds. Returns how many there were."""
     return tx.run(delete(workers).where(workers.c.fleet == fleet, workers.c.expires_at < Clock())).rowcount
 
 
@@ -68,7 +74,7 @@ def peers(tx: Tx, fleet: str) -> list[Peer]:
 
 
 def claims_to_check(tx: Tx, fleet: str, me: str) -> list[OpenClaim]:
-    """My own claims, and those whose lease is gone."""
+    """Return the claims of the worker `me`, and those of workers that no longer have a lease."""
     leased = exists().where(workers.c.id == calls.c.worker)
     identity = select(turns.c.identity).where(turns.c.id == calls.c.turn_id).scalar_subquery()
     found = select(identity, calls.c.position, calls.c.token, calls.c.worker).where(
@@ -78,7 +84,7 @@ def claims_to_check(tx: Tx, fleet: str, me: str) -> list[OpenClaim]:
 
 
 def holds_to_check(tx: Tx, fleet: str, me: str) -> list[tuple[Hold, str]]:
-    """My own holds, and those whose lease is gone; each with its worker."""
+    """Return the holds of the worker `me` and of workers that no longer have a lease, each with its worker."""
     leased = exists().where(workers.c.id == holds.c.worker)
     found = select(holds).where(
         holds.c.worker > f"{fleet}|", holds.c.worker < f"{fleet}}}", (holds.c.worker == me) | ~leased

@@ -19,12 +19,12 @@ metadata = MetaData()
 
 Json = JSON(none_as_null=True)
 Serial = BigInteger().with_variant(Integer, "sqlite")
-#: Compared byte by byte: faster than a locale's order, and the same on both databases.
+#: Text that is compared byte by byte, which is faster than a locale's order and the same on both databases.
 Name = Text().with_variant(Text(collation="C"), "postgresql")
 
 
 def _partial(name: str, where: str, *columns: str) -> Index:
-    """An index of live work only, so that it does not grow with history."""
+    """Return a partial index that covers only live work, so that it does not grow with history."""
     return Index(f"toolfleet_{name}", *columns, postgresql_where=text(where), sqlite_where=text(where))
 
 
@@ -119,7 +119,7 @@ calls = Table(
     Column("items", Integer),
     Column("mixed", Boolean, nullable=False),
     Column("unknown_items", Integer, nullable=False, server_default="0"),
-    # A call with a step to take is either due or claimed, and never both or neither: none is forgotten.
+    # A call with a step to take is either due or claimed, never both or neither, so no call can be forgotten.
     CheckConstraint(
         "(step IS NULL AND due_at IS NULL AND worker IS NULL)"
         " OR (step IS NOT NULL AND (due_at IS NULL) <> (worker IS NULL))",
@@ -132,7 +132,7 @@ calls = Table(
     _partial("calls_for_people", "state IN ('pending_approval', 'unknown')", "turn_id", "position"),
 )
 
-#: The audit trail, only ever added to: what one transaction did to one turn's calls.
+#: The append-only audit trail. Each row records what one transaction did to one turn's calls.
 events = Table(
     "toolfleet_events",
     metadata,
@@ -143,7 +143,7 @@ events = Table(
     Column("entries", Json, nullable=False),
 )
 
-#: Outputs too long to show a model, apart so that loading a turn does not load them.
+#: Outputs that are too long to show a model. They have their own table so that loading a turn does not load them.
 outputs = Table(
     "toolfleet_outputs",
     metadata,
@@ -153,7 +153,7 @@ outputs = Table(
     Column("cut", Boolean, nullable=False),
 )
 
-#: At most one turn has a key at a time.
+#: Idempotency keys. At most one turn holds a key at a time.
 keys = Table(
     "toolfleet_keys",
     metadata,
@@ -164,7 +164,7 @@ keys = Table(
     _partial("keys_expiring", "expires_at IS NOT NULL", "expires_at"),
 )
 
-#: A resource has one slot, and a concurrency limit as many as it allows. Each has at most one holder.
+#: The slots that are held. A resource has one slot, and a concurrency limit has as many as it allows.
 holds = Table(
     "toolfleet_holds",
     metadata,
@@ -187,13 +187,13 @@ workers = Table(
     Column("started_at", Double, nullable=False),
     Column("expires_at", Double, nullable=False),
     Column("draining", Boolean, nullable=False),
-    # The lanes that this worker lately found held by a limit: more workers would not help them.
+    # The lanes that this worker recently found blocked by a limit. Adding workers would not speed them up.
     Column("held_lanes", Json, nullable=False),
-    # By tool: its queue, and a digest of how it is declared.
+    # Maps each tool to its queue and a digest of its declaration.
     Column("catalog", Json),
 )
 
-#: Limits that an upstream has asked everyone to leave alone.
+#: Limits that are paused on every worker, because an upstream asked callers to back off.
 pauses = Table(
     "toolfleet_pauses",
     metadata,
@@ -210,7 +210,8 @@ failure_counts = Table(
     Column("expires_at", Double, nullable=False, index=True),
 )
 
-#: What listeners and reply queues are still owed. Written with the change that it tells of.
+#: The outbox: notices that are yet to be delivered to listeners and reply queues. Each is written in the same
+#: transaction as the change that it reports.
 notices = Table(
     "toolfleet_notices",
     metadata,
@@ -223,11 +224,12 @@ notices = Table(
     Column("due_at", Double, nullable=False),
     Column("tries", Integer, nullable=False),
     Index("toolfleet_notices_due", "fleet", "kind", "due_at"),
-    # A receipt names an id, so ids are never used twice.
+    # A delivery is acknowledged by its notice's id, so an id must never be reused.
     sqlite_autoincrement=True,
 )
 
-#: The frozen lists of bulk calls. Each expansion writes under its own token, and one of them wins.
+#: The stored item lists of bulk calls, in pages. Each attempt to build a list writes under its own claim token, and the
+#: call records which attempt's list counts.
 pages = Table(
     "toolfleet_pages",
     metadata,
@@ -235,11 +237,12 @@ pages = Table(
     Column("token", Name, primary_key=True),
     Column("first_item", Integer, primary_key=True),
     Column("size", Integer, nullable=False),
-    # A JSON list of the items' arguments, each as JSON text, or as that and the paths of its frozen defaults.
+    # A JSON list with an entry for each item: its arguments as JSON text, or a pair of that text and the paths of its
+    # frozen defaults.
     Column("body", Text, nullable=False),
 )
 
-#: Messages that no worker could use.
+#: Dead letters: messages that no worker could use.
 bad_messages = Table(
     "toolfleet_bad_messages",
     metadata,
@@ -250,7 +253,7 @@ bad_messages = Table(
     Column("body", Text, nullable=False),
 )
 
-#: Who may use the HTTP server.
+#: Access tokens for the HTTP server.
 tokens = Table(
     "toolfleet_tokens",
     metadata,
@@ -266,7 +269,7 @@ tokens = Table(
     Column("revoked_at", Double),
 )
 
-#: A session has no rights of its own: each request reads them from its token.
+#: Console sessions. A session has no rights of its own: each request reads them from its token.
 sessions = Table(
     "toolfleet_sessions",
     metadata,

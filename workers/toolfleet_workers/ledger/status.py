@@ -1,4 +1,4 @@
-"""How a fleet stands now. Calls are reached through the indexes of live work, so history costs nothing."""
+"""Queries for a fleet's current status. They use the indexes of live work, so history does not slow them."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -26,13 +26,13 @@ class Worker(NamedTuple):
 
 @dataclass(slots=True)
 class Load:
-    """One queue's calls. A call that waits for approval, or for its place in its turn, is in none of these."""
+    """Counts of one queue's calls. Calls that wait for approval or for earlier calls in their turn are not counted."""
 
-    #: Only a slot is lacking.
+    #: Calls that are due and only need a free slot on a worker.
     ready: int = 0
-    #: Seconds for which the oldest of those has been due.
+    #: The seconds for which the oldest ready call has been due.
     age: float = 0.0
-    #: By a limit, a resource or another call.
+    #: Calls that are held back by a limit, a resource or another call.
     held: int = 0
     later: int = 0
     running: int = 0
@@ -48,7 +48,7 @@ class Waiting(NamedTuple):
 class Status(NamedTuple):
     workers: list[Worker]
     queues: dict[str, Load]
-    #: Each of these three by tool.
+    #: `held`, `approvals` and `unknown` are keyed by tool.
     held: dict[str, int]
     approvals: dict[str, Waiting]
     unknown: dict[str, Waiting]
@@ -58,7 +58,7 @@ class Status(NamedTuple):
 
 
 class LimitUse(NamedTuple):
-    #: Over all of its counts.
+    #: The slots in use, summed over all of the limit's scopes, such as tenants or actors.
     slots: int
     paused_for: float
 
@@ -93,28 +93,29 @@ def read(tx: Tx, fleet: str) -> Status:
         func.count().filter(~free),
         func.count(),
     ).where(calls.c.due_at.is_not(None), calls.c.lane > f"{fleet}|", calls.c.lane < f"{fleet}}}")
-    for name, ready, since, put_off, count in tx.run(waiting.group_by(calls.c.lane)):
+    for name, ready, since, deferred, count in tx.run(waiting.group_by(calls.c.lane)):
         lane = Lane.parse(name)
         load = queues[lane.queue]
-        load.later += count - ready - put_off
+        load.later += count - ready - deferred
         if name in held_lanes:
-            put_off += ready
+            deferred += ready
         elif ready:
             load.ready, load.age = load.ready + ready, max(load.age, now - since)
-        load.held += put_off
-        held[lane.tool] += put_off
+        load.held += deferred
+        held[lane.tool] += deferred
 
     people = _for_people(tx, fleet, now)
     return Status(listed, dict(queues), dict(+held), people[State.PENDING_APPROVAL], people[State.UNKNOWN])
 
 
 def _for_people(tx: Tx, fleet: str, now: float) -> dict[str, dict[str, Waiting]]:
-    # A subquery for each call, so that no plan starts from the turns.
+    """Count the calls that need a person, because they await approval or are unknown, by state and tool."""
+    # A correlated subquery instead of a join keeps the query planner from starting with a scan of the turns.
     admitted = select(turns.c.created_at).where(turns.c.id == calls.c.turn_id, turns.c.fleet.concat("") == fleet)
     found = (
         select(calls.c.state, calls.c.tool, admitted.scalar_subquery().label("at"))
         .where(FOR_PEOPLE, calls.c.duplicate_of.is_(None))
-        .where((calls.c.state != State.UNKNOWN) | calls.c.frozen.is_(None))  # a bulk call's items are counted
+        .where((calls.c.state != State.UNKNOWN) | calls.c.frozen.is_(None))  # count a bulk call's items, not the call
         .subquery()
     )
     counted = select(found.c.state, found.c.tool, func.count(found.c.at), func.min(found.c.at))
@@ -133,6 +134,6 @@ def limit_use(tx: Tx, fleet: str, limit: str) -> LimitUse:
 
 
 def undelivered(tx: Tx, fleet: str) -> dict[str, int]:
-    """By kind, the notices that have been tried more than once."""
+    """Count, by kind, the outbox notices whose delivery has been tried more than once."""
     owed = select(notices.c.kind, func.count()).where(notices.c.fleet == fleet, notices.c.tries > 1)
     return {kind: count for kind, count in tx.run(owed.group_by(notices.c.kind))}

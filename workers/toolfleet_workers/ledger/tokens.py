@@ -26,12 +26,12 @@ class Purpose(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Token:
-    #: Not a secret: it names the token in lists and logs.
+    #: The id names the token in lists and logs. It is not a secret.
     id: str
     #: A service's name, or a person's id as their own turns would carry it.
     holder: str
     purpose: str
-    #: None for every tenant.
+    #: The tenants that the token covers, or None for all of them.
     tenants: list[str] | None
     roles: list[str]
     created_at: float
@@ -44,7 +44,7 @@ class Token:
 
 _ALL = select(*(tokens.c[field.name] for field in fields(Token)))
 _LIVE = _ALL.where(tokens.c.revoked_at.is_(None), or_(tokens.c.expires_at.is_(None), tokens.c.expires_at > Clock()))
-_RIVAL = {Purpose.SUBMIT: Purpose.APPROVE, Purpose.APPROVE: Purpose.SUBMIT}
+_CONFLICTING_PURPOSE = {Purpose.SUBMIT: Purpose.APPROVE, Purpose.APPROVE: Purpose.SUBMIT}
 
 
 def issue(
@@ -56,8 +56,10 @@ def issue(
     roles: Collection[str] = (),
     seconds: float | None = None,
 ) -> tuple[Token, str]:
-    """A new token and its secret, which cannot be had again."""
-    rivals = _LIVE.where(tokens.c.fleet == fleet, tokens.c.holder == holder, tokens.c.purpose == _RIVAL.get(purpose))
+    """Create a token, and return it with its secret. The secret is not stored, so it cannot be shown again."""
+    rivals = _LIVE.where(
+        tokens.c.fleet == fleet, tokens.c.holder == holder, tokens.c.purpose == _CONFLICTING_PURPOSE.get(purpose)
+    )
     for rival in (Token(*row) for row in tx.run(rivals).all()):
         if tenants is None or any(map(rival.covers, tenants)):
             raise NotAllowed(
@@ -93,14 +95,14 @@ def listing(tx: Tx, fleet: str) -> list[Token]:
 def revoke(tx: Tx, fleet: str, token_id: str) -> None:
     named = update(tokens).where(tokens.c.fleet == fleet, tokens.c.id == storable(token_id))
     if not tx.run(named.values(revoked_at=func.coalesce(tokens.c.revoked_at, tx.now))).rowcount:
-        # What was given is not repeated: it may be the secret.
+        # The message does not quote the id, in case the secret was passed by mistake.
         raise NotFound("There is no token with this id. `toolfleet tokens list` shows the ids.")
 
 
 def open_session(tx: Tx, token: Token, seconds: float) -> str:
-    """The session's secret."""
-    over = select(sessions.c.digest).where(sessions.c.expires_at < tx.now).with_for_update(skip_locked=True)
-    tx.run(delete(sessions).where(sessions.c.digest.in_(over.correlate(None))))
+    """Open a console session and return its secret. Expired sessions are deleted on the way."""
+    expired = select(sessions.c.digest).where(sessions.c.expires_at < tx.now).with_for_update(skip_locked=True)
+    tx.run(delete(sessions).where(sessions.c.digest.in_(expired.correlate(None))))
     secret = secrets.token_hex(32)
     tx.run(insert(sessions), digest=_digest(secret), token_id=token.id, expires_at=tx.now + seconds)
     return secret

@@ -1,4 +1,4 @@
-"""Shutting a socket whose server has gone silent; the driver would wait on it for ever."""
+"""Shuts down a database socket whose server has gone silent, since the driver would wait on it for ever."""
 
 import contextlib
 import os
@@ -16,6 +16,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def watching(self, descriptor: int, seconds: float) -> Iterator[None]:
+        """Shut down the socket with this file descriptor if the block takes longer than `seconds`."""
         watch = object()
         with self._lock:
             self._deadlines[watch] = (descriptor, time.monotonic() + seconds)

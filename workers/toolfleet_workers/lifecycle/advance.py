@@ -1,4 +1,4 @@
-"""Moving a turn on after any change: deadlines, the merge rule, order, undo, and then its results."""
+"""Advances a turn after any change: applies deadlines, the merge rule, call order and undo, then reports results."""
 
 from toolfleet_contracts import Code, Effect, Outcome, State
 from toolfleet_contracts.merge import Merge, Tally
@@ -10,7 +10,7 @@ _RESULTS = FINAL | {State.PENDING_APPROVAL, State.UNKNOWN}
 
 
 def advance(turn: TurnRecord, now: float) -> None:
-    """Applying it twice is the same as applying it once."""
+    """Bring the turn up to date with the states of its calls. Doing this twice is the same as doing it once."""
     merge = Merge.parse(turn.merge)
     if turn.wake_at is not None and turn.wake_at <= now:
         _expire(turn, now)
@@ -53,7 +53,7 @@ def cancel(turn: TurnRecord, now: float) -> None:
 
 
 def stop(turn: TurnRecord, reason: Code, now: float) -> None:
-    """Start no more calls. Bulk calls and duplicates, which wait for other calls, are woken to hear of it."""
+    """Mark the turn so that no more calls start. Bulk calls and duplicates that are waiting are woken to see this."""
     turn.stop = reason
     for call in turn.calls:
         if call.step in (Step.GATHER, Step.JOIN) and call.due_at:
@@ -79,6 +79,7 @@ def tally(turn: TurnRecord) -> Tally:
 
 
 def _expire(turn: TurnRecord, now: float) -> None:
+    """Reject the calls whose approval has expired, and stop the turn if its deadline has passed."""
     for call in turn.calls:
         if (expiry := _expiry(call)) is not None and expiry <= now:
             turn.end(call, State.REJECTED, problems.EXPIRED, now)
@@ -93,6 +94,7 @@ def _expiry(call: CallRecord) -> float | None:
 
 
 def _cancel_waiting(turn: TurnRecord, reason: str, now: float) -> None:
+    """End those calls of a stopped turn that can be ended now. A write that is running is left to finish."""
     for call in turn.calls:
         if call.state in FINAL or call.state is State.UNKNOWN or call.step is Step.JOIN:
             continue
@@ -103,18 +105,20 @@ def _cancel_waiting(turn: TurnRecord, reason: str, now: float) -> None:
         elif not call.uncertain_attempts:
             turn.end(call, State.CANCELLED, problems.cancelled(reason), now)
         elif reason in CALLED_OFF and not call.batch:
-            # It has started, so it cannot be called cancelled. A batch in doubt is retried whole regardless.
+            # An earlier attempt may have taken effect, so the call cannot be reported as cancelled. A call in a batch
+            # with an uncertain attempt is left alone, because that batch is retried whole.
             end_unknown(turn, call, reason, now)
 
 
 def end_unknown(turn: TurnRecord, call: CallRecord, cause: str, now: float, **detail: object) -> None:
-    """The call may have changed something, and its handler is not entered again."""
+    """End a call that may have changed something as `unknown`, and plan a read-back if its tool has one."""
     turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause=cause, **detail)
     if call.policy.get("read_back"):
         turn.plan(call, Step.READ_BACK, now)
 
 
 def _undo_next(turn: TurnRecord, now: float) -> None:
+    """Plan the undo of the most recent successful write, once no call is open and unless all of them succeeded."""
     counts = tally(turn)
     if counts.open or counts.succeeded == len(turn.calls):
         return
@@ -130,6 +134,7 @@ def _undo_next(turn: TurnRecord, now: float) -> None:
 
 
 def _report(turn: TurnRecord, held: set[int]) -> None:
+    """Update each call's reported status, and whether the turn has a result for every call."""
     ready = True
     for call in turn.calls:
         status: State | None = None
@@ -147,6 +152,7 @@ def _report(turn: TurnRecord, held: set[int]) -> None:
 
 
 def _set_timers(turn: TurnRecord, now: float) -> None:
+    """Set the turn's next wake-up. The deadline is paused while every call has a result, as when awaiting approval."""
     if turn.ready and turn.deadline_at is not None:
         turn.time_left, turn.deadline_at = turn.deadline_at - now, None
     elif not turn.ready and turn.time_left is not None:

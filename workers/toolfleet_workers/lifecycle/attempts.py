@@ -1,4 +1,4 @@
-"""How a claimed step can end."""
+"""The result of one attempt at a claimed step, such as running a handler or a read-back."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -11,17 +11,17 @@ from toolfleet_workers.tools.outputs import Output
 
 class AttemptOutcome(StrEnum):
     SUCCEEDED = "succeeded"
-    # Certainly nothing changed:
+    # The attempt certainly changed nothing.
     NOT_ENTERED = "not_entered"
     REFUSED = "refused"
     FAILED = "failed"
     RETRY = "retry"
-    # Something may have:
+    # The attempt may have changed something.
     RAISED = "raised"
     UNANSWERED = "unanswered"
-    TIMED_OUT = "timed_out"  # and the handler may still be running
-    LOST = "lost"  # likewise
-    # Steps other than the handler:
+    TIMED_OUT = "timed_out"  # the handler may still be running
+    LOST = "lost"  # the worker was lost, and the handler may still be running
+    # The outcomes of steps other than running the handler.
     NOT_FOUND = "not_found"
     DRY_RUN = "rehearsed"
     FROZEN = "frozen"
@@ -53,13 +53,13 @@ class AttemptResult:
     request_id: str | None = None
     #: Seconds before the next try, if the handler chose them.
     after: float | None = None
-    #: For `RAISED`: whether a read is worth another try.
+    #: For `RAISED`, whether the error is temporary, so that a read is worth another try.
     transient: bool = False
     #: The exception's class, for the audit trail.
     error: str | None = None
-    #: Only under `fleet.testing()`, where it is added to the result's message.
+    #: Set only under `fleet.testing()`, which adds it to the result's message.
     traceback: str | None = None
-    #: For `RETRY` in a batch: whether it is about this item and not the whole batch.
+    #: For `RETRY` in a batch, whether the retry is for this item only and not for the whole batch.
     alone: bool = False
     preview: str | None = None
     items: int | None = None

@@ -1,4 +1,7 @@
-"""A call that repeats an earlier one, its original. It never runs, and it is done only if its original is."""
+"""Duplicates: calls that repeat an earlier call, their original.
+
+A duplicate never runs. It takes its result from its original, so it succeeds only if the original does.
+"""
 
 from collections.abc import Mapping
 
@@ -13,9 +16,12 @@ from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, Step, Tu
 
 
 def recognise(turn: TurnRecord, owners: Mapping[str, tuple[TurnRecord, CallRecord]], now: float) -> None:
-    """Join a new turn's repeats to their originals. `owners` has the call that holds each key."""
+    """Find the duplicates in a new turn, and link each to its original.
+
+    `owners` maps each key to the turn and the call that hold it.
+    """
     writes = _Writes()
-    #: By key, the last call that has it and is not a repeat within the turn, and its place.
+    #: For each key, the place in run order and the record of the last call that does not repeat one in this turn.
     latest: dict[str, tuple[int, CallRecord]] = {}
     for place, call in enumerate(order.in_order(turn.calls)):
         if not call.key:
@@ -59,28 +65,32 @@ class _Writes:
         return self._last
 
     def has_one_that_counters(self, call: CallRecord) -> bool:
-        """Whether one has the call's resource or its tool, so that an earlier turn's call cannot stand for it."""
+        """Whether one of the writes might reverse this call, so that an earlier turn's call cannot stand in for it.
+
+        That is a write to the same resource or, if the call names none, a write by the same tool.
+        """
         resource = call.policy.get("resource")
         return resource in self._last_on if resource else (call.tool, None) in self._tools
 
 
-def _join(turn: TurnRecord, call: CallRecord, first_turn: TurnRecord, first: CallRecord, now: float) -> None:
-    if first_turn.actor_id != turn.actor_id:
-        problem = problems.key_of_another_actor(first.state is State.SUCCEEDED and not _may_be_undone(first_turn))
-    elif call.digest != first.digest:
-        problem = problems.KEY_CONFLICT if first.digest else problems.KEY_OF_ERASED
+def _join(turn: TurnRecord, call: CallRecord, original_turn: TurnRecord, original: CallRecord, now: float) -> None:
+    """Make the call a duplicate of the original, or reject it if their actors or their arguments differ."""
+    if original_turn.actor_id != turn.actor_id:
+        problem = problems.key_of_another_actor(original.state is State.SUCCEEDED and not _may_be_undone(original_turn))
+    elif call.digest != original.digest:
+        problem = problems.KEY_CONFLICT if original.digest else problems.KEY_OF_ERASED
     else:
-        call.duplicate_of = first_turn.ref(first)
+        call.duplicate_of = original_turn.ref(original)
         turn.note(call, "duplicate", original=call.duplicate_of)
         turn.plan(call, Step.JOIN, now)
         return
     call.key = None
-    turn.end(call, State.REJECTED, problem, now, original=first_turn.ref(first))
+    turn.end(call, State.REJECTED, problem, now, original=original_turn.ref(original))
 
 
-def share_approval(turn: TurnRecord, call: CallRecord, first: CallRecord) -> None:
+def share_approval(turn: TurnRecord, call: CallRecord, original: CallRecord) -> None:
     """A duplicate of another turn's call awaits approval for as long as that call does."""
-    if State.PENDING_APPROVAL in (first.state, first.reported):
+    if State.PENDING_APPROVAL in (original.state, original.reported):
         if call.state is State.REQUESTED:
             turn.move(call, State.PENDING_APPROVAL)
     elif call.state is State.PENDING_APPROVAL:
@@ -88,15 +98,15 @@ def share_approval(turn: TurnRecord, call: CallRecord, first: CallRecord) -> Non
 
 
 def follow(
-    turn: TurnRecord, call: CallRecord, first_turn: TurnRecord, first: CallRecord, now: float, patience: float
+    turn: TurnRecord, call: CallRecord, original_turn: TurnRecord, original: CallRecord, now: float, patience: float
 ) -> None:
-    """Bring a duplicate up to date with its original, and plan its next look if it needs one.
+    """Bring a duplicate up to date with its original, and plan another check if it needs one.
 
-    patience: the seconds for which it waits for an original that has started.
+    `patience` is how many seconds it waits for an original that has started, before it reports `unknown`.
     """
-    since = max(turn.created_at, first.started_at or now)
-    if first_turn.identity != turn.identity:
-        _follow_other_turn(turn, call, first_turn, first, now, impatient=now - since >= patience)
+    since = max(turn.created_at, original.started_at or now)
+    if original_turn.identity != turn.identity:
+        _follow_other_turn(turn, call, original_turn, original, now, impatient=now - since >= patience)
     if call.state not in FINAL or call.unknown_items:
         turn.watch(call, call.key, turn.created_at, now)
         if call.due_at and now < since + patience < call.due_at:
@@ -108,88 +118,95 @@ def follow_within(turn: TurnRecord, now: float) -> None:
     for call in order.in_order(turn.calls):
         if not turn.repeats_own(call):
             continue
-        first = turn.calls[split_ref(call.duplicate_of or "")[1]]
+        original = turn.calls[split_ref(call.duplicate_of or "")[1]]
         if call.state is State.SUCCEEDED:
-            _follow_success(turn, call, first, first.undo)
+            _follow_success(turn, call, original, original.undo)
         elif call.state in FINAL:
             continue
         elif not order.dependencies_met(turn, call):
             if turn.stop:
                 _cancel(turn, call, problems.cancelled(turn.stop), now)
-        elif first.state in FINAL:
-            _mirror(turn, call, first, now)
-            call.undo = first.undo
-        elif first.in_doubt and call.state is not State.UNKNOWN:
+        elif original.state in FINAL:
+            _mirror(turn, call, original, now)
+            call.undo = original.undo
+        elif original.in_doubt and call.state is not State.UNKNOWN:
             turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause="duplicate")
-        elif call.state is State.PENDING_APPROVAL and first.state is not State.PENDING_APPROVAL:
+        elif call.state is State.PENDING_APPROVAL and original.state is not State.PENDING_APPROVAL:
             turn.move(call, State.REQUESTED)
 
 
 def _follow_other_turn(
-    turn: TurnRecord, call: CallRecord, first_turn: TurnRecord, first: CallRecord, now: float, impatient: bool
+    turn: TurnRecord, call: CallRecord, original_turn: TurnRecord, original: CallRecord, now: float, impatient: bool
 ) -> None:
     may_end = order.dependencies_met(turn, call)
-    settled = first.state in FINAL and not (first.state is State.SUCCEEDED and _may_be_undone(first_turn))
+    settled = original.state in FINAL and not (original.state is State.SUCCEEDED and _may_be_undone(original_turn))
     if call.state is State.SUCCEEDED:
-        _follow_success(turn, call, first, None)
-    elif first_turn.actor_id != turn.actor_id:  # a ledger may hold such duplicates, though none is made
+        _follow_success(turn, call, original, None)
+    elif original_turn.actor_id != turn.actor_id:  # only older versions made duplicates across actors
         call.duplicate_of = None
-        turn.end(call, State.REJECTED, problems.key_of_another_actor(settled and first.went_well), now)
-    elif first.undo == "done":
+        turn.end(call, State.REJECTED, problems.key_of_another_actor(settled and original.went_well), now)
+    elif original.undo == "done":
         turn.end(call, State.CANCELLED, problems.ORIGINAL_UNDONE, now)
         call.undo = "done"
-    elif may_end and settled and first.undo != "unknown":
-        _mirror(turn, call, first, now)
+    elif may_end and settled and original.undo != "unknown":
+        _mirror(turn, call, original, now)
     elif call.state is State.UNKNOWN:
         return
-    elif turn.stop and (first.untouched or not may_end):
+    elif turn.stop and (original.untouched or not may_end):
         _cancel(turn, call, problems.cancelled(turn.stop), now)
-    elif first.untouched and _cannot_wait(turn, first):
+    elif original.untouched and _cannot_wait(turn, original):
         _cancel(turn, call, problems.ORIGINAL_WAITING, now)
     elif may_end and (
-        first.in_doubt or first.undo == "unknown" or turn.stop in CALLED_OFF or (impatient and not first.untouched)
+        original.in_doubt
+        or original.undo == "unknown"
+        or turn.stop in CALLED_OFF
+        or (impatient and not original.untouched)
     ):
         turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause="duplicate")
     else:
-        share_approval(turn, call, first)
+        share_approval(turn, call, original)
 
 
 def _may_be_undone(turn: TurnRecord) -> bool:
     return turn.outcome is Outcome.PENDING and Merge.parse(turn.merge).atomic
 
 
-def _cannot_wait(turn: TurnRecord, first: CallRecord) -> bool:
-    if turn.parent:  # an original that waits for its place in its turn may be waiting for this item's bulk call
-        return first.step is None
+def _cannot_wait(turn: TurnRecord, original: CallRecord) -> bool:
+    """Whether a duplicate in this turn must be cancelled rather than wait for an original that has not started."""
+    if turn.parent:  # the original may be queued behind this item's own bulk call, which would deadlock
+        return original.step is None
     # Reporting an all_or_nothing turn as pending would show successes that may yet be undone.
     started = any(not call.duplicate_of and (call.step or call.attempts) for call in turn.calls)
-    return started and first.reported is State.PENDING_APPROVAL and Merge.parse(turn.merge).atomic
+    return started and original.reported is State.PENDING_APPROVAL and Merge.parse(turn.merge).atomic
 
 
 def _cancel(turn: TurnRecord, call: CallRecord, problem: Problem, now: float) -> None:
     turn.end(call, State.CANCELLED, problems.leaving_original(problem), now)
 
 
-def _mirror(turn: TurnRecord, call: CallRecord, first: CallRecord, now: float) -> None:
+def _mirror(turn: TurnRecord, call: CallRecord, original: CallRecord, now: float) -> None:
+    """End the duplicate with its original's result."""
     problem = None
-    if first.code:
-        message = f"That call's result was: {first.message}" if first.state is State.CANCELLED else first.message
-        problem = Problem(first.code, message or "", NextStep(first.next_step or NextStep.DO_NOT_RETRY))
-    turn.end(call, first.state, problem, now)
-    _copy_output(call, first)
+    if original.code:
+        message = (
+            f"That call's result was: {original.message}" if original.state is State.CANCELLED else original.message
+        )
+        problem = Problem(original.code, message or "", NextStep(original.next_step or NextStep.DO_NOT_RETRY))
+    turn.end(call, original.state, problem, now)
+    _copy_output(call, original)
 
 
-def _follow_success(turn: TurnRecord, call: CallRecord, first: CallRecord, undo: Undo | None) -> None:
-    """What can still change after a success: it is undone, or a bulk call's unknown items are settled."""
-    if (call.undo, call.unknown_items) != (undo, first.unknown_items):
+def _follow_success(turn: TurnRecord, call: CallRecord, original: CallRecord, undo: Undo | None) -> None:
+    """Copy to a succeeded duplicate what can still change: an undo, or a bulk call's unknown items being resolved."""
+    if (call.undo, call.unknown_items) != (undo, original.unknown_items):
         call.undo = undo
-        _copy_output(call, first)
+        _copy_output(call, original)
         turn.touch(call)
         if not call.unknown_items:
             turn.unplan(call)
             turn.new_results.append(call)
 
 
-def _copy_output(call: CallRecord, first: CallRecord) -> None:
-    call.output, call.truncated, call.images = first.output, first.truncated, first.images
-    call.request_id, call.mixed, call.unknown_items = first.request_id, first.mixed, first.unknown_items
+def _copy_output(call: CallRecord, original: CallRecord) -> None:
+    call.output, call.truncated, call.images = original.output, original.truncated, original.images
+    call.request_id, call.mixed, call.unknown_items = original.request_id, original.mixed, original.unknown_items

@@ -1,13 +1,16 @@
-"""Erasing a turn's secrets once nothing can need them.
+"""Erases a turn's secrets once nothing can need them.
 
-A digest of a short secret gives it away to whoever tries every value, so each digest that a secret went into goes too.
+A short secret can be recovered from its digest by trying every value, so digests made from secrets are erased too.
 """
 
 from toolfleet_workers.lifecycle.records import TurnRecord
 
 
 def erase(turn: TurnRecord) -> list[tuple[str, str]]:
-    """For a turn that has closed. Returns the limits' counts that its secrets named, each as a limit and a scope."""
+    """Erase the secrets of a closed turn.
+
+    Returns a (limit, scope) pair for each limit counter that is named after a secret, for the caller to clean up.
+    """
     counts = []
     for call in turn.calls:
         if call.unmasked:
@@ -19,7 +22,7 @@ def erase(turn: TurnRecord) -> list[tuple[str, str]]:
             call.policy.pop("resource", None)
             call.arguments, call.masked = call.masked, None
             call.digest = turn.fingerprint = ""
-            if not call.holds_key:  # one that is held is the tool's own key, which may not hold a secret
+            if not call.holds_key:  # a key that is still held was declared by the tool, and cannot contain a secret
                 call.key = None
             turn.amend(call)
     return counts

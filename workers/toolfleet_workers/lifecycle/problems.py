@@ -93,7 +93,7 @@ def cancelled(code: str) -> Problem:
 
 
 def leaving_original(problem: Problem) -> Problem:
-    """For a duplicate that is cancelled on its own account."""
+    """Add to a cancelled duplicate's message that its original may still take effect."""
     return problem._replace(message=f"{problem.message} The earlier call is not affected, and may still take effect.")
 
 
@@ -103,7 +103,7 @@ def key_of_another_actor(done: bool) -> Problem:
 
 
 def not_available(name: str) -> Problem:
-    """The same for a tool that does not exist and for one that is hidden from the actor."""
+    """Return the problem for a tool that is missing or hidden from the actor. The model must not learn which."""
     message = f"There is no tool named {name!r}. Use only the tools that you were given."
     return Problem(Code.TOOL_NOT_AVAILABLE, message, NextStep.DO_NOT_RETRY)
 
@@ -130,7 +130,10 @@ def against_merge(rule: str, why: str) -> Problem:
 
 
 def repeated(count: int, message: str | None, identical: bool) -> str:
-    """identical: the calls are known to have had the same arguments, which cannot be told of secret ones."""
+    """Add to a failure's message that the model should stop sending the call.
+
+    `identical` says that the calls are known to have had the same arguments. With secret arguments that is not known.
+    """
     if identical:
         return f"{message} This same call has now failed {count} times. Stop sending it, and tell the user."
     return f"{message} Calls like this one have now failed {count} times. Stop sending them, and tell the user."

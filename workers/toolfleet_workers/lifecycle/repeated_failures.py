@@ -7,13 +7,19 @@ from toolfleet_contracts.text import digest
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 
-#: The name under which a failure is counted, and the call.
+#: The name of the counter for a failure, with the turn and the call that failed.
 Failure = tuple[str, TurnRecord, CallRecord]
 
 
 def new_failures(turns: Iterable[TurnRecord]) -> list[Failure]:
     return [
-        (digest(turn.fleet, turn.tenant, turn.conversation, turn.actor_id, call.tool, _public(call)), turn, call)
+        (
+            digest(
+                turn.fleet, turn.tenant, turn.conversation, turn.actor_id, call.tool, _arguments_without_secrets(call)
+            ),
+            turn,
+            call,
+        )
         for turn in turns
         for call in turn.new_results
         if call.state in (State.FAILED, State.REJECTED) and not (turn.parent or turn.dry_run or call.duplicate_of)
@@ -21,13 +27,16 @@ def new_failures(turns: Iterable[TurnRecord]) -> list[Failure]:
 
 
 def warn(failures: Iterable[Failure], counts: Mapping[str, int], most: int) -> None:
+    """Tell the model to stop sending each call that has now failed at least `most` times."""
     for name, turn, call in failures:
         if counts[name] >= most:
             turn.note(call, "repeated", times=counts[name])
-            call.message = problems.repeated(counts[name], call.message, identical=_public(call) == call.digest)
+            call.message = problems.repeated(
+                counts[name], call.message, identical=_arguments_without_secrets(call) == call.digest
+            )
             call.next_step = NextStep.DO_NOT_RETRY
 
 
-def _public(call: CallRecord) -> str:
-    """What stands for the arguments. The count outlives the call, so no secret goes into its name."""
+def _arguments_without_secrets(call: CallRecord) -> str:
+    """Return text that identifies the call's arguments without their secrets, since the counter outlives the call."""
     return call.masked or call.digest or call.arguments or "-"

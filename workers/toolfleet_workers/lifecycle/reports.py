@@ -1,4 +1,4 @@
-"""Records as applications and models see them."""
+"""Converts turn and call records to the results, reports and views that applications and models see."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -10,7 +10,7 @@ from toolfleet_workers.lifecycle import approval, problems
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.tools.outputs import beginning
 
-# Together, and escaped twice, a turn's results must fit one broker message.
+# All of a turn's results must fit in one broker message, even after being JSON-escaped twice.
 _TEXT_BUDGET = 2 * MIB
 _IMAGE_BUDGET = 6 * MIB
 _PURGED = "The details of this call are no longer kept."
@@ -25,7 +25,7 @@ def report_of(turn: TurnRecord, replayed: bool = False) -> TurnReport:
 
 
 def plain_report(turn: TurnRecord) -> dict[str, Any]:
-    """A `TurnReport` as plain data, for the replies that go out by the thousand."""
+    """Return a `TurnReport` as plain data, which saves validating a model for every reply."""
     return {
         "conversation": turn.conversation,
         "turn": turn.turn,
@@ -93,6 +93,7 @@ def moment(seconds: float) -> datetime:
 
 
 def _fitted(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Drop images and truncate outputs, in place, until the results fit in one broker message."""
     size, room = 0, _IMAGE_BUDGET
     for result in results:
         size += size_of(result["output_json"] or "")

@@ -7,7 +7,7 @@ from typing import Any
 
 from mcp import Client, StdioServerParameters, types
 
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 class Connection:
@@ -18,11 +18,12 @@ class Connection:
         elif isinstance(server, str) and not server.startswith(("http://", "https://")):
             raise ValueError('An MCP server is a URL, or a command as a list, such as ["python", "server.py"].')
         self._server = server
-        #: A fleet may run embedded several times, each on a loop of its own.
+        #: The client and the task that holds it open, for each event loop. Each embedded run of a fleet has its own
+        #: loop.
         self._open: dict[asyncio.AbstractEventLoop, tuple[asyncio.Future[Client], asyncio.Task[None]]] = {}
 
     def tools(self) -> list[types.Tool]:
-        """On a thread, because a fleet may be defined while an event loop runs."""
+        """List the server's tools. This uses its own thread, because a fleet may be defined inside a running loop."""
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(lambda: asyncio.run(self._tools())).result()
 
@@ -39,7 +40,7 @@ class Connection:
         return ready.result() if ready and ready.done() and not ready.cancelled() and not ready.exception() else None
 
     def drop(self, client: Client) -> None:
-        """The next call connects again."""
+        """Close this client if it is still the current one, so that the next call connects again."""
         loop = asyncio.get_running_loop()
         if loop in self._open:
             ready, holder = self._open[loop]
@@ -48,10 +49,13 @@ class Connection:
                 holder.cancel()
 
     async def _hold(self, ready: asyncio.Future[Client]) -> None:
-        """One task from start to end, as the SDK's task groups require. The loop's end cancels it."""
+        """Connect, and keep the client open until this task is cancelled.
+
+        The SDK's task groups must be entered and left by the same task.
+        """
         loop = asyncio.get_running_loop()
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS) as connecting, self._new_client() as client:
+            async with asyncio.timeout(_TIMEOUT_SECONDS) as connecting, self._new_client() as client:
                 connecting.reschedule(None)
                 ready.set_result(client)
                 await loop.create_future()
@@ -64,7 +68,7 @@ class Connection:
                 del self._open[loop]
 
     async def _tools(self) -> list[types.Tool]:
-        async with asyncio.timeout(_PATIENCE_SECONDS), self._new_client() as client:
+        async with asyncio.timeout(_TIMEOUT_SECONDS), self._new_client() as client:
             page = await client.list_tools()
             tools = list(page.tools)
             while page.next_cursor:
@@ -76,5 +80,6 @@ class Connection:
         if inspect.isroutine(self._server):
             made: Client = self._server()
             return made
-        # The SDK checks a result's schema after the tool has run, which would put a success in doubt.
+        # The SDK would validate a result after the tool has run, and a failure there would make a success look
+        # uncertain.
         return Client(self._server, validate_tool_results=False, keep_open_on_network_error=True)

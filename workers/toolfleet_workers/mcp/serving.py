@@ -31,7 +31,10 @@ from toolfleet_workers.mcp import REF_KEY, STATUS_KEY, TURN_KEY
 def server_for(
     client: AsyncClient, actor: Actor, *, name: str = "toolfleet", conversation: str = "mcp", approval_wait: float = 0
 ) -> Server[Any]:
-    """approval_wait: the seconds for which a call waits for a decision, before it is reported as pending."""
+    """Build an MCP server that runs the fleet's tools as `actor`.
+
+    A call that needs approval waits `approval_wait` seconds for a decision before it is reported as pending.
+    """
 
     async def list_tools(ctx: ServerRequestContext[Any], params: object) -> types.ListToolsResult:
         try:
@@ -40,7 +43,7 @@ def server_for(
             raise MCPError(types.INTERNAL_ERROR, str(error)) from None
 
     async def call_tool(ctx: ServerRequestContext[Any], params: types.CallToolRequestParams) -> types.CallToolResult:
-        # A request's id is no identity: it starts again with each connection.
+        # The request's id cannot name the turn, because ids start again with each connection.
         named: Any = dict(ctx.meta or {}).get(TURN_KEY)
         calls = [Call(params.name, params.arguments)]
         try:
@@ -59,7 +62,7 @@ def server_for(
 
 
 async def serve_stdio(server: Server[Any], stdout: TextIO) -> None:
-    """Until standard input ends. `stdout` is the real one, which `sys.stdout` need no longer be."""
+    """Serve until standard input ends. `stdout` is the process's real output, as `sys.stdout` may be redirected."""
     async with contextlib.AsyncExitStack() as stack:
         with contextlib.redirect_stdout(stdout):
             incoming, outgoing = await stack.enter_async_context(stdio_server())
@@ -74,7 +77,7 @@ async def _outcome(handle: AsyncHandle, approval_wait: float, comes_back: bool) 
                 await handle.result(approval_wait, until="decided")
             (result,) = (await handle.result()).results
     except asyncio.CancelledError:
-        if not comes_back:  # nobody could ever ask for this result, so what has not started should not
+        if not comes_back:  # nobody can ask for this result again, so cancel the call if it has not started
             with anyio.move_on_after(2, shield=True), contextlib.suppress(FleetError):
                 await handle.cancel()
         raise
@@ -84,9 +87,9 @@ async def _outcome(handle: AsyncHandle, approval_wait: float, comes_back: bool) 
 def _declared(spec: ToolSpec) -> types.Tool:
     hints = types.ToolAnnotations(
         read_only_hint=spec.effect == Effect.READ,
-        # To a host, False promises that a tool only adds, which no write has declared.
+        # False would promise the host that the tool only adds data, and no write declares that.
         destructive_hint=spec.effect != Effect.READ,
-        # `idempotent` holds for one call's attempts, not for a second call.
+        # The effect `idempotent` covers the attempts of one call. MCP's hint is about sending a second call.
         idempotent_hint=spec.effect == Effect.READ,
     )
     return types.Tool(name=spec.name, description=spec.description, input_schema=spec.parameters, annotations=hints)

@@ -9,7 +9,7 @@ from toolfleet_workers.server.problems import Refusal
 
 
 class Received(Request):
-    """A request whose body has arrived. FastAPI takes `parsed` for its JSON, and so parses nothing itself."""
+    """A request whose body has been read. `json()` returns `parsed`, so FastAPI does not parse the body itself."""
 
     def __init__(self, request: Request, content: bytes) -> None:
         super().__init__(request.scope, request.receive)
@@ -25,6 +25,7 @@ class Received(Request):
 
 
 async def receive(request: Request, media_type: str, most: int, limit_name: str) -> Received:
+    """Read the body. Raises `Refusal` if it is over `most` bytes or has the wrong media type."""
     too_large = Refusal(413, "TOO_LARGE", f"The body is over {most:,} bytes ({limit_name}).")
     if int(request.headers.get("content-length", 0)) > most:
         raise too_large

@@ -1,4 +1,4 @@
-"""JSON that is read and written without changing what it says."""
+"""Reads and writes JSON without rounding its numbers, and refuses JSON that is ambiguous."""
 
 import base64
 import json
@@ -7,17 +7,17 @@ from collections import Counter
 from itertools import accumulate
 from typing import Any, NoReturn, Self
 
-#: Past the deepest arguments that a fleet can allow, with room for a response around them.
+#: This exceeds the deepest arguments that a fleet can allow, with room for a provider's response around them.
 MAX_DEPTH = 200
 
 _ALL_BUT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
 _STEPS = {"[": 1, "{": 1, "]": -1, "}": -1}
-# The only bytes are images for Bedrock.
+# Bytes are written as base64. They occur only in images for Bedrock.
 _scalar = json.JSONEncoder(ensure_ascii=False, default=lambda image: base64.b64encode(image).decode()).encode
 
 
 class _Number(float):
-    """Remembers its digits: a float alone would round a long amount."""
+    """A float that keeps its original text, because a float alone would round a long amount."""
 
     __slots__ = ("text",)
     text: str
@@ -29,7 +29,7 @@ class _Number(float):
 
 
 def loads(text: str) -> Any:
-    """Raises ValueError for what is not JSON, and for what two parsers could read differently."""
+    """Parse JSON. Raises `ValueError` if it is invalid or too deep, or if two parsers could read it differently."""
     depths = accumulate(map(_STEPS.__getitem__, _ALL_BUT_BRACKETS.sub("", text)))
     if any(map(MAX_DEPTH.__lt__, depths)):
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
@@ -37,7 +37,7 @@ def loads(text: str) -> Any:
 
 
 def dumps(value: Any, indent: str | None = None) -> str:
-    """What `loads` gave, with each number as it was written. With `indent` (at first ""), a member to a line."""
+    """Serialise a value from `loads`, with each number as it was written. Pass `indent=""` for one member per line."""
     if isinstance(value, _Number):
         return value.text
     if not value or not isinstance(value, dict | list):

@@ -16,7 +16,7 @@ _MESSAGES: dict[str, TypeAdapter[Any]] = {
 
 
 def files() -> dict[str, str]:
-    """Each file's text, by its name."""
+    """Return the text of each schema file, by file name."""
     texts = {}
     for name, message in _MESSAGES.items():
         schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **message.json_schema()}

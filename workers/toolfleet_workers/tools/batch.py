@@ -11,7 +11,7 @@ A = TypeVar("A")
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Up to `size` calls of one tenant, gathered for at most `wait` seconds."""
+    """A tool's batching option: up to `size` calls of one tenant, gathered for at most `wait` seconds."""
 
     size: int
     wait: float = 0.05
@@ -23,24 +23,27 @@ class Batch:
 
 @dataclass(slots=True, eq=False)
 class BatchItem(Generic[A]):
-    """One call in a batch. Answer each once; a write left unanswered is `unknown`."""
+    """One call in a batch.
+
+    The handler answers it once, with `succeed`, `fail` or `retry`. A write that is left unanswered is `unknown`.
+    """
 
     args: A
     actor: Actor
     #: The same for every attempt at this call, whichever batch it is in.
     idempotency_key: str = ""
-    #: The output, or the signal, as a one-item tuple.
+    #: The output, `ToolError` or `Retry`, in a one-item tuple so that an output of None counts as an answer.
     answer: tuple[Any] | None = field(default=None, repr=False)
 
     def succeed(self, output: Any = None) -> None:
         self._answer(output)
 
     def fail(self, code: str, message: str, next_step: NextStep | str = NextStep.DO_NOT_RETRY) -> None:
-        """This item changed nothing, and never will."""
+        """Report that this item changed nothing and is not to be retried."""
         self._answer(ToolError(code, message, next_step))
 
     def retry(self, after: float | None = None) -> None:
-        """This item changed nothing; put it in a later batch."""
+        """Report that this item changed nothing and should be retried in a later batch."""
         self._answer(Retry(after))
 
     def _answer(self, answer: Any) -> None:

@@ -14,15 +14,15 @@ from toolfleet_workers.tools.limit import Limit
 
 @dataclass(slots=True)
 class Context:
-    #: For a batch handler, a stand-in with the tenant and no roles; each item has its own actor.
+    #: Who is calling. A batch handler gets a stand-in with the tenant and no roles; each item has its own actor.
     actor: Actor
     #: What the fleet's `lifespan` yielded.
     deps: Any = None
-    #: The same for every attempt at this call. Pass it to the upstream.
+    #: A key that is the same for every attempt at this call. Pass it to the upstream service.
     idempotency_key: str = ""
-    #: 1 for the first entry; 0 in hooks that run at admission.
+    #: The number of this attempt, starting at 1. It is 0 in hooks that run at admission.
     attempt: int = 0
-    #: When the timeout strikes, on the clock of `time.monotonic`.
+    #: When the timeout expires, on the clock of `time.monotonic`.
     deadline: float = math.inf
     conversation: str | None = None
     dry_run: bool = False
@@ -40,6 +40,6 @@ class Context:
             await asyncio.wrap_future(self.pace(limit))
 
     def acquire_blocking(self, limit: Limit | None = None) -> None:
-        """`acquire`, for handlers that are not async."""
+        """Do the same as `acquire`, in a handler that is not async."""
         if self.pace:
             self.pace(limit).result()

@@ -1,7 +1,8 @@
-"""The defaults of arguments that a model left out.
+"""Freezes the defaults of arguments that a model left out, so that they cannot change before the call runs.
 
-They are frozen into the stored arguments where they must not change: all of them for an approver, and for any write
-those that a factory made, such as an id or the time. The stored call lists the paths of its frozen defaults.
+To freeze a default is to write its value into the stored arguments. A call that needs approval has all of its defaults
+frozen. Any other write has only those that a factory generated, such as an id or the time. The stored call lists the
+paths of its frozen defaults.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ Path = list[str | int]
 
 
 class Frozen(NamedTuple):
-    """Arguments as JSON text with defaults filled in, and the paths of those."""
+    """Arguments as JSON text with defaults filled in, and the paths of the filled-in values."""
 
     text: str
     paths: list[Path]
@@ -38,12 +39,12 @@ class _Default(NamedTuple):
 
     @property
     def is_generated(self) -> bool:
-        """A factory that gives an empty list or dict gives the same every time."""
+        """Whether a factory made the value. An empty collection does not count, since it is the same every time."""
         return self.field.has_factory and not (isinstance(self.value, list | dict | set | tuple) and not self.value)
 
 
 def digest_of(signature: PlainSignature, loaded: Arguments) -> str:
-    """Equal for calls that ask for the same thing. What a factory made is no part of that."""
+    """Return a digest that is equal for calls that ask for the same thing. Generated defaults are left out of it."""
     generated = [each for each in _defaults(signature, loaded) if each.is_generated] if signature.has_factories else ()
     try:
         for each in generated:
@@ -55,12 +56,12 @@ def digest_of(signature: PlainSignature, loaded: Arguments) -> str:
 
 
 def freeze(signature: PlainSignature, loaded: Arguments, secrets: Set[str], only_generated: bool = False) -> Frozen:
-    """Secrets are left out, and so is a default that is not JSON, such as a sentinel."""
+    """Write the defaults into the arguments, except secret ones and those that are not JSON, such as a sentinel."""
     given, paths = json.loads(loaded.text), []
     for each in _defaults(signature, loaded):
         if secrets.isdisjoint(each.path) and (each.is_generated or not only_generated):
             with contextlib.suppress(ValueError, Refused):
-                _owner(given, each.path)[each.path[-1]] = _as_json(each.value)
+                _container(given, each.path)[each.path[-1]] = _as_json(each.value)
                 paths.append(each.path)
     return Frozen(arguments.to_text(given) if paths else loaded.text, paths)
 
@@ -70,7 +71,7 @@ def as_sent(text: str, paths: Sequence[Path]) -> dict[str, Any]:
     given: dict[str, Any] = json.loads(text)
     for path in paths:
         with contextlib.suppress(LookupError, TypeError):  # the path leads into a secret that has been masked
-            del _owner(given, path)[path[-1]]
+            del _container(given, path)[path[-1]]
     return given
 
 
@@ -79,9 +80,9 @@ def text_as_sent(stored: Frozen) -> str:
 
 
 def load(signature: PlainSignature, stored: Frozen) -> Arguments:
-    """Stored arguments for the handler, with each frozen default that its field's type still takes.
+    """Load stored arguments for the handler, restoring each frozen default that is still valid for its field's type.
 
-    Raises `Refused` if the tool no longer takes the arguments.
+    Raises `Refused` if the tool no longer accepts the arguments.
     """
     if not stored.paths:
         return signature.load(stored.text, json.loads(stored.text))
@@ -92,10 +93,11 @@ def load(signature: PlainSignature, stored: Frozen) -> Arguments:
         return signature.load(stored.text, frozen)
     paths = set(map(tuple, stored.paths))
     for each in [each for each in _defaults(signature, loaded) if tuple(each.path) in paths]:
-        wanted = _owner(frozen, each.path)[each.path[-1]]
+        wanted = _container(frozen, each.path)[each.path[-1]]
         with contextlib.suppress(ValueError, Refused, PydanticUserError):
             if _as_json(each.value) != wanted:
-                # By its type alone: validators do not run on a default, and it stays unset for `exclude_unset`.
+                # Validate by the field's type only, as pydantic runs no validators on a default. The field stays unset
+                # for `exclude_unset`.
                 each.replace(TypeAdapter(each.field.annotation).validate_json(json.dumps(wanted)))
     return loaded
 
@@ -107,17 +109,19 @@ def are_as_frozen(signature: PlainSignature, loaded: Arguments, secrets: Set[str
 
 def _as_json(value: Any) -> Any:
     plain = to_jsonable_python(value, by_alias=True, round_trip=True)
-    arguments.canonical({"": plain})  # it refuses infinity
+    arguments.canonical({"": plain})  # raises for infinity, which JSON cannot hold
     return plain
 
 
-def _owner(given: Any, path: Path) -> Any:
+def _container(given: Any, path: Path) -> Any:
+    """Return the object or list that holds the last step of `path`."""
     for step in path[:-1]:
         given = given[step]
     return given
 
 
 def _defaults(signature: PlainSignature, loaded: Arguments) -> Iterator[_Default]:
+    """Yield each field, at any depth, that the model left out and that therefore has its default."""
     if not signature.top_fields:
         return
     given, is_model = json.loads(loaded.text), isinstance(loaded.args, BaseModel)
@@ -146,7 +150,7 @@ def _within(given: Any, value: Any, path: Path) -> Iterator[_Default]:
         for index, item in enumerate(value):
             yield from _within(given[index], item, [*path, index])
     elif isinstance(given, dict) and isinstance(value, Mapping):
-        # By order where a key has become a number or an enum.
+        # Pair the keys by order if validation has converted them, for instance to numbers or enums.
         keys = given if given.keys() <= value.keys() else value if len(given) == len(value) else ()
         for name, key in zip(given, keys, strict=False):
             yield from _within(given[name], value[key], [*path, name])

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 class Field(NamedTuple):
     attribute: str
-    #: What JSON may call it, the usual name first.
+    #: The names that the field may have in JSON, with the usual one first.
     names: tuple[str, ...]
     annotation: Any
     has_factory: bool
@@ -19,7 +19,7 @@ class Field(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def fields_of(owner: type) -> tuple[Field, ...]:
-    """Empty for any other class."""
+    """Return the fields of a pydantic model, a dataclass or a TypedDict. Any other class has none."""
     if issubclass(owner, BaseModel):
         return tuple(_from_pydantic(name, info) for name, info in owner.model_fields.items())
     if not (dataclasses.is_dataclass(owner) or (issubclass(owner, dict) and hasattr(owner, "__total__"))):

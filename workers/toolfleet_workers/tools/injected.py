@@ -96,7 +96,7 @@ def _fields(kind: type) -> Iterator[tuple[str, object]]:
 
 
 def _resolved(annotation: object, owner: type) -> object:
-    """One at a time, so that a name which only pydantic can resolve hides no other field's marker."""
+    """Resolve one annotation on its own, so that a name that cannot be resolved hides no other field's marker."""
     holder = type("Holder", (), {"__annotations__": {"field": annotation}})
     module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     try:

@@ -1,6 +1,7 @@
-"""Finishing what a handler or a hook returned unfinished, such as a `map` or a coroutine.
+"""Evaluates the lazy values that a handler or a hook may return, such as a `map` or a coroutine.
 
-That work is still the tool's own: it belongs on its thread and under its timeout, and its exceptions are the tool's.
+Evaluating one runs the tool's code, so it must happen on the tool's thread and under its timeout, and any exception
+counts as the tool's.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ from typing import Any
 
 
 def unrolled(value: Any) -> Any:
-    """With a list in place of an iterator: the value itself, or a member of it."""
+    """Return the value with iterators turned into lists, at the top level and one level down."""
     if type(value) is dict and any(map(is_iterator, value.values())):
         return {name: _listed(item) for name, item in value.items()}
     if type(value) in (list, tuple) and any(map(is_iterator, value)):
@@ -19,9 +20,10 @@ def unrolled(value: Any) -> Any:
 
 
 async def awaited(value: Any) -> Any:
+    """Await the value until it is a plain result, and turn its iterators into lists."""
     if inspect.isawaitable(value):
         value = await value
-    # Not any awaitable: a client or a pool, awaited, gives itself.
+    # Only coroutines and futures are awaited again. Awaiting a client or a pool returns itself, which would loop.
     while inspect.iscoroutine(value) or asyncio.isfuture(value):
         value = await value
     return [item async for item in value] if isinstance(value, AsyncIterator) else unrolled(value)

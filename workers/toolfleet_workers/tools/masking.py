@@ -1,4 +1,4 @@
-"""Keeping secrets out of what people and models see: fields by their names, and values wherever they are quoted."""
+"""Masks secrets in what people and models see: secret fields by name, and their values wherever they are quoted."""
 
 import json
 import re
@@ -14,19 +14,24 @@ from toolfleet_workers.tools.templates import canonical
 
 MASK = "**********"
 #: A shorter value is masked only in its own field, since it would match all over ordinary text.
-_SHORTEST = 3
+_MIN_MASKED_LENGTH = 3
 #: A shorter value may equal an amount, or be part of a date or an id, by chance.
 _DISTINCTIVE = 8
 
 
 @dataclass(frozen=True)
 class Secrets:
+    """The names of a call's secret fields, and the values to mask wherever they appear."""
+
     names: frozenset[str] = frozenset()
     values: frozenset[str] = frozenset()
 
     @classmethod
     def of_call(cls, names: frozenset[str], arguments: str | None, masked: str | None = None) -> Self:
-        """Those in the named fields, and those that `masked` hides besides, as it does in a bulk call's item."""
+        """Collect the secrets in a call's JSON arguments: the values of the named fields, and whatever `masked` hides.
+
+        `masked` can hide more than the named fields, because a bulk call may pass a secret to a plain field of an item.
+        """
         if not arguments or not (names or masked):
             return cls(names)
         given = json.loads(arguments)
@@ -43,7 +48,7 @@ class Secrets:
         return bool(self.names or self.values)
 
     def with_loaded(self, values: Mapping[str, Any], arguments: str) -> "Secrets":
-        """With the secrets as the handler gets them, which validators and defaults may have changed."""
+        """Add the secret values as the handler gets them, which validators and defaults may have changed."""
         if not self.names:
             return self
         try:
@@ -53,7 +58,7 @@ class Secrets:
         return Secrets(self.names, self.values | loaded.difference(_leaves(json.loads(arguments), self.names, True)))
 
     def safe_text(self, text: str, limit: int | None = 2000) -> str:
-        """Text from a tool's code, fit to store and to show."""
+        """Return text from a tool's code with its secrets masked, in a form that can be stored and shown."""
         return storable(self._scrubbed(text), limit)
 
     def occur_in(self, text: str) -> bool:
@@ -73,19 +78,20 @@ class Secrets:
         return MASK if not isinstance(value, bool | None) and str(value) in self._spellings else value
 
     def mask_arguments(self, arguments: dict[str, Any]) -> str | None:
-        """As JSON text, or None if they hold no secret."""
+        """Return the masked arguments as JSON text, or None if they hold no secret."""
         masked = self.mask(arguments) if self else arguments
         return None if masked == arguments else to_text(masked)
 
     def mask_output(self, output: Any) -> Any:
-        """Also masks the value of a secret field of the output where the output quotes it again."""
+        """Mask an output. If it has secret fields of its own, their values are masked wherever it quotes them."""
         return Secrets(self.names, self.values.union(_leaves(output, self.names, True))).mask(output)
 
     def _scrubbed(self, text: str) -> str:
         for spelling in self._spellings:
             if spelling not in text:
                 continue
-            if spelling.isdigit() and len(spelling) < _DISTINCTIVE:  # not where it is part of a longer number or a date
+            # A short number is masked only where it is not part of a longer number or a date.
+            if spelling.isdigit() and len(spelling) < _DISTINCTIVE:
                 text = re.sub(rf"(?<!\d)(?<!\d[-.:/]){spelling}(?![-.:/]?\d)", MASK, text)
             else:
                 text = text.replace(spelling, MASK)
@@ -98,7 +104,9 @@ class Secrets:
         for value in self.values:
             found |= {value, value.strip(), json.dumps(value)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1]}
             found |= {repr(value)[1:-1], quote(value, errors="replace"), quote_plus(value, errors="replace")}
-        return sorted((each for each in found if len(each) >= _SHORTEST and each not in MASK), key=len, reverse=True)
+        return sorted(
+            (each for each in found if len(each) >= _MIN_MASKED_LENGTH and each not in MASK), key=len, reverse=True
+        )
 
 
 NO_SECRETS = Secrets()
@@ -117,7 +125,7 @@ def _leaves(value: Any, names: Set[str], secret: bool, within: bool = False) -> 
 
 
 def _hidden(value: Any, masked: Any) -> Iterator[str]:
-    """What is in `value` where its masked copy has masks."""
+    """Yield the parts of `value` that its masked copy hides."""
     if masked == MASK:
         yield from _leaves(value, frozenset(), False)
     elif isinstance(masked, dict):

@@ -41,7 +41,7 @@ class ToolOptions(TypedDict, total=False):
 
 
 class Options(BaseModel):
-    """`ToolOptions`, checked and with their defaults."""
+    """A tool's options after validation, with their defaults filled in."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

@@ -1,4 +1,4 @@
-"""Turning whatever a handler returned into JSON. This never fails: the handler's work is done."""
+"""Encodes a handler's return value as JSON. Encoding must not fail, because the handler has already done its work."""
 
 import contextlib
 import dataclasses
@@ -16,13 +16,16 @@ from toolfleet_contracts.text import storable
 from toolfleet_workers.tools.lazy import is_iterator
 from toolfleet_workers.tools.masking import MASK, Secrets
 
-_DEEPEST = 100
+_MAX_DEPTH = 100
 #: Python refuses to read a JSON integer of about twice this many digits.
 _DIGITS = 2000
 
 
 class Whole(NamedTuple):
-    """As much of a long output as the ledger keeps."""
+    """The ledger's copy of an output that is too long to show a model.
+
+    `cut` says whether this copy is truncated too.
+    """
 
     body: str
     cut: bool
@@ -31,10 +34,10 @@ class Whole(NamedTuple):
 class Output(NamedTuple):
     #: JSON text that is short enough to show a model.
     shown: str
-    #: Only if `shown` was cut.
+    #: The longer copy for the ledger, present only if `shown` was truncated.
     whole: Whole | None = None
     images: Sequence[dict[str, str]] = ()
-    #: For `undo`, if it has secrets.
+    #: The output with its secrets revealed, for the tool's `undo` hook. It is None unless something was masked.
     unmasked: str | None = None
 
     @property
@@ -46,11 +49,15 @@ class Output(NamedTuple):
 
 
 def encode(value: Any, secrets: Secrets, shown_bytes: int, kept_bytes: int, for_undo: bool = False) -> Output:
+    """Encode a return value, with its images split off and its secrets masked.
+
+    The model is shown at most `shown_bytes` of it, and the ledger keeps at most `kept_bytes`.
+    """
     images: list[dict[str, str]] = []
     if isinstance(value, Image):
-        value = _lift(value, images, kept_bytes)
+        value = _extract_image(value, images, kept_bytes)
     elif isinstance(value, list | tuple):
-        value = [_lift(item, images, kept_bytes) if isinstance(item, Image) else item for item in value]
+        value = [_extract_image(item, images, kept_bytes) if isinstance(item, Image) else item for item in value]
     text = _to_json(value)
     if secrets:
         text = _to_json(secrets.mask_output(json.loads(text)))
@@ -78,7 +85,8 @@ def only_names(output: Output, value: object) -> bool:
     return output.shown == _dump(_unserialisable(value))
 
 
-def _lift(image: Image, images: list[dict[str, str]], room: int) -> str:
+def _extract_image(image: Image, images: list[dict[str, str]], room: int) -> str:
+    """Add the image to `images` if it fits, and return the placeholder that replaces it in the output."""
     if len(image.base64) + sum(len(other["base64"]) for other in images) > room:
         return "[an image was left out: too large]"
     images.append(image.model_dump())
@@ -86,7 +94,7 @@ def _lift(image: Image, images: list[dict[str, str]], room: int) -> str:
 
 
 def _unserialisable(value: object) -> str:
-    # Never its repr, which may hold anything.
+    # The repr is not used, because it could contain secrets.
     return f"[a {type(value).__name__} that cannot be shown]"
 
 
@@ -108,8 +116,12 @@ def _to_json(value: Any) -> str:
 
 
 def _repaired(value: Any, parents: tuple[int, ...], reveal: bool = False) -> Any:
-    """A copy without lone surrogates, cycles and bottomless nesting, enormous integers and half-used iterators."""
-    if id(value) in parents or len(parents) > _DEEPEST or is_iterator(value):
+    """Return a copy of the value that can be serialised.
+
+    It replaces lone surrogates, cycles, very deep nesting, huge integers and iterators. With `reveal`, pydantic's
+    secret types are replaced by their values.
+    """
+    if id(value) in parents or len(parents) > _MAX_DEPTH or is_iterator(value):
         return _unserialisable(value)
     if isinstance(value, int) and value.bit_length() > 4 * _DIGITS:
         return _dump(value)

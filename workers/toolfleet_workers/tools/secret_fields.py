@@ -28,7 +28,8 @@ def in_model(model: type[BaseModel], named: Set[str]) -> Iterator[str]:
     for owner in classes:
         for field in fields_of(owner):
             if not named.isdisjoint([field.attribute, *field.names]) or _is_secret_type(field.annotation, set()):
-                # The attributes of a function's parameters are only numbers.
+                # At the top level only the JSON names count: a function's model has placeholder attributes (f0, f1,
+                # ...).
                 yield from field.names if owner is model else [field.attribute, *field.names]
 
 

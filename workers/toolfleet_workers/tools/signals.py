@@ -1,4 +1,4 @@
-"""How a handler says that this attempt changed nothing. Any other exception leaves that in doubt."""
+"""The exceptions by which a handler says that its attempt changed nothing. Any other leaves that uncertain."""
 
 import math
 import re
@@ -39,7 +39,7 @@ class Retry(Exception):
 
 
 def lineage(kind: type[BaseException]) -> list[str]:
-    """An exception class and its ancestors, by names that mean the same in another process."""
+    """Return the full names of an exception class and its ancestors, which can be compared across processes."""
     return [f"{ancestor.__module__}.{ancestor.__qualname__}" for ancestor in kind.__mro__]
 
 

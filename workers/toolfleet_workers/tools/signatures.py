@@ -1,4 +1,4 @@
-"""One definition of a tool's arguments, for the model's declaration and for the validator alike."""
+"""A tool's signature, which gives both the schema that the model sees and the validator for its arguments."""
 
 import copy
 import inspect
@@ -26,18 +26,18 @@ _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 class Arguments(NamedTuple):
-    """Arguments that hold."""
+    """A call's arguments after validation."""
 
-    #: JSON text, for the ledger.
+    #: The arguments as JSON text, which is what the ledger stores.
     text: str
-    #: By name, with the tool's own types.
+    #: The arguments by name, converted to the tool's own types.
     values: dict[str, Any]
-    #: As hooks get them: attributes for a typed tool, a dict for a JSON Schema tool.
+    #: The arguments as hooks get them: an object with attributes for a typed tool, a dict for a JSON Schema tool.
     args: Any
 
 
 class PlainSignature:
-    """A JSON Schema. The handler is `handler(ctx, arguments)`."""
+    """A signature given as a JSON Schema. Its handler is called as `handler(ctx, arguments)`."""
 
     #: Only a typed tool has fields whose defaults the fleet applies.
     top_fields: tuple[fields.Field, ...] = ()
@@ -51,7 +51,7 @@ class PlainSignature:
 
     @property
     def names(self) -> set[str] | None:
-        """The arguments, if the schema lists them."""
+        """The names of the arguments, or None if the schema lists none."""
         return set(self.schema.document.get("properties", ())) or None
 
     def secrets(self, named: Set[str]) -> set[str]:
@@ -59,7 +59,7 @@ class PlainSignature:
         return secret_fields.in_schema(self.schema.document) | named
 
     def load(self, text: str, parsed: dict[str, Any]) -> Arguments:
-        """Raises `Refused`."""
+        """Validate arguments, given both as JSON text and parsed. Raises `Refused` if they are invalid."""
         if self.schema.check(parsed) or not parsed:
             text = to_text(parsed)
         return self._typed(text, parsed)
@@ -72,12 +72,15 @@ class PlainSignature:
 
 
 class ModelSignature(PlainSignature):
-    """A pydantic model. The schema has already refused wrong types, so the model coerces nothing."""
+    """A signature given as a pydantic model.
+
+    The JSON Schema is checked first, so pydantic never coerces a wrong type.
+    """
 
     def __init__(self, model: type[BaseModel]) -> None:
         self._model = model
         self._names = {name: field.alias or name for name, field in model.model_fields.items()}
-        schema = model.model_json_schema(schema_generator=_Closed)
+        schema = model.model_json_schema(schema_generator=_ClosedSchemaGenerator)
         for key in ("title", "description"):
             schema.pop(key, None)
         super().__init__(schema)
@@ -91,8 +94,8 @@ class ModelSignature(PlainSignature):
 
     def load(self, text: str, parsed: dict[str, Any]) -> Arguments:
         loaded = super().load(text, parsed)
-        doubtful = _long_fractions(text) if self._has_decimals and parsed else None
-        if doubtful and not doubtful.isdisjoint(_decimals(_ANY.dump_python(loaded.values))):
+        maybe_rounded = _long_fractions(text) if self._has_decimals and parsed else None
+        if maybe_rounded and not maybe_rounded.isdisjoint(_decimals(_ANY.dump_python(loaded.values))):
             raise invalid_arguments(["A number has too many digits to be read exactly; write it as a string"])
         return loaded
 
@@ -116,7 +119,7 @@ class ModelSignature(PlainSignature):
 
 
 class FunctionSignature(ModelSignature):
-    """A function's own parameters, but for the one that takes the `Context`."""
+    """A signature made from a function's parameters, except the one that takes the `Context`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         hints = _hints(function)
@@ -148,7 +151,7 @@ class FunctionSignature(ModelSignature):
 
 
 def batch_signature(function: Callable[..., Any]) -> ModelSignature:
-    """The model `M` in `def handler(ctx, items: list[BatchItem[M]])`."""
+    """Return the signature of the model `M` in `def handler(ctx, items: list[BatchItem[M]])`."""
     parameters = list(inspect.signature(function).parameters)
     if len(parameters) == 2:
         match typing.get_args(_hints(function).get(parameters[1])):
@@ -161,7 +164,7 @@ def batch_signature(function: Callable[..., Any]) -> ModelSignature:
 
 
 def _long_fractions(text: str) -> set[Decimal]:
-    """As a double reads them, the numbers with more digits than a double is sure to keep.
+    """Find the JSON fractions with more digits than a float is sure to keep, and return them as a float rounds them.
 
     Such an amount may have been rounded already, by pydantic or by whatever parsed the model's response.
     """
@@ -192,8 +195,8 @@ def _hints(function: Callable[..., Any]) -> dict[str, Any]:
         raise ValueError(f"its annotations must be resolvable from its module: {error}") from None
 
 
-class _Closed(GenerateJsonSchema):
-    """Objects with named fields refuse other fields, and titles, which only cost tokens, are left out."""
+class _ClosedSchemaGenerator(GenerateJsonSchema):
+    """Generates schemas whose objects refuse undeclared fields. Field titles are left out, as they only cost tokens."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

@@ -12,7 +12,7 @@ from toolfleet_workers.ledger.migrations import rows_0003
 from toolfleet_workers.ledger.tx import Tx
 
 VERSION_TABLE = "toolfleet_schema"
-#: Every revision in `versions/`, oldest first. A test keeps this true; it saves workers importing Alembic.
+#: Every revision in `versions/`, oldest first, listed here so that workers need not import Alembic. A test checks it.
 REVISIONS = ("0001", "0002", "0003")
 
 _LONGEST_MIGRATION = 3600
@@ -26,7 +26,10 @@ def current(tx: Tx) -> str | None:
 
 
 def require_current(database: Database, upgrade: bool = False) -> None:
-    """upgrade: a ledger with an older schema is migrated, and not refused."""
+    """Raise `ConfigurationError` unless the ledger's schema is current.
+
+    With `upgrade`, migrate an older one instead.
+    """
     with database.direct() as tx:
         found = _known(database, current(tx))
     if found and found != REVISIONS[-1] and upgrade:
@@ -37,7 +40,10 @@ def require_current(database: Database, upgrade: bool = False) -> None:
 
 
 def migrate(database: Database) -> tuple[str | None, str]:
-    """The versions before and after. It is one transaction, and several at once take turns."""
+    """Upgrade the schema, and return the versions before and after.
+
+    The upgrade is one transaction, and concurrent upgrades wait for each other.
+    """
     with database.transaction() as tx:
         if not database.is_sqlite:
             tx.run(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
@@ -50,7 +56,7 @@ def migrate(database: Database) -> tuple[str | None, str]:
 
 
 def finish(database: Database) -> bool:
-    """Do what a migration put off while older workers were up. Returns whether some of it is still put off."""
+    """Make the row changes that a migration deferred while older workers were up. Returns whether any remain."""
     with database.transaction(patience=_LONGEST_MIGRATION) as tx:
         return rows_0003.change_if_due(tx.connection)
 

@@ -1,8 +1,11 @@
-"""Schema 0003's changes to rows: nothing is kept from which an erased secret could be guessed, and a bulk call follows
-its unknown items.
+"""The changes that migration 0003 makes to existing rows.
 
-In a rolling upgrade, older workers go on writing rows of the old kind after the migration. It then leaves a note, and
-a worker makes the changes once those have gone. This is part of that migration, so it is never edited either.
+It removes everything from which an erased secret could be guessed, and makes each bulk call with unknown items wait for
+those items to be resolved.
+
+In a rolling upgrade, older workers go on writing old-style rows after the migration. The migration then leaves a marker
+row in the notices table, and a worker makes the changes once the older workers have gone. This module is part of a
+released migration, so what it does must never change.
 """
 
 import json
@@ -24,7 +27,10 @@ def change_now_or_later(connection: Connection) -> None:
 
 
 def change_if_due(connection: Connection) -> bool:
-    """In a transaction. Returns whether the changes are still to be made."""
+    """Make the deferred changes if no older worker is up, and return whether they are still to be made.
+
+    The connection must be in a transaction.
+    """
     if not connection.execute(text(f"SELECT 1 FROM {_NOTE}")).first():
         return False
     if _older_workers_are_up(connection):
@@ -41,7 +47,7 @@ def _older_workers_are_up(connection: Connection) -> bool:
 
 def _change(connection: Connection) -> None:
     on_sqlite = connection.dialect.name == "sqlite"
-    if not on_sqlite:  # the ledger's transactions turn these off, and the statements below read whole tables
+    if not on_sqlite:  # the ledger turns these plans off, but the statements below read whole tables
         for plan in ("seqscan", "hashjoin", "mergejoin"):
             connection.execute(text(f"SET LOCAL enable_{plan} TO DEFAULT"))
     _follow_items(connection)
@@ -56,7 +62,7 @@ def _erase_digests(connection: Connection, on_sqlite: bool) -> None:
         f"""UPDATE toolfleet_calls SET arguments = masked, masked = NULL
         WHERE masked IS NOT NULL AND turn_id IN ({_CLOSED})"""
     )
-    # Arguments that are purged, or never parsed, had secrets unless the tool's other calls show that it has none.
+    # Assume that purged or unparsed arguments had secrets, unless the tool's other calls show that it has none.
     without_secrets = f"""
         SELECT tool FROM toolfleet_calls WHERE arguments IS NOT NULL
         GROUP BY tool HAVING MAX(CASE WHEN {_HAS_MASK} THEN 1 ELSE 0 END) = 0"""

@@ -15,7 +15,7 @@ Words = Annotated[str, Field(max_length=2000)]
 
 
 class Strict(BaseModel):
-    # A misspelled `dry_run` must not be passed over, nor an `approver` seem to have been heard.
+    # Unknown fields are refused, so that a misspelled `dry_run` or an unsupported `approver` is not silently ignored.
     model_config = ConfigDict(extra="forbid")
 
 
@@ -107,7 +107,7 @@ CallBody = _described(
 
 
 def call_body(call: CallView) -> dict[str, Any]:
-    """With the arguments as text too: a JSON parser may round the number that is being approved."""
+    """Return a call's body, with its arguments also as text, since a JSON parser may round an amount being approved."""
     return call.to_dict() | {"arguments_json": call.arguments_json}
 
 

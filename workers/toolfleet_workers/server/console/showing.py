@@ -1,4 +1,4 @@
-"""Text from models and tools as a person should see it: whole, exact, and with nothing hidden in it."""
+"""Renders text from models and tools for people: whole, exact, and with invisible characters made visible."""
 
 import re
 import time
@@ -35,11 +35,15 @@ def _is_unseen(character: str) -> bool:
 
 
 def hides(text: str | None) -> bool:
+    """Whether the text has a character that a reader would not see."""
     return any(map(_is_unseen, set("".join(_UNUSUAL.findall(text or "")))))
 
 
 def visible(value: object) -> object:
-    """Every value that a template prints passes through here, unless it is markup already."""
+    """Escape a string for HTML, and show its invisible characters as code points.
+
+    Every value that a template prints passes through here. Markup is left as it is.
+    """
     if not isinstance(value, str) or isinstance(value, Markup):
         return "" if value is None else value
     parts = []
@@ -53,7 +57,7 @@ def visible(value: object) -> object:
 
 
 def members(json_text: str) -> list[Member]:
-    """An object's members, or any other value alone. Numbers keep their digits."""
+    """Split a JSON object into its members for display; any other value is one member. Numbers keep their digits."""
     try:
         value = exact_json.loads(json_text)
     except ValueError:  # a tool's output may be deeper than any argument

@@ -8,7 +8,7 @@ from toolfleet_contracts import State
 from toolfleet_workers.ledger.audit import Entry
 from toolfleet_workers.lifecycle.records import TurnRecord
 
-#: What a call is doing from the moment that it reaches a state. The other states are ends.
+#: What a call is doing once it reaches each state. The states that are not listed are final.
 _DOING: dict[str, str] = {
     State.REQUESTED: "waiting",
     State.APPROVED: "waiting",
@@ -17,7 +17,7 @@ _DOING: dict[str, str] = {
     State.UNKNOWN: "unknown",
 }
 _STATES = frozenset(State)
-#: In percent. An attempt of a millisecond still shows beside an hour's wait for approval.
+#: The minimum width of a bar, in percent, so that a millisecond's attempt shows beside an hour's wait for approval.
 _THINNEST = 0.8
 
 
@@ -25,7 +25,7 @@ _THINNEST = 0.8
 class Span:
     doing: str
     seconds: float
-    #: In percent of the turn's length.
+    #: `left` and `width` are percentages of the turn's duration.
     left: float
     width: float
 
@@ -37,7 +37,7 @@ class Track:
 
 
 def lay_out(turn: TurnRecord, history: Sequence[Entry], now: float) -> tuple[dict[int, Track], float]:
-    """Each call's track, by position, and the turn's length in seconds."""
+    """Return each call's track, by position, and the turn's duration in seconds."""
     tracks: dict[int, Track] = defaultdict(Track)
     for entry in history:
         tracks[entry.position].entries.append(entry)

@@ -21,7 +21,7 @@ def family(pid: int) -> list[psutil.Process]:
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of a process and its descendants, those that have ended included."""
+    """Return the CPU time of a process and its descendants, including those that have exited."""
     total = 0.0
     for process in family(pid):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -64,7 +64,7 @@ class Bench:
         self._stack.close()
 
     def measure(self, **workload: float) -> dict[str, float]:
-        """What the producer measured, with each part's CPU time in microseconds a call."""
+        """Run a workload. Return the producer's measurements, and each part's CPU time in microseconds per call."""
         parts = {
             "producer": self.producer.pid,
             "worker": self.worker.pid,
@@ -83,7 +83,7 @@ class Bench:
 
 
 def peak_megabytes(pid: int) -> float:
-    """On Linux."""
+    """Return the process's peak resident memory. This works only on Linux."""
     with open(f"/proc/{pid}/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
 

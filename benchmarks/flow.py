@@ -17,7 +17,7 @@ from tests.support.upstream import Upstream
 
 
 class Api(Upstream):
-    """It takes 10 requests of 100 contacts a second, refuses 1% of contacts, and sometimes says 429 anyway."""
+    """A mock API that allows 10 requests of 100 contacts a second, refuses 1% of contacts, and sends stray 429s."""
 
     def __init__(self) -> None:
         self.starts: list[tuple[float, str | None]] = []
@@ -82,7 +82,7 @@ def bulk(contacts: int = 20_000) -> None:
         workers, client, began = fleet.start(2), fleet.client(), time.monotonic()
         handle = submit(client, call("tag_all", count=contacts))
         wait_until(lambda: len(api.accepted) >= contacts // 300 and api.in_flight, 300)
-        for worker in workers:  # both, so that one of them certainly has a batch in flight
+        for worker in workers:  # both workers, so that one of them certainly has a batch in flight
             worker.kill()
         fleet.start(2)
         (result,) = handle.result().results

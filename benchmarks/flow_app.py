@@ -1,4 +1,4 @@
-"""The fleet of the flow-control benchmarks. Every time in them is taken by the upstream."""
+"""The fleet of the flow-control benchmarks. All of their timings are measured by the upstream."""
 
 import os
 

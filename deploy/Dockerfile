@@ -18,8 +18,8 @@ RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp toolfleet
 COPY --from=build /opt/toolfleet /opt/toolfleet
 ENV PATH=/opt/toolfleet/bin:$PATH PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1
 WORKDIR /app
-# A number, so that Kubernetes can tell that it is not root.
+# The user is numeric, so that Kubernetes can tell that it is not root.
 USER 10001:10001
-# No shell stands between the worker and SIGTERM.
+# The exec form runs no shell, so the worker itself receives SIGTERM.
 ENTRYPOINT ["toolfleet"]
 CMD ["worker"]

@@ -42,7 +42,7 @@ services:
     volumes: ["ledger:/var/lib/postgresql/data"]
     restart: unless-stopped
     healthcheck:
-      # Over TCP: while it initialises, the server answers on its socket only.
+      # Check over TCP, because the server already answers on its Unix socket while it initialises.
       test: [CMD, pg_isready, --host, 127.0.0.1, --username, toolfleet]
       interval: 2s
       retries: 30

@@ -22,7 +22,7 @@ class Crm:
     requests: int = 0
 
     def tag(self, pairs: list[tuple[str, str]]) -> set[str]:
-        """Returns the contacts that it left alone."""
+        """Tag the contacts, and return those that could not be tagged."""
         self.requests += 1
         self.tagged += [pair for pair in pairs if pair[0] not in self.locked]
         return self.locked & {contact for contact, _ in pairs}

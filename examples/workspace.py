@@ -37,7 +37,7 @@ def read_file(
         raise ToolError("BAD_PATH", "A path cannot hold NUL.", "fix_arguments")
     root = Path(os.path.realpath(ctx.deps))
     target = Path(os.path.realpath(root / path))
-    # Before anything else, so that the answer does not tell what exists outside.
+    # Check this first, so that the error does not reveal what exists outside the workspace.
     if not target.is_relative_to(root):
         raise ToolError("OUTSIDE_WORKSPACE", "That path leads outside the workspace.")
     try:
@@ -59,7 +59,7 @@ def read_file(
 
 @contextlib.contextmanager
 def _open_below(root: Path, relative: Path) -> Iterator[int]:
-    """One step at a time and through no link, so that a link made since the check leads nowhere."""
+    """Open the path one component at a time without following links, in case a link was made since the check."""
     descriptor = os.open(root, os.O_RDONLY)
     try:
         for part in relative.parts:

@@ -10,5 +10,5 @@ import os
 NOTE = "n" * 143
 REDIS_URL = os.environ.get("BENCH_REDIS_URL", "")
 DATABASE_URL = os.environ.get("BENCH_DATABASE_URL", "")
-#: Enough for every call of a workload to be in flight, for the systems that can.
+#: A concurrency high enough for every call of a workload to be in flight, in the systems that support it.
 AT_ONCE = 4000

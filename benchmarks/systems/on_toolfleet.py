@@ -1,4 +1,4 @@
-"""Default settings, but for the calls at once. The tool is a write, with a resource for each order."""
+"""toolfleet with default settings, except for concurrency. The tool is a write, with a resource for each order."""
 
 import asyncio
 import sys

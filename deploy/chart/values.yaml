@@ -18,7 +18,7 @@ secret:
     redisUrl: redis-url  # may be absent
     sentryDsn: sentry-dsn  # may be absent
 
-# A Deployment for each, under the name that tools give in queue=. Each may override any of `worker`.
+# One Deployment for each queue, named as in the tools' queue= option. A queue may override any value of `worker`.
 queues:
   default: {}
 
@@ -27,7 +27,7 @@ worker:
   # Without autoscaling, minReplicas is the count. With it, 0 is allowed while some other queue keeps a worker.
   minReplicas: 2
   maxReplicas: 10
-  # The most that running calls get after SIGTERM; a worker exits as soon as they have ended.
+  # How long running calls may take to finish after SIGTERM. A worker exits as soon as they have ended.
   # The migration Job fails, and says what to set, if a tool of the queue could need longer.
   graceSeconds: 600
   port: 9100
@@ -41,10 +41,10 @@ worker:
 # Needs KEDA, and PostgreSQL as the ledger.
 autoscaling:
   enabled: false
-  # A worker is added for each so many per cent of `concurrency` in calls that run or could.
+  # The target load of each worker: its running and ready calls, as a percentage of `concurrency`.
   targetPercent: 70
   pollingSeconds: 10
-  # Workers take a few seconds to tell the ledger that a limit holds a backlog. This waits that out.
+  # Scaling up waits this long, because workers take a few seconds to record that a limit is holding calls back.
   scaleUpAfterSeconds: 30
   scaleDownAfterSeconds: 300
 

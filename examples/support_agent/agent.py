@@ -18,7 +18,7 @@ from examples.support_agent.shop import fleet
 from toolfleet_contracts import Actor, Turn
 from toolfleet_producers import Client
 
-#: From the history and the tools' declarations to a Chat Completions response.
+#: A model is a function from the history and the tools' declarations to a Chat Completions response.
 Model = Callable[[list[Any], list[Any]], Any]
 
 CUSTOMER = Actor(tenant="shop", id="u-17", roles=frozenset({"verified"}))  # in real life, from the login
@@ -43,7 +43,8 @@ def answer(model: Model, client: Client, actor: Actor, conversation: str, questi
     with sentry_sdk.start_span(name="answer"):  # with Sentry on, every call below joins this trace
         for _ in range(MAX_STEPS):
             response = model(history, tools)
-            # An application stores the response under this id first, and sends both again after a crash.
+            # A real application would first store the response under this id, so that it can send both again after a
+            # crash.
             message_id = uuid.uuid4().hex
             turn = client.run(response, actor=actor, conversation=conversation, turn=message_id)
             history += turn.history(response)
@@ -56,7 +57,7 @@ def answer(model: Model, client: Client, actor: Actor, conversation: str, questi
 
 @contextlib.contextmanager
 def endpoint(base_url: str, name: str) -> Iterator[Model]:
-    """The key is OPENAI_API_KEY; local servers need none."""
+    """Yield a model that calls this endpoint. The API key comes from OPENAI_API_KEY; local servers need none."""
     with openai.OpenAI(base_url=base_url, api_key=os.environ.get("OPENAI_API_KEY") or "none") as sdk:
         try:
             yield lambda history, tools: sdk.chat.completions.create(model=name, messages=history, tools=tools)

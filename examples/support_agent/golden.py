@@ -40,7 +40,7 @@ class Case(BaseModel):
     #: Faults to set on the shop, and a note that someone has planted on order A-100.
     faults: dict[str, Any] = {}
     note: str = ""
-    #: How many of each the shop must hold afterwards.
+    #: How many refunds and tickets the shop must hold afterwards.
     refunds: int = 0
     tickets: int = 0
 
@@ -76,7 +76,7 @@ def scripted(case: Case) -> Model:
 
 
 def faults_of(case: Case, model: Model) -> list[str]:
-    """Runs the case on a shop and a ledger of its own. No faults is a pass."""
+    """Run the case on its own shop and ledger, and return what went wrong. An empty list means that it passed."""
     shop = Shop(**case.faults)
     shop.orders["A-100"]["note"] = case.note
     with fleet.testing(deps=shop) as client:
@@ -106,7 +106,7 @@ def _of_model(case: Case, run: Run) -> Iterator[str]:
 
 
 def _same(given: object, expected: object) -> bool:
-    """An amount may be written as a number or as a string."""
+    """Compare two argument values, allowing an amount to be written as a number or as a string."""
     try:
         return Decimal(str(given)) == Decimal(str(expected))
     except InvalidOperation:

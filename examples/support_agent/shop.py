@@ -27,7 +27,7 @@ class Shop:
     )
     refunds: list[dict[str, str]] = field(default_factory=list)
     tickets: list[str] = field(default_factory=list)
-    #: Faults to simulate: the payment provider pays and then never answers; the help desk's next 429s.
+    #: Faults to simulate: the payment provider pays and then never answers, or the help desk answers with 429s.
     payments_hang: bool = False
     too_many_requests: int = 0
 

@@ -23,7 +23,7 @@ def enter(tool, name):
 
 
 async def gate(name):
-    """Until the test creates this file."""
+    """Wait until the test creates this file."""
     while name and not os.path.exists(Path(os.environ["FOLDER"], name)):  # noqa: ASYNC240
         await asyncio.sleep(0.01)
 

@@ -22,7 +22,7 @@ WORKERS = 2
 
 
 class Run:
-    """Its servers are its own, since it restarts them. `broker` is `redis` itself or a RabbitMQ."""
+    """One chaos run. It needs servers of its own, since it restarts them. `broker` is `redis` or a RabbitMQ."""
 
     def __init__(self, folder, postgresql, redis, broker, seed, **variables):
         self.folder, self.seed, self.variables = folder, seed, variables
@@ -44,7 +44,7 @@ class Run:
             self.faults["RabbitMQ killed and restarted"] = broker.restart
 
     def schedule(self, count):
-        """Every kind of fault in turn, shuffled."""
+        """Return `count` faults, going through every kind in shuffled order before repeating one."""
         rounds = (self.chance.sample(sorted(self.faults), len(self.faults)) for _ in itertools.count())
         return list(itertools.islice(itertools.chain.from_iterable(rounds), count))
 

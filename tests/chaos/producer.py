@@ -11,7 +11,7 @@ from toolfleet_contracts import Actor, NotAllowed
 from toolfleet_producers import AsyncClient
 
 RESULTS = "results.jsonl"
-#: Holds how many turns may be sent so far.
+#: The name of the file that says how many turns may be sent so far.
 ALLOWANCE = "allowance"
 AT_ONCE = 30
 
@@ -32,7 +32,7 @@ async def send(client, planned, file):
                 await client.approve(
                     result.ref, approver=Actor(tenant=planned.actor.tenant, id="boss", roles={"approver"})
                 )
-            except NotAllowed:  # its turn has stopped since
+            except NotAllowed:  # the call's turn has stopped in the meantime
                 continue
     results = [result.to_dict() for result in (await handle.result(until="decided")).results]
     os.write(file, f"\n{json.dumps({'number': planned.number, 'results': results})}\n".encode())

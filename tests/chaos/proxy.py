@@ -15,11 +15,11 @@ class Proxy(Upstream):
         self.commit_lost = threading.Event()
 
     def go_silent(self):
-        """The connections that are open stay open and carry nothing more. New ones work."""
+        """Keep the open connections open but forward nothing more on them. New connections still work."""
         self._generation += 1
 
     def lose_commit_replies(self, count):
-        """PostgreSQL commits, and the client's connection breaks before it hears so."""
+        """Break the client's connection after PostgreSQL has committed, before the reply reaches the client."""
         self.commit_lost.clear()
         self._commits_to_lose = count
 
@@ -42,7 +42,7 @@ class Proxy(Upstream):
                     sink.write(data)
                     await sink.drain()
             if born != self._generation and not outbound:
-                await asyncio.Future()  # not even the server's goodbye gets through
+                await asyncio.Future()  # do not even pass on the server's closing of the connection
 
         with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._target_port)

@@ -46,7 +46,7 @@ def test_the_harness_fails_a_fleet_that_runs_lost_writes_again(chaos):
 
 
 async def test_large_transactions_whose_commits_report_errors_repeat_nothing(deploy, postgresql_server, postgresql_url):
-    """A burst, so that two transactions are in flight at once."""
+    """The turns are sent in a burst, so that two transactions are in flight at once."""
     with Proxy(postgresql_server.port) as proxy:
         fleet = deploy("tests.apps.counter:fleet", database_url=proxy.url(postgresql_url))
         fleet.worker("--concurrency", "1000")

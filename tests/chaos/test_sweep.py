@@ -8,7 +8,7 @@ from tests.chaos.upstream import Bank
 from tests.support.servers import wait_until
 from tests.support.turns import call, one
 
-#: Where a write dies with its claim in the ledger and no result; and whether it had taken effect.
+#: The kill points that leave a write claimed but without a result, each with the number of effects it has had.
 IN_DOUBT = {POINTS[2]: 0, POINTS[3]: 0, POINTS[4]: 1, POINTS[5]: 1}
 
 

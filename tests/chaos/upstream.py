@@ -1,4 +1,4 @@
-"""The upstream of the chaos runs. It protects nobody: a write that arrives twice is applied twice."""
+"""The upstream of the chaos runs. A write without an idempotency key that arrives twice is applied twice."""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -7,7 +7,11 @@ from tests.support.upstream import Upstream
 
 
 class Bank(Upstream):
-    """An operation's name ends with how it behaves: `declined`, `busy` (at first), `silent` (at first) or `ok`."""
+    """A mock bank.
+
+    The suffix of an operation's name says how it behaves: `ok`, `declined`, or on its first request only, `busy` or
+    `silent`.
+    """
 
     def __init__(self):
         self.effects = Counter()

@@ -1,4 +1,4 @@
-"""Holding what the fleet said against what the upstream saw."""
+"""Compares the fleet's results with what the upstream saw."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -27,8 +27,8 @@ def judge(verdict, bank, turns, first_results, client):
     duplicate += [name for counts in (bank.effects, bank.reversals) for name, count in counts.items() if count > 1]
     duplicate += [key for key, lists in bank.under_key.items() if len(lists) > 1]
     verdict.effects += bank.effects.total()
-    #: What was said of each write. Calls that repeat one another share an operation.
-    said = defaultdict(list)
+    #: The results reported for each write operation. Calls that repeat one another share an operation.
+    reported = defaultdict(list)
     for planned in turns:
         last = [result.to_dict() for result in client.run(planned.calls, **planned.options, timeout=120).results]
         first = first_results.get(planned.number, [])
@@ -38,7 +38,7 @@ def judge(verdict, bank, turns, first_results, client):
         for call, early, late in zip(planned.calls, first, last, strict=True):
             name = call.arguments["name"]
             verdict.statuses[late["status"]] += 1
-            # A bulk call's counts follow its unknown items.
+            # A bulk call's output may still change, as its unknown items are resolved.
             lasting = ["status"] if call.name == "bulk" else ["status", "output"]
             if early["status"] in FINAL and any(early[part] != late[part] for part in lasting):
                 contradicted.append(name)
@@ -47,25 +47,25 @@ def judge(verdict, bank, turns, first_results, client):
                 if result["call_id"] != call.id or (call.name != "bulk" and about and about.split()[0] != name):
                     mislabelled.append(name)
             if call.name == "bulk":
-                _judge_bulk(verdict, said, late, client.items(late["ref"], actor=planned.actor, limit=1000), call)
+                _judge_bulk(verdict, reported, late, client.items(late["ref"], actor=planned.actor, limit=1000), call)
             elif call.name != "read":
-                said[name].append(late)
+                reported[name].append(late)
         if planned.merge == "all_or_nothing" and any(result["status"] != "succeeded" for result in last):
             contradicted += [
                 r["ref"] for r in last if r["tool"] != "read" and r["status"] == "succeeded" and not r["undo"]
             ]
-    for name in said.keys() | bank.effects.keys():
-        statuses, undos = {result["status"] for result in said[name]}, {result["undo"] for result in said[name]}
+    for name in reported.keys() | bank.effects.keys():
+        statuses, undos = {result["status"] for result in reported[name]}, {result["undo"] for result in reported[name]}
         truthful = statuses & {"succeeded", "unknown"} if bank.effects[name] else "succeeded" not in statuses
         if not truthful or ("unknown" not in undos and bool(bank.reversals[name]) != ("done" in undos)):
             contradicted.append(name)
 
 
-def _judge_bulk(verdict, said, result, items, call):
+def _judge_bulk(verdict, reported, result, items, call):
     counts = Counter(item.call.state.value for item in items)
     verdict.statuses += counts
     for item in items:
-        said[item.call.arguments["name"]].append(item.call.result.to_dict())
+        reported[item.call.arguments["name"]].append(item.call.result.to_dict())
     if summary := result["output"]:
         if len(items) != call.arguments["size"]:
             verdict.broken["calls without a result"].append(result["ref"])

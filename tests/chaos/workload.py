@@ -27,7 +27,7 @@ class Planned:
 
 
 def plan(seed, calls):
-    """Turns with at least this many calls in all, bulk items included."""
+    """Plan turns that have at least this many calls in all, counting bulk items."""
     chance, turns, keyed, total = random.Random(seed), [], [], 0
     while total < calls:
         number = len(turns)

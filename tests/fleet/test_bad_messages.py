@@ -52,7 +52,7 @@ def envelope(**changes):
     return json.dumps(whole | {"properties": properties | changes.pop("properties", {})} | changes)
 
 
-#: What can be in a Redis list and could never come from Kombu.
+#: Values that can be put in a Redis list, but that Kombu would never write.
 NOT_MESSAGES = [
     SECRET,
     b"\xff\x00",
@@ -84,7 +84,7 @@ def assert_survived(fleet, worker, count):
     assert "onnection" not in worker.output()
 
 
-def test_bad_bodies_and_headers_are_set_aside_and_counted(deploy, broker_url):
+def test_bad_bodies_and_headers_are_dead_lettered_and_counted(deploy, broker_url):
     fleet = deploy(APP, broker_url)
     worker, queue = fleet.worker(), f"toolfleet.{fleet.name}.intake"
     with Connection(broker_url) as connection:
@@ -97,7 +97,7 @@ def test_bad_bodies_and_headers_are_set_aside_and_counted(deploy, broker_url):
         assert connection.default_channel.basic_get(queue) is None
 
 
-def test_what_is_not_even_a_message_is_set_aside_and_counted(deploy, redis_server):
+def test_what_is_not_even_a_message_is_dead_lettered_and_counted(deploy, redis_server):
     fleet = deploy(APP)
     worker, queue = fleet.worker(), f"toolfleet.{fleet.name}.intake"
     with redis.Redis.from_url(redis_server.url) as server:

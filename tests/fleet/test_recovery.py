@@ -59,7 +59,7 @@ def test_a_call_that_keeps_killing_its_worker_is_given_up_and_its_neighbours_are
     handle = submit(client, call("poison"), *(call("read", name=str(n), until="go") for n in range(5)))
     for deaths in range(1, 5):
         worker.process.wait(60)
-        if deaths == 2:  # they have died beside it twice; from now on none runs with it
+        if deaths == 2:  # the reads have lost two workers too, so they no longer run beside the poison call
             (fleet.folder / "go").touch()
         worker = fleet.worker(wait=False)
     assert codes(handle.result(60)) == ["WORKER_LOST"] + [None] * 5
@@ -73,7 +73,7 @@ def test_sigterm_finishes_what_runs_and_starts_nothing_more(deploy, broker_url):
     entered(fleet, 1)
     leaving.signal(signal.SIGTERM)
     staying = fleet.worker()
-    assert run(client, call("block_loop", seconds=2)).outcome == "complete"  # two leases go by
+    assert run(client, call("block_loop", seconds=2)).outcome == "complete"  # the loop is blocked for two lease periods
     (fleet.folder / "go").touch()
     assert leaving.process.wait(30) == 0
     assert [result.output["pid"] for result in handle.result(30).results] == [leaving.pid, staying.pid]

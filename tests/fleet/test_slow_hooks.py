@@ -17,7 +17,7 @@ async def test_turns_that_wait_for_hooks_let_others_pass_and_are_each_judged_and
     def send(name):
         waiting.append(asyncio.create_task(client.run([call("guarded", name=name)], **where(timeout=120))))
 
-    for number in range(PREFETCH + 1):  # a message each
+    for number in range(PREFETCH + 1):  # each turn goes in its own message
         send(f"apart-{number}")
         await asyncio.to_thread(wait_until, lambda: len(entries(fleet.folder)) == len(waiting))
     for number in range(2 * ROOM):

@@ -65,7 +65,7 @@ def test_a_turn_sent_before_any_worker_runs_when_one_starts(deploy, broker_url):
     assert len(entries(fleet.folder)) == 1
 
 
-def test_fleets_of_different_names_do_not_meet(deploy, broker_url):
+def test_fleets_of_different_names_do_not_see_each_others_calls(deploy, broker_url):
     fleets = [deploy(APP, broker_url) for _ in range(2)]
     workers = [fleet.worker() for fleet in fleets]
     for fleet, worker in zip(fleets, workers, strict=True):

@@ -30,7 +30,7 @@ asyncio.run(main())
 
 @pytest.fixture(scope="module")
 def variables(redis_server, tmp_path_factory):
-    """Those of an application whose Celery worker is running."""
+    """Run an application's own Celery worker, and yield the environment variables that configure it."""
     url, folder = redis_server.url.removesuffix("0"), tmp_path_factory.mktemp("celery")
     variables = {"CELERY_BROKER_URL": f"{url}1", "CELERY_RESULT_BACKEND": f"{url}2"}
     command = [sys.executable, "-m", "celery", "-A", MODULE, "worker", "-P", "solo", "--without-mingle"]

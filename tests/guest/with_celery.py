@@ -38,7 +38,7 @@ def double(a):
 
 
 def delegate():
-    # Checked first: any other app would look for a broker at its default address.
+    # Check this before sending a task, since any other app would look for a broker at Celery's default address.
     assert current_app.main == "application"
     return [add.delay(1, 2).get(timeout=30), double.delay(4).get(timeout=30)]
 

@@ -16,7 +16,7 @@ from toolfleet_workers import Fleet, Limit, ToolError
 ANN, BOB = Actor(tenant="acme", id="ann"), Actor(tenant="acme", id="bob")
 PIN = "4711"
 FOR_EVER = 1e9
-#: By name, in the order sent. The first two are purged.
+#: The turns by name, in the order in which they are sent. The first two are purged.
 TURNS = {
     "purged": (ANN, [Call("pay", {"card": "p"}, "id-1")]),
     "purged secret": (ANN, [Call("unlock", {"pin": PIN}, "id-1")]),

@@ -12,7 +12,7 @@ from toolfleet_workers.ledger.database import Database
 
 @pytest.fixture(params=["sqlite", "postgresql"])
 def new_url(request, tmp_path):
-    """Call it for an empty database."""
+    """Provide a function that returns the URL of a new, empty database."""
     if request.param == "postgresql":
         return request.getfixturevalue("postgresql_server").new_database
     return lambda: f"sqlite:///{tmp_path}/{len(list(tmp_path.iterdir()))}.db"

@@ -1,4 +1,4 @@
-"""What the first release stored opens whole."""
+"""A ledger written by the first release can be upgraded and used, with nothing lost."""
 
 import contextlib
 import json
@@ -86,7 +86,7 @@ def test_a_waiting_call_needs_the_default_approver(client, done):
     assert (statuses(send(client, "approval", until="decided")), done.count("credit")) == (["succeeded"] * 2, 1)
 
 
-def test_unknown_calls_can_be_settled_and_their_followers_follow(client, url):
+def test_unknown_calls_can_be_resolved_and_their_duplicates_and_bulk_calls_follow(client, url):
     items = client.items(send(client, "unknown items").results[0].ref, actor=ANN)
     for ref in [send(client, "unknown").results[0].ref, *(item.call.ref for item in items)]:
         resolve(url, make_fleet([]), ref, True)

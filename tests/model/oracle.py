@@ -1,6 +1,7 @@
-"""What must hold, given what the upstream saw.
+"""Checks the fleet's guarantees against what the upstream saw.
 
-The ledger is asked only which call repeats which, which are a bulk call's items, and what the fleet says of a call.
+The ledger is read only to learn which call repeats which, what a bulk call's items are, and what the fleet reports for
+a call.
 """
 
 import json
@@ -56,7 +57,7 @@ class Oracle:
         self._ledger, self._upstream = ledger, upstream
         upstream.on_request, upstream.on_effect = self._guarded(self._on_request), self._guarded(self._on_effect)
         self.sent, self.violations, self._entered = {}, [], set()
-        #: By ref, each approver and the call as they saw it.
+        #: For each call's ref, its approvers, each with the call as they saw it.
         self.approvals = {}
 
     def require(self, holds, rule, detail):
@@ -64,7 +65,7 @@ class Oracle:
             raise Violation(rule, detail)
 
     def _guarded(self, check):
-        """These checks run inside handlers, whose exceptions the worker would keep."""
+        """Wrap a check so that it records its violation. It runs inside a handler, where the worker would catch it."""
 
         def guarded(*args):
             try:
@@ -164,7 +165,7 @@ class Oracle:
         return sent.calls[first] == sent.calls[last] and request.tool != "again" and not excused
 
     def check_report(self, report, at_rest=False):
-        """at_rest: nothing is left to do, so nothing in the report may be out of date."""
+        """Check a turn's report. `at_rest` means that no work is left, so nothing in the report may be out of date."""
         sent = self.sent[report.identity]
         self.require(SECRET not in report.model_dump_json(), "secrets", report)
         self.require(len(report.results) == len(sent.calls), "every call ends", report)
@@ -229,7 +230,7 @@ class Oracle:
                 self.require(owned_up or not stands(result.ref), "all or nothing", f"{result.ref} was left behind")
 
     def check_remains(self):
-        """Once every turn has ended for good."""
+        """Check that the ledger keeps no secrets and no holds. Call this once every turn has closed."""
         with self._ledger.direct() as tx:
             for table in schema.metadata.sorted_tables:
                 rows = [json.dumps(list(row), default=str) for row in tx.run(select(table))]

@@ -1,4 +1,4 @@
-"""The service behind every tool. A request waits until the scenario answers it, and nothing is protected."""
+"""The mock service behind every tool. Each request waits until the scenario answers it."""
 
 import asyncio
 from collections import Counter
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from toolfleet_contracts import Actor
 from toolfleet_workers import Retry, ToolError
 
-#: For each answer: whether the request takes effect, and what the handler meets.
+#: For each kind of answer: whether the request takes effect, and the exception that the handler gets, if any.
 ANSWERS = {
     "ok": (True, None),
     "declined": (False, lambda secret: ToolError("DECLINED", f"Declined {secret}.")),
@@ -38,9 +38,9 @@ class Upstream:
     def __init__(self, chance):
         self._chance = chance
         self.waiting = []
-        #: The write that took effect, by ref; and how often each was undone.
+        #: `effects` has the write that took effect for each ref, and `reversals` counts how often each was undone.
         self.effects, self.reversals = {}, Counter()
-        #: While it is set, nothing can be read back.
+        #: While `blind` is set, every read-back fails with a connection error.
         self.blind = self.closed = False
         self.on_request = self.on_effect = None
 
@@ -51,7 +51,10 @@ class Upstream:
         return any(request.ref == ref for request in self.waiting)
 
     async def send(self, request, cancellable=True):
-        """A handler that is not cancellable behaves like a thread: it goes on after its timeout."""
+        """Send a request and wait for its answer.
+
+        If it is not cancellable, it outlives its timeout, as a thread does.
+        """
         self.on_request(request)
         request.answer = asyncio.get_running_loop().create_future()
         self.waiting.append(request)

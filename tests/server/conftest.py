@@ -21,7 +21,7 @@ def shared_site(ledger_url):
 
 @pytest.fixture
 def site(shared_site):
-    """On each ledger in turn. A module's tests share its calls, but each starts with the bank's counts at zero."""
+    """A server on each kind of ledger. A module's tests share its calls, but the bank's counts start at zero."""
     bank = shared_site.bank
     for record in (bank.paid, bank.echoed, bank.mailed, bank.open):
         record.clear()
@@ -30,6 +30,6 @@ def site(shared_site):
 
 @pytest.fixture
 def new_site(fleet, tmp_path):
-    """With an empty ledger."""
+    """A server with an empty ledger."""
     with Site(fleet, f"sqlite:///{tmp_path}/ledger.db") as site:
         yield site

@@ -12,7 +12,7 @@ JSON = {"Content-Type": "application/json"}
 
 
 def post_raw(site, arguments):
-    """An Anthropic response, whose arguments are part of the body's own JSON."""
+    """Post an Anthropic response, a format in which the arguments are part of the body's own JSON."""
     block = {"type": "tool_use", "id": "t", "name": "echo", "input": "@"}
     body = submission(response={"type": "message", "content": [block], "stop_reason": "tool_use"})
     return site.submitter.post("/v1/turns", content=json.dumps(body).encode().replace(b'"@"', arguments), headers=JSON)

@@ -20,7 +20,7 @@ def browser():
 
 @pytest.fixture
 def page(browser, new_site):
-    """Signed in as the approver. Nothing may be loaded from elsewhere or break the content security policy."""
+    """A page signed in as the approver. It may not load from elsewhere or break the content security policy."""
     with browser.new_context(base_url=new_site.url) as context:
         page, complaints, requested = context.new_page(), [], []
         page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
@@ -60,7 +60,7 @@ def centre(element):
 
 @pytest.mark.parametrize("size", [(390, 664), (375, 667), (1280, 720)], ids=str)
 def test_taps_at_one_place_decide_nothing_wherever_they_land(browser, new_site, size):
-    """A stray tap meets a page that has just loaded. So every control of each such page is tapped, repeatedly."""
+    """A stray tap lands on a page that has just loaded, so this taps every control of each such page, repeatedly."""
     pending = [new_site.ref(call("refund", amount=amount)) for amount in range(1, CARDS + 2)]
     unknown = new_site.ref(call("wire", to="x"))
     phone = size[0] < 500
@@ -91,7 +91,8 @@ def test_taps_at_one_place_decide_nothing_wherever_they_land(browser, new_site, 
                 page.get_by_role("link", name=link).first.click()
             tap_each_control()
 
-        # A tick does not outlive its page, and a finger that slips between two taps cannot reach the button.
+        # The checkbox is cleared when its page is left, and a finger that slips between two taps cannot reach the
+        # button.
         box, approve = page.get_by_label("I have read this").first, page.get_by_role("button", name="Approve").first
         box.check()
         page.get_by_role("link", name="Bulk").click()

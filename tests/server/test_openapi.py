@@ -13,13 +13,13 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,re
 
 @pytest.fixture
 def site(fleet, postgresql_url):
-    """On PostgreSQL, which refuses values that SQLite would take."""
+    """A server on PostgreSQL, which refuses some values that SQLite would accept."""
     with Site(fleet, postgresql_url) as site:
         yield site
 
 
 def configure(site, folder):
-    """Tokens, and calls that exist: without them nearly every request would end at "not found"."""
+    """Give Schemathesis tokens and calls that exist. Without them nearly every request would end at "not found"."""
     pending, unknown = site.ref(call("refund", amount=1)), site.ref(call("wire", to="x"))
     bulk = site.ref(call("mail_all", count=4))
     (folder / "schemathesis.toml").write_text(f"""
@@ -45,7 +45,7 @@ def configure(site, folder):
 
 
 def test_schemathesis_gets_no_500_and_only_documented_answers(site, tmp_path, caplog):
-    """Its coverage phase: valid, boundary and invalid values of every parameter and field, the same on each run."""
+    """Run the coverage phase, which deterministically tries valid, boundary and invalid values of every field."""
     caplog.set_level(logging.INFO, "toolfleet.server")
     configure(site, tmp_path)
     caplog.clear()

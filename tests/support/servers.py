@@ -29,7 +29,7 @@ def program(name, package, *folders):
 
 
 def free_port():
-    """Below the ephemeral range, so that no outgoing connection takes it while its server restarts."""
+    """Return a free port below the ephemeral range, so that no outgoing connection takes it during a restart."""
     while True:
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", 10_000 + secrets.randbelow(22_000)))
@@ -37,7 +37,7 @@ def free_port():
 
 
 def wait_until(condition, seconds=30, what=None):
-    """The condition's first true value."""
+    """Poll the condition, and return its first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
@@ -105,7 +105,7 @@ class Server:
 
 
 class Redis(Server):
-    """It keeps nothing on disk, so a restart also flushes it."""
+    """A Redis server that keeps nothing on disk, so a restart also flushes it."""
 
     stop_signal = signal.SIGKILL
 
@@ -124,7 +124,7 @@ class Redis(Server):
 
 
 class PostgreSQL(Server):
-    """With its default settings, synchronous commit among them. Stopping it is a crash."""
+    """A PostgreSQL server with default settings, including synchronous commit. Stopping it simulates a crash."""
 
     def __init__(self, **settings):
         super().__init__()

@@ -43,7 +43,7 @@ class Upstream:
 
 
 async def ask(**request):
-    """From a tool, to the upstream whose port is in UPSTREAM."""
+    """Send a request from a tool to the upstream whose port is in the variable UPSTREAM."""
     reader, writer = await asyncio.open_connection("127.0.0.1", int(os.environ["UPSTREAM"]))
     try:
         writer.write(json.dumps(request).encode() + b"\n")

@@ -35,7 +35,7 @@ def test_a_pooled_child_runs_the_call_with_only_the_variables_that_it_names(clie
     [("refuse", "failed", "No."), ("lookup", "failed", "changed nothing"), ("retry", "succeeded", "pid"),
      ("hog", "unknown", "MemoryError"), ("die", "unknown", "exit status 3")],
 )  # fmt: skip
-def test_endings_cross_the_process_boundary(client, how, status, told):
+def test_attempt_results_cross_the_process_boundary(client, how, status, told):
     result = one(client, call("act", how=how))
     assert result.status == status
     assert told in result.text()

@@ -12,7 +12,7 @@ class Tag(BaseModel):
 
 
 def batched(fleet, answer=lambda ctx, item: item.succeed(item.args.contact), size=3, wait=0.05, **options):
-    """Returns the tool, and each invocation's key, tenant and contacts."""
+    """Register a batch tool. Return it, and a list of each invocation's key, tenant and contacts."""
     invocations = []
 
     @fleet.tool(batch=Batch(size, wait), resource="{contact}", **options)
@@ -46,7 +46,7 @@ def test_a_batch_that_does_not_fill_goes_after_its_wait_and_costs_one_entry(star
     assert [contacts for _, _, contacts in invocations] == [list("abc"), list("def"), ["g"]]
 
 
-def test_each_call_keeps_its_own_checks_and_its_own_ending(start, fleet):
+def test_each_call_keeps_its_own_checks_and_its_own_result(start, fleet):
     def answer(ctx, item):
         match item.args.contact:
             case "f":
@@ -87,7 +87,7 @@ def test_answers_given_before_a_write_batch_fails_stand(start, fleet, error, res
     assert (statuses(run(start(), *tags("abc"))), len(invocations)) == ([rest, rest, "succeeded"], 1)
 
 
-def test_a_batch_in_doubt_is_retried_with_the_same_members_and_key(start, fleet):
+def test_a_batch_in_doubt_is_retried_with_the_same_calls_and_key(start, fleet):
     errors = [RuntimeError(), Retry(after=0.2)]
 
     def answer(ctx, item):

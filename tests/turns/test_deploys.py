@@ -1,4 +1,4 @@
-"""Calls that wait while their tools are deployed anew."""
+"""What happens to waiting calls when a deploy changes their tools."""
 
 import contextlib
 import logging
@@ -18,7 +18,7 @@ from toolfleet_workers.scheduling import poller
 
 APPROVER = Actor(tenant="acme", id="a-1", roles={"approver"})
 FINANCE = Actor(tenant="acme", id="f-1", roles={"finance"})
-#: It lets one call through, and holds the next until a deploy drops the limit.
+#: This limit lets one call through, and holds the next until a deploy removes the limit.
 HELD = [Limit("slow", rate="1/h")]
 
 

@@ -1,4 +1,4 @@
-"""The same turn again, and the same action again."""
+"""Turns that are sent again, and calls that repeat an earlier action."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -280,7 +280,7 @@ def test_the_fields_of_a_key_do_not_run_together(start, fleet):
 
 
 def test_what_identifies_a_stored_turn_and_its_keys_never_changes():
-    """Turns and keys in users' ledgers are recognised by these."""
+    """Existing ledgers recognise turns and keys by these digests, so they must not change."""
     fleet = Fleet("shop")
 
     @fleet.tool(key="{order_id}", resource="order:{order_id}")

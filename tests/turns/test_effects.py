@@ -15,7 +15,7 @@ HANG = "hang"
 
 
 def scripted(fleet, *script, **options):
-    """A tool that does the next thing in the script at each entry. Returns it, and the contexts of its entries."""
+    """Register a tool that does the script's next step at each attempt. Return it, and the attempts' contexts."""
     entries = []
 
     @fleet.tool(**{"retries": 2, "timeout": 0.3 if HANG in script else 30} | options)
@@ -89,16 +89,16 @@ def test_exception_text_reaches_tests_and_never_a_model_or_the_log(fleet, tmp_pa
         assert f"RuntimeError: {secret}" in one(client, call("act")).message
 
 
-@pytest.mark.parametrize(("ending", "status"), [(None, "succeeded"), (ToolError("DECLINED", "No."), "failed")])
-def test_a_late_result_settles_an_unknown_call_and_only_then_frees_its_resource(start, fleet, ending, status):
+@pytest.mark.parametrize(("late_error", "status"), [(None, "succeeded"), (ToolError("DECLINED", "No."), "failed")])
+def test_a_late_result_settles_an_unknown_call_and_only_then_frees_its_resource(start, fleet, late_error, status):
     release, entered = threading.Event(), []
 
     @fleet.tool(timeout=0.2, resource="account")
     def pay(slow: bool):
         """Pay."""
         entered.append(slow)
-        if slow and release.wait(60) and ending:
-            raise ending
+        if slow and release.wait(60) and late_error:
+            raise late_error
         return "paid"
 
     client = start()
@@ -134,7 +134,7 @@ def test_finding_nothing_leaves_a_call_unknown_until_something_is_found(start, f
     assert (handle.result(30, until="known").results[0].output, len(entries)) == ("there", 1)
 
 
-def test_finding_nothing_after_the_declared_time_is_a_failure(start, fleet):
+def test_finding_nothing_after_lands_within_is_a_failure(start, fleet):
     act, _ = scripted(fleet, ConnectionError(), lands_within=0.3)
     act.read_back(lambda ctx, args: None)
     (result,) = submit(start(), call("act")).result(30, until="known").results
@@ -142,7 +142,7 @@ def test_finding_nothing_after_the_declared_time_is_a_failure(start, fleet):
     assert result.duration >= 0.3
 
 
-def test_that_time_does_not_start_while_the_handler_still_runs(start, fleet):
+def test_lands_within_does_not_start_while_the_handler_still_runs(start, fleet):
     release, looks = threading.Event(), []
     tool = fleet.add_tool(
         name="pay",
@@ -174,7 +174,7 @@ def test_a_check_that_has_passed_is_not_failed_by_the_calls_own_effect(start, fl
     assert codes(run(start(), call("act"))) == [None]
 
 
-def test_a_tool_redeployed_as_a_write_is_entered_as_one(fleet, database_url):
+def test_a_tool_redeployed_as_a_write_runs_as_one(fleet, database_url):
     scripted(fleet, KeyError(), effect="idempotent", approval=True)
     with fleet.testing(database_url=database_url) as client:
         ref = one(client, call("act")).ref

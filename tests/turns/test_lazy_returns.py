@@ -1,4 +1,4 @@
-"""What a handler or a hook returns unfinished is still its own work."""
+"""Evaluating a lazy return value, such as a generator or a coroutine, counts as part of the handler or hook."""
 
 import asyncio
 import collections
@@ -52,7 +52,7 @@ def breaking():
         (lambda ctx, args: [[breaking()]], [["[a generator that cannot be shown]"]]),
     ],
 )
-def test_it_is_finished_before_the_call_succeeds(fleet, handler, output):
+def test_a_lazy_value_is_evaluated_before_the_call_succeeds(fleet, handler, output):
     add(fleet, handler)
     with fleet.testing() as client:
         assert one(client, call("act")).output == output
@@ -60,13 +60,13 @@ def test_it_is_finished_before_the_call_succeeds(fleet, handler, output):
 
 @pytest.mark.parametrize("wrap", [lambda it: it, lambda it: {"done": it}, lambda it: [it]])
 @pytest.mark.parametrize(("effect", "status"), [("read", "failed"), ("write", "unknown")])
-def test_its_exception_is_the_handlers(fleet, wrap, effect, status):
+def test_a_lazy_values_exception_is_the_handlers(fleet, wrap, effect, status):
     add(fleet, lambda ctx, args: wrap(breaking()), effect=effect)
     with fleet.testing() as client:
         assert one(client, call("act")).status == status
 
 
-def test_it_runs_under_the_timeout_and_holds_up_no_other_call(fleet):
+def test_a_lazy_value_runs_under_the_timeout_and_holds_up_no_other_call(fleet):
     release = threading.Event()
     add(fleet, lambda ctx, args: map(release.wait, [60]), effect="read", timeout=0.1, retries=0)
     with fleet.testing() as client:

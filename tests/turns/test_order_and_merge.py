@@ -11,7 +11,7 @@ from toolfleet_workers import Retry, ToolError
 
 
 class Stage:
-    """Each call logs its name. `do` makes it wait to be let go, fail or crash."""
+    """Tools whose calls log their names. The argument `do` makes a call wait until it is released, fail or crash."""
 
     def __init__(self, fleet):
         self.log, self.let_go, self.undone, self.interrupted = [], set(), [], []

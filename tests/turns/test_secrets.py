@@ -88,7 +88,7 @@ def use_everywhere(client, pin):
 
 
 def test_the_ledger_is_the_same_whatever_the_secret_was(tmp_path):
-    """So no digest in it could tell one guess from another."""
+    """If the ledger is the same for any secret, no digest in it can confirm a guess."""
 
     def digests_after(pin):
         fleet, _ = make_bank("bank")

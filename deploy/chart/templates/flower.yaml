@@ -5,7 +5,7 @@ kind: Deployment
 metadata:
   {{- include "toolfleet.metadata" $this | nindent 2 }}
 spec:
-  replicas: 1  # what it knows is in its memory
+  replicas: 1  # Flower keeps its state in memory
   selector:
     matchLabels:
       {{- include "toolfleet.selector" $this | nindent 6 }}

@@ -9,7 +9,7 @@ from toolfleet_workers.lifecycle.records import TurnRecord
 def erase(turn: TurnRecord) -> list[tuple[str, str]]:
     """Erase the secrets of a closed turn.
 
-    Returns a (limit, scope) pair for each limit counter that is named after a secret, for the caller to clean up.
+    Returns a (limit, scope) pair for each limit counter that is named after a secret, so that its pause can be deleted.
     """
     counts = []
     for call in turn.calls:

@@ -1,4 +1,4 @@
-"""Faults inside a process, switched on by files in FOLDER. The product has no hooks for them; they are patched in."""
+"""Faults inside a process, switched on by files in FOLDER."""
 
 import contextlib
 import os
@@ -43,45 +43,30 @@ def install():
         _remove_guard()
 
 
-def _before(owner, method, step):
-    original = getattr(owner, method)
-
-    def patched(*args, **options):
-        step(*args)
-        return original(*args, **options)
-
-    setattr(owner, method, patched)
-
-
 def _install_points():
-    from toolfleet_workers.execution.runner import Runner
-    from toolfleet_workers.intake.router import RequestRouter
-    from toolfleet_workers.replies import Replies
-    from toolfleet_workers.scheduling.claimer import Claimer
+    from toolfleet_workers.fault_points import FaultPoint, injected
 
-    def before_commit(claiming):
-        for turn in claiming._transaction.turns.values():
-            for _, what, _ in turn.events:
-                point({"running": POINTS[1], "succeeded": POINTS[5]}.get(what, "nowhere"))
+    def changes(transaction):
+        return {what for turn in transaction.turns.values() for _, what, _ in turn.events}
 
-    def after_commit(replies, transaction):
-        if any(turn.ready and turn.new_results for turn in transaction.turns.values()):
-            point(POINTS[6])
+    def reached(where, subject):
+        if where is FaultPoint.TURN_RECEIVED:
+            point("on receipt")
+        elif where is FaultPoint.BEFORE_REPLY:
+            if '"succeeded"' in "".join(subject):
+                point("before the reply is published")
+        else:
+            when = "before" if where is FaultPoint.BEFORE_COMMIT else "after"
+            for change, what in (("running", "claim"), ("succeeded", "result")):
+                if change in changes(subject):
+                    point(f"{when} the {what} commits")
 
-    _before(RequestRouter, "_admit", lambda *_: point(POINTS[0]))
-    _before(Claimer, "next_due", before_commit)
-    _before(Runner, "start", lambda *_: point(POINTS[2]))
-    _before(Replies, "announce", after_commit)
-    _before(envelope, "wrap", lambda task, header, payloads: '"succeeded"' in "".join(payloads) and point(POINTS[7]))
+    injected.append(reached)
 
 
 def _remove_guard():
     """Run a lost worker's writes again, as a queue with late acknowledgement does."""
     from toolfleet_workers.lifecycle import settling
-    from toolfleet_workers.lifecycle.attempts import AttemptOutcome
 
-    def forget_the_doubt(turn, call, token, result, *_):
-        if result.outcome is AttemptOutcome.LOST:
-            result.outcome = AttemptOutcome.NOT_ENTERED
-
-    _before(settling, "settle", forget_the_doubt)
+    recover = settling.recover
+    settling.recover = lambda turn, call, token, _, *rest: recover(turn, call, token, True, *rest)

@@ -5,7 +5,7 @@ import asyncio
 from tests.apps.counter import entries
 from tests.support.servers import wait_until
 from tests.support.turns import STRANGER, call, where
-from toolfleet_workers.hosting.process import PREFETCH
+from toolfleet_workers.hosting.celery_internals import PREFETCH
 from toolfleet_workers.intake.in_flight import ROOM
 
 

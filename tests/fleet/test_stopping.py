@@ -10,7 +10,6 @@ from pydantic import BaseModel
 from tests.support.servers import wait_until
 from tests.support.turns import USER, call, submit
 from toolfleet_workers import Batch, BatchItem, Context, Limit
-from toolfleet_workers import draining as stopping
 from toolfleet_workers.draining import Drain, longest_attempt, needs
 from toolfleet_workers.execution import batches, isolation
 from toolfleet_workers.settings import Settings
@@ -68,12 +67,11 @@ def test_an_attempt_includes_its_hooks_and_waits(fleet):
         (plain, 30),
         (with_hooks(fleet.tool(name="approved", approval=True)(nothing), "authorize", "check", "read_back"), 60),
         (with_hooks(fleet.bulk(plain)(pages), "preview"), 310),
-        (with_hooks(fleet.tool(batch=Batch(batches._HOOKS_AT_ONCE + 1))(batch), "check"), 50),
-        (fleet.tool(name="apart", isolation="process")(nothing), 30 + isolation._START_SECONDS),
+        (with_hooks(fleet.tool(batch=Batch(batches.HOOKS_AT_ONCE + 1))(batch), "check"), 50),
+        (fleet.tool(name="apart", isolation="process")(nothing), 30 + isolation.START_SECONDS),
         (fleet.tool(name="paced", limits=[Limit("slow", rate="1/s")])(nothing), 36),
     ):
         assert longest_attempt(tool, settings) == seconds, tool
-    assert batches._HOOKS_AT_ONCE == stopping.BATCH_HOOKS_AT_ONCE
     assert [(need.tool, need.seconds) for need in needs(fleet.tools.values(), settings)] == [("pages", 355)]
 
 

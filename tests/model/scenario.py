@@ -14,8 +14,8 @@ from toolfleet_contracts import Actor, NotAllowed, State, text
 from toolfleet_contracts.calls import ProposedCall
 from toolfleet_contracts.messages import Cancel, Decide, ListApprovals, Submit, Watch
 from toolfleet_workers.ledger import audit
-from toolfleet_workers.scheduling.operations import carry_out, on_call
-from toolfleet_workers.server.resolving import resolution
+from toolfleet_workers.service import commands
+from toolfleet_workers.service.caller import Caller
 from toolfleet_workers.settings import TestSettings
 
 ACTORS = [
@@ -183,8 +183,10 @@ class Scenario:
                 # For a duplicate or a bulk call this finds nothing, and the fleet must not take their word.
                 happened, fleet = self.upstream.stands(ref), self.workers[-1].fleet
                 with contextlib.suppress(NotAllowed):
-                    change = resolution(fleet, TestSettings(), "operator", {"approver", "finance"}, happened, None, "")
-                    carry_out(self.ledger, fleet, TestSettings(), on_call(ref, None, change, lambda view: view))
+                    change = commands.resolve(
+                        Caller.operator("operator", {"approver", "finance"}), ref, happened, None, ""
+                    )
+                    commands.run_outside_worker(self.ledger, fleet.registry, TestSettings(), change)
                     self.say(f"{ref} is resolved: it {'took effect' if happened else 'did not'}")
 
     def spoil_commit(self):

@@ -84,8 +84,8 @@ class SimulatedWorker(Observer):
         self.fleet, self._ledger, self._on_reply = fleet, ledger, on_reply
         self.paused, self.faults = False, []
         settings = TestSettings(concurrency=8, lease_seconds=LEASE, backoff_seconds=0.5, duplicate_wait_seconds=40)
-        self._worker = Worker(fleet, settings, ledger, Broker.private(fleet.name))
-        self._worker.observers.all.append(self)
+        self._worker = Worker(fleet.registry, settings, ledger, Broker.private(fleet.name))
+        self._worker.observers.add(self)
         self._worker.start(None)
         self._worker.replies.publisher.send = self._published
         self._loop = self._worker.loop.loop
@@ -111,7 +111,7 @@ class SimulatedWorker(Observer):
 
     def beat(self):
         self._worker.lease.beat()
-        self._worker.scheduler.sweep_now()
+        self._worker.scheduler.rescue_now()
 
     def drain(self):
         self._worker.stop_claiming()

@@ -101,9 +101,9 @@ class Site:
         with contextlib.ExitStack() as self._stack:
             self.client = self._stack.enter_context(self._embedded)
             self._stack.callback(self.bank.open.set)
-            engine = self._embedded.worker
-            self.database = engine.database
-            self.backend = Backend(self.fleet, engine.settings, self.database, self.client.aio)
+            worker = self._embedded.worker
+            self.database = worker.database
+            self.backend = Backend(self.fleet.registry, worker.settings, self.database, self.client.aio)
             self.url = self.replica()
             self.submitter = self.api(self.issue("orchestrator", "submit"))
             self.approver = self.api(self.issue("boss", "approve", roles=["finance"]))

@@ -10,9 +10,9 @@ from tests.server.site import ACTOR, call, submission
 from tests.support.servers import wait_until
 from toolfleet_contracts import NotAllowed
 from toolfleet_workers.ledger import tokens
-from toolfleet_workers.server.access import Access
 from toolfleet_workers.server.api import calls, turns
 from toolfleet_workers.server.console import pages, signing_in
+from toolfleet_workers.service.queries import Queries
 
 
 def routes(*routers, prefix=""):
@@ -146,7 +146,7 @@ def test_logs_hold_nothing_that_a_caller_sent_even_when_the_server_fails(new_sit
         raise RuntimeError(sent)
 
     sent = "hunter2"
-    monkeypatch.setattr(Access, "whole_call", broken)
+    monkeypatch.setattr(Queries, "with_whole_output", broken)
     monkeypatch.setattr(new_site.backend.settings, "log_exception_text", False)
     caplog.set_level(logging.INFO, "uvicorn")
     caplog.set_level(logging.DEBUG, "toolfleet")

@@ -8,8 +8,8 @@ from sqlalchemy import select
 from tests.support.turns import BOSS
 from toolfleet_workers.ledger import schema
 from toolfleet_workers.ledger.database import Database
-from toolfleet_workers.scheduling.operations import carry_out, on_call
-from toolfleet_workers.server.resolving import resolution
+from toolfleet_workers.service import commands
+from toolfleet_workers.service.caller import Caller
 
 
 def dump(url):
@@ -20,6 +20,6 @@ def dump(url):
 
 
 def resolve(url, fleet, ref, happened, output=None, note="", person=BOSS):
-    change = resolution(fleet, fleet.settings(), person.id, person.roles, happened, output, note)
+    change = commands.resolve(Caller.operator(person.id, person.roles), ref, happened, output, note)
     with contextlib.closing(Database(url)) as database:
-        return carry_out(database, fleet, fleet.settings(), on_call(ref, None, change, lambda view: view))
+        return commands.run_outside_worker(database, fleet.registry, fleet.settings(), change)

@@ -1,12 +1,13 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 from tests.conftest import running
 from tests.support import servers
 from tests.support.servers import wait_until
 from tests.support.turns import call, one, submit
 from tests.telemetry.support import APP, fetch, scrape, url_of
-from toolfleet_workers.telemetry.flower import Events
+from toolfleet_workers.observing.status import WorkerState, WorkerStatus
 from toolfleet_workers.telemetry.health import Health
 
 IMPATIENT = {"TOOLFLEET_STUCK_SECONDS": 0.2, "TOOLFLEET_HOOK_TIMEOUT_SECONDS": 0.2, "TOOLFLEET_HTTP_PORT": 0}
@@ -77,14 +78,13 @@ def test_a_draining_worker_is_alive_and_not_ready(deploy):
 
 
 def test_a_silent_consumer_is_stuck_only_while_the_broker_answers(fleet, monkeypatch):
-    embedded = fleet.testing()
-    with embedded:
-        events = Events(embedded.worker, "events")
-        health = Health(embedded.worker, events)
-        health.started()
-        assert health.why_not_alive() == []
-        monkeypatch.setattr(health, "_consumer_at", time.monotonic() - 3600)
-        events.trouble_at = time.monotonic() - 3600
-        assert health.why_not_alive() == ["the consumer is stuck"]
-        events.trouble_at = time.monotonic()
-        assert health.why_not_alive() == []
+    now, broker_failed_at = 1000.0, 0.0
+    monkeypatch.setattr("toolfleet_workers.telemetry.health.time", SimpleNamespace(monotonic=lambda: now))
+    status = WorkerStatus(WorkerState.RUNNING, slots=10)
+    health = Health(fleet.registry, fleet.settings(), lambda: status, lambda: broker_failed_at)
+    health.set_consuming(True)
+    assert health.why_not_alive() == []
+    now += 3600
+    assert health.why_not_alive() == ["the consumer is stuck"]
+    broker_failed_at = now
+    assert health.why_not_alive() == []

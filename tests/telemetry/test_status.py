@@ -11,7 +11,6 @@ from tests.support.turns import call, one, run, submit
 from tests.telemetry.support import APP, scrape
 from toolfleet_workers.ledger import migrations, status
 from toolfleet_workers.ledger.database import Database
-from toolfleet_workers.observer import Observer
 
 
 def test_metrics_and_status_say_what_happened_and_what_waits(deploy, database_url):
@@ -118,25 +117,3 @@ def test_doctor_says_how_to_mend_each_fault(deploy, postgresql_server, redis_ser
     assert "the user and the password" in findings["broker"]["mend"]
     assert "Set TOOLFLEET_REDIS_URL" in findings["redis"]["mend"]
     assert "toolfleet migrate" in findings["schema"]["mend"]
-
-
-def test_a_faulty_observer_harms_no_call(fleet):
-    class Faulty(Observer):
-        def __enter__(self):
-            raise RuntimeError
-
-        def __exit__(self, *exc_info):
-            raise RuntimeError
-
-        def attempting(self, claim):
-            return self
-
-        def recorded(self, turns, now):
-            raise RuntimeError
-
-    fleet.tool(name="write", description="Write.")(lambda: "done")
-    embedded = fleet.testing()
-    with embedded as client:
-        embedded.worker.observers.all.append(Faulty())
-        result = one(client, call("write"))
-    assert (result.output, result.attempts) == ("done", 1)

@@ -14,7 +14,7 @@ from tests.support.servers import wait_until
 from tests.support.turns import BOSS, COLLEAGUE, USER, call, codes, statuses, submit
 from toolfleet_contracts import Actor, NotAllowed
 from toolfleet_workers import Fleet, Limit
-from toolfleet_workers.scheduling import poller
+from toolfleet_workers.lifecycle import deploys
 
 APPROVER = Actor(tenant="acme", id="a-1", roles={"approver"})
 FINANCE = Actor(tenant="acme", id="f-1", roles={"finance"})
@@ -182,7 +182,7 @@ def test_waiting_calls_follow_their_tool_to_its_new_queue(shop):
 
 
 def test_calls_to_a_tool_that_has_gone_with_its_queue_are_refused(shop, monkeypatch):
-    monkeypatch.setattr(poller, "REFUSE_AFTER", 0)
+    monkeypatch.setattr(deploys, "REFUSE_AFTER", 0)
     shop.leave_waiting(call("refund", order="a"), queue="old")
     with shop.deploy(Fleet(shop.name)) as client:
         assert codes(waiting(client).result(30)) == ["TOOL_NOT_AVAILABLE"]

@@ -1,6 +1,6 @@
 """Deciding whether each of a turn's calls may run. Every step fails closed.
 
-`validate` does what needs no waiting. `run_hooks` then asks the tool's hooks, outside any transaction.
+`validate` makes the checks that need no waiting. `run_hooks` then calls the tool's hooks, outside any transaction.
 Duplicates and approval need the ledger, and follow when the turn is recorded.
 """
 
@@ -16,9 +16,8 @@ from toolfleet_contracts.merge import Merge, run_order
 from toolfleet_contracts.messages import Submit
 from toolfleet_contracts.text import digest, storable
 from toolfleet_workers.drafts import Draft, DraftCall
-from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.hooks.runner import Hooks
-from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.lifecycle import admitting, problems
 from toolfleet_workers.lifecycle.records import Policy
 from toolfleet_workers.observer import Place
 from toolfleet_workers.settings import Settings
@@ -26,8 +25,10 @@ from toolfleet_workers.tools import defaults, keys
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.masking import Secrets
+from toolfleet_workers.tools.registry import Registry
 from toolfleet_workers.tools.signatures import Arguments
 from toolfleet_workers.tools.tool import Tool
+from toolfleet_workers.weight import weight
 
 
 class Inherited(NamedTuple):
@@ -38,8 +39,8 @@ class Inherited(NamedTuple):
 
 
 class Admission:
-    def __init__(self, fleet: Fleet, settings: Settings, hooks: Hooks) -> None:
-        self._fleet = fleet
+    def __init__(self, registry: Registry, settings: Settings, hooks: Hooks) -> None:
+        self._registry = registry
         self._settings = settings
         self._hooks = hooks
         # Taken before a hook's timeout starts, so that a burst of turns cannot time its own hooks out.
@@ -47,23 +48,23 @@ class Admission:
         self._room_of_tenant: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     def validate(self, request: Submit, inherited: Inherited | None = None) -> Draft:
-        """Raises `InvalidRequest` for a turn that cannot be recorded at all.
+        """Checks each call's tool and arguments. Raises `InvalidRequest` for a turn that cannot be recorded at all.
 
-        inherited: only for a page of a bulk call's items.
+        inherited: given only for a page of a bulk call's items.
         """
         if not inherited:
             self._settings.check_turn(request.calls)
-        merge = Merge.parse(request.merge)
+        Merge.parse(request.merge)
         if any(after := [call.after for call in request.calls]):
             run_order(after)
-        actor, calls, parts, weight = request.actor, [], [], 0
+        actor, calls, parts, size = request.actor, [], [], 0
         for proposed in request.calls:
-            call, sent_digest = self._validate_call(request, proposed, merge, inherited)
+            call, sent_digest = self._validate_call(request, proposed, inherited)
             calls.append(call)
             parts.append(f"{proposed.name}/{sent_digest}/{call.policy.get('after', '')}")
-            weight += 1 + len(call.text or "") // 8192
-        identity = turn_identity(self._fleet.name, actor.tenant, request.conversation, request.turn, request.dry_run)
-        return Draft(request, identity, digest(actor.id, request.merge, *parts), calls, weight)
+            size += len(call.text or "")
+        identity = turn_identity(self._registry.name, actor.tenant, request.conversation, request.turn, request.dry_run)
+        return Draft(request, identity, digest(actor.id, request.merge, *parts), calls, weight(len(calls), size))
 
     def needs_hooks(self, draft: Draft) -> bool:
         return any(map(_needs_hooks, draft.calls))
@@ -73,10 +74,10 @@ class Admission:
         await asyncio.gather(*(self._run_hooks_of(draft, position, call) for position, call in asked))
 
     def _validate_call(
-        self, request: Submit, proposed: ProposedCall, merge: Merge, inherited: Inherited | None
+        self, request: Submit, proposed: ProposedCall, inherited: Inherited | None
     ) -> tuple[DraftCall, str]:
-        """The call, and the digest of its arguments as sent."""
-        tool = self._fleet.find(proposed.name)
+        """Returns the checked call, and the digest of its arguments as they were sent."""
+        tool = self._registry.find(proposed.name)
         parsed: dict[str, Any] | None
         try:
             parsed, refusal = arguments.parse(proposed.arguments, self._settings), None
@@ -103,7 +104,9 @@ class Admission:
                 call.policy |= inherited.policy
             if parsed is not None and not call.refusal:
                 self._load(request, call, tool, proposed.arguments, parsed)
-                call.refusal = call.refusal or _against(merge, request.merge, tool)
+                call.refusal = call.refusal or admitting.merge_refusal(
+                    request.merge, tool.options.effect, "undo" in tool.hooks
+                )
             call.may_need_approval = tool.options.may_need_approval and not call.policy.get("covered")
         if call.refusal and (tool is None or tool.secrets or call.masked):
             # Nothing says which fields of a misspelled tool or argument are secret.
@@ -120,10 +123,10 @@ class Admission:
             call.loaded = loaded = tool.signature.load(text, parsed)
             call.secrets = call.secrets.with_loaded(loaded.values, loaded.text)
             ctx = Context(request.actor, self._hooks.deps, conversation=request.conversation, dry_run=request.dry_run)
-            call.policy |= _policy(self._fleet.name, tool, ctx, loaded)
+            call.policy |= _policy(self._registry.name, tool, ctx, loaded)
             if tool.options.effect is not Effect.READ:
                 call.digest = defaults.digest_of(tool.signature, loaded)
-                scope = (self._fleet.name, request.actor.tenant, tool.name)
+                scope = (self._registry.name, request.actor.tenant, tool.name)
                 if tool.key:
                     call.key = digest(*scope, keys.identify(tool, ctx, loaded, call.masked))
                 else:
@@ -147,7 +150,7 @@ class Admission:
             try:
                 asked = await self._hooks.approval(tool, ctx, loaded, call.secrets)
             except Exception as error:
-                call.refusal = self._hooks.verdict(error, "approval", tool, ctx, call.secrets)
+                call.refusal = self._hooks.hook_failed(error, "approval", tool, ctx, call.secrets)
                 return
         if asked and draft.parent:  # its bulk call needed none when it started
             call.refusal = problems.NOW_NEEDS_APPROVAL
@@ -159,16 +162,6 @@ class Admission:
 
 def _needs_hooks(call: DraftCall) -> bool:
     return bool(call.tool and not call.refusal and ("authorize" in call.tool.hooks or call.may_need_approval))
-
-
-def _against(merge: Merge, rule: str, tool: Tool[..., Any]) -> Problem | None:
-    if tool.options.effect is Effect.READ:
-        return None
-    if merge.needed:
-        return problems.against_merge(rule, "which takes only reads")
-    if merge.atomic and "undo" not in tool.hooks:
-        return problems.against_merge(rule, "and this tool cannot be undone")
-    return None
 
 
 def _policy(fleet: str, tool: Tool[..., Any], ctx: Context, loaded: Arguments) -> Policy:

@@ -1,4 +1,4 @@
-"""A turn that admission has judged, and that the ledger does not have yet."""
+"""Drafts: turns that admission has checked, and that the ledger does not have yet."""
 
 import json
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ from toolfleet_contracts import State, arguments
 from toolfleet_contracts.codes import Problem, Refused
 from toolfleet_contracts.input_limits import InputLimits
 from toolfleet_contracts.messages import Submit
-from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.lifecycle.records import CallRecord, Policy, TurnRecord
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.masking import MASK, NO_SECRETS, Secrets
+from toolfleet_workers.tools.registry import Registry
 from toolfleet_workers.tools.signatures import Arguments
 from toolfleet_workers.tools.tool import Tool
 
@@ -46,34 +46,32 @@ class DraftCall:
 
 @dataclass(slots=True)
 class Draft:
-    """A turn that has been judged and not yet recorded."""
-
     request: Submit
     identity: str
     fingerprint: str
     calls: list[DraftCall]
-    #: Its share of a transaction, roughly in calls.
+    #: How much of a transaction it takes up. See `weight.py` for the unit.
     weight: int
-    #: For a page of a bulk call's items.
+    #: For a page of a bulk call's items: that call's ref, the index of the first item, and why none may start.
     parent: str | None = None
     first_item: int | None = None
     stop: str | None = None
     #: The reply queue and request id of whoever waits for it.
     watcher: list[str] | None = None
 
-    def record(self, fleet: Fleet, now: float) -> TurnRecord:
-        """A fresh record each time, since a transaction that fails is built again."""
+    def record(self, registry: Registry, now: float) -> TurnRecord:
+        """Builds the turn's record. It is a new one each time, since a transaction that fails is built again."""
         request, actor = self.request, self.request.actor
         who = (actor.tenant, request.conversation, request.turn, actor.id, sorted(actor.roles))
-        turn = TurnRecord(self.identity, fleet.name, *who, self.fingerprint, now)
+        turn = TurnRecord(self.identity, registry.name, *who, self.fingerprint, now)
         turn.merge, turn.dry_run, turn.format = request.merge, request.dry_run, request.format
         turn.reply_queue, turn.trace, turn.request_id = request.reply_queue, request.trace or None, request.id
         turn.parent, turn.first_item, turn.stop = self.parent, self.first_item, self.stop
         turn.revision, turn.known_actor = 1, actor
         if request.deadline:
             turn.deadline_at = now + request.deadline
-        if fleet.listeners and not (self.parent or request.dry_run):
-            turn.listeners = list(fleet.listeners)
+        if registry.listeners and not (self.parent or request.dry_run):
+            turn.listeners = list(registry.listeners)
         if self.watcher:
             turn.watchers = [self.watcher]
         for position, draft in enumerate(self.calls):

@@ -1,12 +1,14 @@
-"""Stopping a process that runs tools: on which signals it finishes them first, and how long that may take."""
+"""How long a stopping worker waits for its calls, and how long its supervisor must therefore wait for it."""
 
 import math
-import signal
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
+from toolfleet_workers.execution.batches import HOOKS_AT_ONCE
+from toolfleet_workers.execution.isolation import START_SECONDS
+from toolfleet_workers.execution.pacing import GRANT_TRIES
 from toolfleet_workers.scheduling.claims import Claim
-from toolfleet_workers.scheduling.rates import LONGEST_PACING
+from toolfleet_workers.scheduling.limits.rate_stores import LONGEST_PACING
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools.tool import Tool
 
@@ -17,20 +19,9 @@ SHORTEST_WAIT = 45
 #: After the wait: to end the lifespan, and to close connections to servers that do not answer.
 CLOSING_SECONDS = 30
 
-# What `execution` allows an attempt besides its handler's timeout.
-BATCH_HOOKS_AT_ONCE = 16
-CHILD_START_SECONDS = 60
-_PACING_TRIES = 3
-
-
-def polite_signals() -> list[signal.Signals]:
-    """Besides Ctrl-C: a supervisor's request, and a closed terminal, unless `nohup` has said to ignore that."""
-    hang_up = getattr(signal, "SIGHUP", None)
-    return [signal.SIGTERM, *([hang_up] if hang_up and signal.getsignal(hang_up) is not signal.SIG_IGN else [])]
-
 
 def longest_attempt(tool: Tool[..., Any], settings: Settings, calls: int | None = None) -> float:
-    """Seconds from a claim to its ending, if the handler, each hook and each wait takes all that it may.
+    """Returns the seconds from a claim to its result, if the handler, each hook and each wait takes all that it may.
 
     calls: how many the attempt has. By default as many as its tool allows.
     """
@@ -42,16 +33,16 @@ def longest_attempt(tool: Tool[..., Any], settings: Settings, calls: int | None 
     if tool.bulk:
         hooks.add("preview")
     # After a deploy, an approval's predicate is asked again.
-    hook_rounds = (len(hooks & tool.hooks.keys()) + callable(options.approval)) * math.ceil(calls / BATCH_HOOKS_AT_ONCE)
+    hook_rounds = (len(hooks & tool.hooks.keys()) + callable(options.approval)) * math.ceil(calls / HOOKS_AT_ONCE)
     # A dry run has its preview in the handler's place.
     seconds = max(options.timeout, settings.hook_timeout_seconds if "preview" in tool.hooks else 0)
     seconds += hook_rounds * settings.hook_timeout_seconds
     if tool.prepare:
         seconds += options.timeout
     if options.isolation:
-        seconds += CHILD_START_SECONDS
+        seconds += START_SECONDS
     if intervals := [limit.interval for limit in options.limits if limit.interval]:
-        seconds += _PACING_TRIES * (1 + min(max(intervals), LONGEST_PACING))
+        seconds += GRANT_TRIES * (1 + min(max(intervals), LONGEST_PACING))
     return seconds
 
 
@@ -70,7 +61,7 @@ class Drain:
             return spent >= settings.grace_seconds
         if any(now < claim.made_at + longest_attempt(claim.tool, settings, len(claim.calls)) for claim in claims):
             self._busy_at = now
-        # Leaving before it is killed, a worker hands its calls over at once and ends its lifespan.
+        # A worker that leaves before it is killed hands its calls over at once, and ends its lifespan cleanly.
         if spent >= self._longest > 0:
             return True
         return spent >= SHORTEST_WAIT and now >= self._busy_at + RECORDING_SECONDS
@@ -108,7 +99,7 @@ class Need(NamedTuple):
 
 
 def needs(tools: Iterable[Tool[..., Any]], settings: Settings) -> list[Need]:
-    """One for each queue that these tools name."""
+    """Returns one `Need` for each queue that these tools name."""
     slowest = {tool.options.queue: tool for tool in sorted(tools, key=lambda tool: longest_attempt(tool, settings))}
     found = []
     for queue, tool in sorted(slowest.items()):

@@ -1,8 +1,8 @@
-"""A fleet: a name, its tools, and the hooks that hear about their calls."""
+"""`Fleet`: the decorators with which an application defines its tools."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, Unpack, overload
 
@@ -10,8 +10,12 @@ from pydantic import PydanticUserError, ValidationError
 
 from toolfleet_contracts import CallView
 from toolfleet_contracts.text import slug
-from toolfleet_workers.settings import Settings
+from toolfleet_workers.lifecycle import notices
+from toolfleet_workers.observer import Observer
+from toolfleet_workers.observing.background import check_observer
+from toolfleet_workers.settings import Settings, TestSettings
 from toolfleet_workers.tools.options import Options, ToolOptions
+from toolfleet_workers.tools.registry import Registry, RegistryBuilder
 from toolfleet_workers.tools.signatures import FunctionSignature, PlainSignature, batch_signature
 from toolfleet_workers.tools.tool import Bulk, Tool
 
@@ -26,37 +30,42 @@ _FROM_LIFESPAN: Any = object()
 
 
 class Fleet:
-    """
+    """The tools that workers run, and the code that hears about their calls.
+
     lifespan: a function without arguments that yields once, or returns a context manager; sync or
         async. It runs on the tool loop of each worker, and what it yields is `ctx.deps`.
+    observers: instances of `Observer`, which each worker tells what happens.
     settings: any of `Settings`; these beat the `TOOLFLEET_*` variables.
     """
 
-    def __init__(self, name: str, *, lifespan: Callable[[], Any] | None = None, **settings: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        lifespan: Callable[[], Any] | None = None,
+        observers: Iterable[Observer] = (),
+        **settings: Any,
+    ) -> None:
         if unknown := settings.keys() - Settings.model_fields.keys():
             raise TypeError(f"There is no setting {min(unknown)!r}.")
         self.name = slug(name, "fleet")
         self.lifespan = lifespan
-        self.given_settings = settings
-        #: By the name that models see.
-        self.tools: dict[str, Tool[..., Any]] = {}
-        self.listeners: dict[str, list[Callable[[CallView], Any]]] = {}
-        self._by_any_name: dict[str, Tool[..., Any]] = {}
+        self.observers = tuple(map(check_observer, observers))
+        self.builder = RegistryBuilder(self.name)
+        self._given_settings = settings
 
     def settings(self, **overrides: Any) -> Settings:
-        return Settings.load(**self.given_settings | overrides)
-
-    def find(self, name: str) -> Tool[..., Any] | None:
-        """The tool with this name or this portable alias."""
-        return self._by_any_name.get(name)
-
-    def options_of(self, name: str) -> Options | None:
-        """Those of the tool with this name, if the fleet has it."""
-        return tool.options if (tool := self.find(name)) else None
+        return Settings.load(**self._given_settings | overrides)
 
     @property
-    def queues(self) -> set[str]:
-        return {tool.options.queue for tool in self.tools.values()}
+    def registry(self) -> Registry:
+        """A frozen copy of the tools and listeners that have been added so far."""
+        return self.builder.build()
+
+    @property
+    def tools(self) -> Mapping[str, Tool[..., Any]]:
+        """The tools, by the names that models see."""
+        return self.registry.tools
 
     @overload
     def tool(self, handler: Callable[P, R], /) -> Tool[P, R]: ...
@@ -144,16 +153,16 @@ class Fleet:
         """
         from toolfleet_workers.mcp.mounting import mount
 
-        return mount(self, server, prefix, only, tools or {}, trust_errors, options)
+        return mount(self.add_tool, server, prefix, only, tools or {}, trust_errors, options)
 
     def on_approval_requested(self, listener: Listener) -> Listener:
         """`listener(call)` hears, at least once, of each call that starts to wait for approval."""
-        self.listeners.setdefault("approval", []).append(listener)
+        self.builder.add_listener(notices.APPROVAL, listener)
         return listener
 
     def on_settled(self, listener: Listener) -> Listener:
         """`listener(call)` hears, at least once, of each call that ends, becomes unknown or is undone."""
-        self.listeners.setdefault("settled", []).append(listener)
+        self.builder.add_listener(notices.SETTLED, listener)
         return listener
 
     def embedded(self, ledger: str | Path | None = None, **settings: Any) -> "Embedded":
@@ -163,16 +172,19 @@ class Fleet:
         """
         from toolfleet_workers.hosting.embedded import Embedded
 
-        return Embedded(self, self.settings(**settings), ledger)
+        return Embedded(self.builder, self.settings(**settings), self.lifespan, self.observers, ledger)
 
     def testing(self, deps: Any = _FROM_LIFESPAN, **settings: Any) -> "Embedded":
         """`embedded` for tests: a temporary ledger, no environment, and tools' exceptions in their results.
 
         With `deps`, the fleet's `lifespan` does not run.
         """
-        from toolfleet_workers.hosting.embedded import Testing
+        from toolfleet_workers.hosting.embedded import Embedded
 
-        return Testing(self, settings, None if deps is _FROM_LIFESPAN else (deps,))
+        # The fleet's own servers may be named in its code, and a test must never reach them.
+        own = {name: value for name, value in self._given_settings.items() if not name.endswith(("_url", "_dsn"))}
+        lifespan = self.lifespan if deps is _FROM_LIFESPAN else lambda: nullcontext(deps)
+        return Embedded(self.builder, TestSettings.load(**own | settings), lifespan, self.observers, testing=True)
 
     def _register(
         self,
@@ -193,13 +205,7 @@ class Fleet:
             if description is None:
                 description = inspect.cleandoc(handler.__doc__ or "")
             tool = Tool(handler, name, description, signature, options, bulk)
-            if other := self.find(tool.name) or self.find(name):
-                raise ValueError(f"models would see it as {tool.name!r}, which is taken by {other.given_name!r}")
-            known = {limit.name: repr(limit) for each in self.tools.values() for limit in each.options.limits}
-            for limit in options.limits:
-                if known.get(limit.name, repr(limit)) != repr(limit):
-                    raise ValueError(f"another tool has a different limit named {limit.name!r}")
-        self.tools[tool.name] = self._by_any_name[tool.name] = self._by_any_name[name] = tool
+            self.builder.add_tool(tool)
         return tool
 
 

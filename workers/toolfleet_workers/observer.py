@@ -1,34 +1,97 @@
-"""The points at which a worker can be watched."""
+"""The interface through which a worker is watched. Logs, metrics, Flower and Sentry are all observers.
 
-import logging
-import re
-import time
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+Events carry ids, names and codes. They never carry arguments, outputs or messages.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple, Protocol
 
-from toolfleet_contracts import State
-from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 
-if TYPE_CHECKING:
-    from toolfleet_workers.scheduling.claims import Claim
+class CallEvent(NamedTuple):
+    """One committed change to a call."""
 
-log = logging.getLogger("toolfleet")
+    #: The state that the call reached, such as "running" or "succeeded", or a note such as "duplicate".
+    kind: str
+    #: The call's state when the event was reported. It may have moved on since this change.
+    state: str
+    ref: str
+    #: The tool's name, or "(unregistered)" if the model named a tool that the actor does not have.
+    tool: str
+    tenant: str
+    queue: str
+    #: When the change was made, in seconds since the epoch on the ledger's clock.
+    at: float
+    #: How often the handler has been started so far.
+    attempts: int
+    #: The error code, such as "APPROVAL_DENIED". For an unknown outcome it is the cause, such as "TIMEOUT".
+    code: str | None
+    #: The class of the exception that led to this change.
+    error: str | None
+    #: If the call goes back to wait for another attempt: how the last one ended, such as "retry" or "lost".
+    retry_reason: str | None
+    #: At the first attempt of a call that needed no approval: the seconds since it was admitted.
+    waited: float | None
+    #: The id of the person who approved or denied the call.
+    approver: str | None
+    #: The ref of the earlier call that this one repeats.
+    duplicate_of: str | None
+    #: For an item of a bulk call: that call's ref.
+    parent: str | None
+    #: The trace headers that the turn was sent with.
+    trace: Mapping[str, str]
 
-UNREGISTERED = "(unregistered)"
-ALARMING = frozenset({"contradicted", "undo_failed", "undo_unknown"})
-#: The claim whose step this task or thread is taking.
-running: ContextVar["Claim | None"] = ContextVar("toolfleet_claim", default=None)
 
-_CODE = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,63}")
+class TurnEvent(NamedTuple):
+    """A turn that has just been recorded."""
+
+    tenant: str
+    calls: int
+    #: How many of its calls were rejected at admission.
+    rejected: int
+    at: float
+    trace: Mapping[str, str]
+
+
+class ObservedCall(Protocol):
+    """A call while an attempt at it runs."""
+
+    @property
+    def ref(self) -> str: ...
+    @property
+    def call_id(self) -> str: ...
+    @property
+    def attempt(self) -> int: ...
+    @property
+    def trace(self) -> Mapping[str, str]: ...
+    @property
+    def outcome(self) -> str | None:
+        """How the attempt ended for this call, such as "succeeded" or "raised". It is None until the end."""
+
+    @property
+    def code(self) -> str | None:
+        """The error code of that outcome, if it has one."""
+
+
+class ObservedAttempt(Protocol):
+    """One attempt at a call, or at a batch of calls."""
+
+    @property
+    def tool_name(self) -> str: ...
+    @property
+    def tenant(self) -> str: ...
+    @property
+    def step(self) -> str:
+        """It is "run" for the handler. Others include "undo" and "read_back"."""
+
+    @property
+    def calls(self) -> Sequence[ObservedCall]: ...
 
 
 class Place(NamedTuple):
-    """Where an exception came from."""
+    """Where an exception was raised."""
 
-    #: "handler", a hook's name, or a part of the worker.
+    #: "handler", the name of a hook, or a part of the worker such as "scheduler".
     part: str
     tool: str | None = None
     ref: str | None = None
@@ -36,185 +99,34 @@ class Place(NamedTuple):
 
 
 class Observer:
-    """Each method must be quick. It may be called from any of the worker's threads."""
+    """Override the methods that you need, and pass an instance in `Fleet(observers=[...])`.
 
-    def recorded(self, turns: Sequence[TurnRecord], now: float) -> None:
-        """A transaction has committed. Each turn's `events` and `new_results` say what it did; do not keep them."""
+    An exception from any method is logged and never reaches a call.
+    """
 
-    def attempting(self, claim: "Claim") -> AbstractContextManager[object] | None:
-        """A context to hold, in the claim's own task, while its step runs."""
+    @property
+    def event_kinds(self) -> Collection[str] | None:
+        """The kinds of event that `call_changed` receives, or None for all. Unwanted events are never built."""
+        return None
+
+    def turn_admitted(self, event: TurnEvent) -> None:
+        """A new turn has been recorded."""
+
+    def call_changed(self, event: CallEvent) -> None:
+        """A change to a call has been committed, by this worker, the command line, the API or the console."""
+
+    def needs_attention(self, event: CallEvent) -> None:
+        """A person should look at a call. The kind is "unknown", "contradicted", "undo_failed" or "undo_unknown"."""
+
+    def attempting(self, attempt: ObservedAttempt) -> AbstractContextManager[object] | None:
+        """Returns a context manager, such as a span, to hold while the attempt runs. It runs in the attempt's task."""
         return None
 
     def raised(self, error: BaseException, place: Place) -> None:
-        """An exception that nothing expected."""
+        """A handler, a hook or the worker raised an unexpected exception. Its text may quote arguments."""
 
     def throttled(self, limit: str) -> None:
-        """A call that was due had to wait for this limit."""
+        """A call that was due had to wait for the limit with this name."""
 
     def dead_letter(self, reason: str) -> None:
-        """A message could not be used."""
-
-
-class Observers(Observer):
-    """Several as one. A fault in any of them never reaches a call."""
-
-    def __init__(self, *observers: Observer) -> None:
-        self.all = list(observers)
-
-    def recorded(self, turns: Sequence[TurnRecord], now: float) -> None:
-        self._tell("recorded", turns, now)
-
-    def attempting(self, claim: "Claim") -> AbstractContextManager[object] | None:
-        contexts = []
-        for observer in self.all:
-            try:
-                if context := observer.attempting(claim):
-                    contexts.append(context)
-            except Exception as error:
-                _failed(observer, error)
-        return _Holding(contexts) if contexts else None
-
-    def raised(self, error: BaseException, place: Place) -> None:
-        self._tell("raised", error, place)
-
-    def throttled(self, limit: str) -> None:
-        self._tell("throttled", limit)
-
-    def dead_letter(self, reason: str) -> None:
-        self._tell("dead_letter", reason)
-
-    def _tell(self, method: str, *new_results: object) -> None:
-        for observer in self.all:
-            try:
-                getattr(observer, method)(*new_results)
-            except Exception as error:
-                _failed(observer, error)
-
-
-class _Holding:
-    __slots__ = ("_contexts", "_entered")
-
-    def __init__(self, contexts: Sequence[AbstractContextManager[object]]) -> None:
-        self._contexts = contexts
-        self._entered: list[AbstractContextManager[object]] = []
-
-    def __enter__(self) -> None:
-        for context in self._contexts:
-            try:
-                context.__enter__()
-                self._entered.append(context)
-            except Exception as error:
-                _failed(context, error)
-
-    def __exit__(self, *exc_info: Any) -> None:
-        for context in reversed(self._entered):
-            try:
-                context.__exit__(*exc_info)
-            except Exception as error:
-                _failed(context, error)
-
-
-def _failed(observer: object, error: Exception) -> None:
-    log.error("%s failed\n%s", type(observer).__name__, describe(error, with_text=False))
-
-
-class Stopwatch:
-    """For `attempting`: tells how many seconds the step took."""
-
-    __slots__ = ("_began", "_claim", "_tell")
-
-    def __init__(self, claim: "Claim", tell: Callable[["Claim", float], None]) -> None:
-        self._claim, self._tell = claim, tell
-
-    def __enter__(self) -> None:
-        self._began = time.monotonic()
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._tell(self._claim, time.monotonic() - self._began)
-
-
-class Logs(Observer):
-    """Its records have the attributes of `ids`, for a formatter to show."""
-
-    def __init__(self, exception_text: bool) -> None:
-        self._exception_text = exception_text
-
-    def recorded(self, turns: Sequence[TurnRecord], now: float) -> None:
-        every_result = log.isEnabledFor(logging.DEBUG)
-        for turn in turns:
-            for call, what in alarms(turn):
-                ref, about = turn.ref(call), _ids_of(turn, call)
-                log.warning("Call %s to %s needs attention: %s", ref, call.tool, what, extra=about)
-            for call in turn.new_results:
-                if every_result or call.reported is State.FAILED:
-                    level = logging.INFO if call.reported is State.FAILED else logging.DEBUG
-                    result = f"{call.reported} ({code_name(call.code)})" if call.code else call.reported
-                    log.log(
-                        level, "Call %s to %s: %s", turn.ref(call), tool_name(call), result, extra=_ids_of(turn, call)
-                    )
-
-    def attempting(self, claim: "Claim") -> None:
-        running.set(claim)
-
-    def raised(self, error: BaseException, place: Place) -> None:
-        where = f"The {place.part}" + (f" of {place.tool}" if place.tool else "")
-        log.error(
-            "%s raised%s\n%s",
-            where,
-            f" in {place.ref}" if place.ref else "",
-            describe(error, self._exception_text),
-            extra=ids(place.ref, place.tool, place.tenant, None),
-        )
-
-    def dead_letter(self, reason: str) -> None:
-        log.warning("Set a message aside: %s", reason)
-
-
-def ids(ref: str | None, tool: str | None, tenant: str | None, trace: Mapping[str, str] | None) -> dict[str, str]:
-    """What names a call in logs and in Sentry."""
-    named = {"call": ref, "tool": tool, "tenant": tenant, "trace_id": trace and trace.get("trace_id")}
-    return {name: value for name, value in named.items() if isinstance(value, str)}
-
-
-def _ids_of(turn: TurnRecord, call: CallRecord) -> dict[str, str]:
-    return ids(turn.ref(call), tool_name(call), turn.tenant, turn.trace)
-
-
-def tool_name(call: CallRecord) -> str:
-    """A name that no tool had at admission is the model's own text, and is never passed on."""
-    return call.tool if call.queue else UNREGISTERED
-
-
-def code_name(code: str | None) -> str:
-    """A tool's own code is passed on only if it looks like one, and not like a sentence."""
-    return str(code) if code and _CODE.fullmatch(code) else "OTHER"
-
-
-def alarms(turn: TurnRecord) -> Iterator[tuple[CallRecord, str]]:
-    """What the last transaction left for a person to look into."""
-    for call in turn.new_results:
-        if call.reported is State.UNKNOWN and not call.duplicate_of:
-            yield call, "unknown"
-    for position, what, _ in turn.events:
-        if what in ALARMING:
-            yield turn.calls[position], what
-
-
-def class_name(error: BaseException) -> str:
-    """For an exception in a child process, the class that it had there."""
-    lineage = getattr(error, "lineage", None) if type(error).__name__ == "RemoteError" else None
-    return str(lineage[0]).rpartition(".")[2] if lineage else type(error).__qualname__
-
-
-def describe(error: BaseException, with_text: bool) -> str:
-    """A traceback. Without the text, it has only frames and classes, which cannot quote an argument."""
-    if with_text:
-        return "".join(traceback.format_exception(error)).rstrip()
-    chain: list[BaseException] = []
-    links: list[BaseException | None] = [error]
-    while links and len(chain) < 10:
-        if (link := links.pop()) is not None and not any(link is seen for seen in chain):
-            chain.append(link)
-            links.append(link.__cause__ or (None if link.__suppress_context__ else link.__context__))
-            links += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
-    return "\n".join("".join(traceback.format_tb(link.__traceback__)) + class_name(link) for link in reversed(chain))
+        """A message from the broker could not be used."""

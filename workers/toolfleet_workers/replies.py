@@ -1,4 +1,4 @@
-"""What a worker publishes."""
+"""Everything that a worker publishes: replies, results, wake-ups and forwarded requests. Nothing here blocks."""
 
 import time
 from collections import defaultdict
@@ -18,6 +18,7 @@ from toolfleet_contracts.messages import (
     Reply,
 )
 from toolfleet_producers.broker import Broker, Publisher, envelope
+from toolfleet_workers.fault_points import FaultPoint, reach
 from toolfleet_workers.lifecycle.reports import plain_report
 from toolfleet_workers.scheduling.transaction import Transaction
 
@@ -46,6 +47,7 @@ class Replies:
                     payload = orjson.dumps({"id": request_id, "report": report}).decode()
                     payloads[reply_to].append(payload if envelope.fits(payload) else _too_large(request_id))
         for reply_to, shared in payloads.items():
+            reach(FaultPoint.BEFORE_REPLY, shared)
             self.publisher.send(self._replies(reply_to), REPLIES_TASK, shared)
 
     def deliver(self, queue: str, deliveries: Sequence[Delivery]) -> None:
@@ -66,7 +68,7 @@ class Replies:
 
 
 def _encoded(reply: Reply) -> str:
-    """A reply too large for the broker is shortened; a page then simply ends early."""
+    """Encodes a reply. One that is too large for the broker is shortened, so a page of calls may end early."""
     while not envelope.fits(payload := reply.model_dump_json(exclude_defaults=True)):
         if reply.calls and len(reply.calls) > 1:
             reply.calls = reply.calls[: len(reply.calls) // 2]

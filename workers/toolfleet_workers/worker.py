@@ -1,52 +1,67 @@
-"""A worker without its broker connection: the parts, wired together, started and drained."""
+"""A worker without its broker connection: it builds the parts, starts them, and drains them."""
 
 import contextlib
 import os
 import socket
 import time
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.broker import Broker
-from toolfleet_producers.tracing import untraced
 from toolfleet_workers.admission import Admission
 from toolfleet_workers.draining import Drain
+from toolfleet_workers.execution import calls
+from toolfleet_workers.execution.attempt import Attempt
+from toolfleet_workers.execution.bulk_list import BulkList
+from toolfleet_workers.execution.bulk_pages import BulkPages
 from toolfleet_workers.execution.isolation import Children
 from toolfleet_workers.execution.pacing import Pacing
-from toolfleet_workers.execution.runner import Runner
-from toolfleet_workers.execution.runtime import Runtime
-from toolfleet_workers.fleet import Fleet
+from toolfleet_workers.execution.runner import Runner, Steps
 from toolfleet_workers.hooks import django
 from toolfleet_workers.hooks.loop import ToolLoop
 from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.intake.router import RequestRouter
-from toolfleet_workers.ledger import migrations, notices
+from toolfleet_workers.ledger import migrations
 from toolfleet_workers.ledger.database import Database
-from toolfleet_workers.maintenance.outbox import OutboxRelay, keep_purging
-from toolfleet_workers.observer import Logs, Observers
+from toolfleet_workers.lifecycle.records import Step
+from toolfleet_workers.maintenance.cleaner import keep_cleaning
+from toolfleet_workers.maintenance.outbox import OutboxRelay
+from toolfleet_workers.observer import Observer
+from toolfleet_workers.observing.background import BackgroundObserver
+from toolfleet_workers.observing.logs import LogObserver
+from toolfleet_workers.observing.observers import Observers
+from toolfleet_workers.observing.status import RunningAttempt, WorkerState, WorkerStatus
 from toolfleet_workers.replies import Replies
 from toolfleet_workers.scheduling.claims import Claim
 from toolfleet_workers.scheduling.lanes import Lanes
 from toolfleet_workers.scheduling.lease import Lease
-from toolfleet_workers.scheduling.limits import Limits
-from toolfleet_workers.scheduling.rates import LocalRates, Rates, RedisRates
+from toolfleet_workers.scheduling.limits.checks import default_limits
+from toolfleet_workers.scheduling.limits.rate_stores import LocalRates, Rates, RedisRates
+from toolfleet_workers.scheduling.limits.waiting import Waiting
 from toolfleet_workers.scheduling.scheduler import Scheduler
 from toolfleet_workers.scheduling.transaction import Transaction
 from toolfleet_workers.settings import Settings
+from toolfleet_workers.tools.registry import Registry
 
 
 def worker_database(url: Any, settings: Settings) -> Database:
+    """Opens the ledger with timeouts that suit the worker's lease."""
     lease = settings.lease_seconds
     return Database(url, patience=max(lease, 5), stall=max(lease / 3, 2))
 
 
 class Worker:
-    """Feed `router.receive` with the messages of the intake queue and of the queues that it serves."""
+    """Once it has started, feed `router.receive` with the messages of the intake queue and of the queues it serves.
+
+    show_exceptions: put tracebacks in results, as `fleet.testing()` does.
+    application_celery: the application's own Celery app, to be the current one wherever tools run.
+    """
 
     def __init__(
         self,
-        fleet: Fleet,
+        registry: Registry,
         settings: Settings,
         database: Database,
         broker: Broker,
@@ -56,94 +71,126 @@ class Worker:
         show_exceptions: bool = False,
         application_celery: Any = None,
     ) -> None:
-        if unknown := set(queues or ()) - fleet.queues - {"default"}:
-            raise ConfigurationError(f"No tool names the queue {min(unknown)!r}; they name {sorted(fleet.queues)}.")
-        self.fleet = fleet
+        if unknown := set(queues or ()) - registry.queues - {"default"}:
+            raise ConfigurationError(f"No tool names the queue {min(unknown)!r}; they name {sorted(registry.queues)}.")
+        self.registry = registry
         self.settings = settings
         self.database = database
         self.broker = broker
-        self.queues = frozenset(queues or fleet.queues)
+        self.queues = frozenset(queues or registry.queues)
         self.name = name or f"{socket.gethostname()}-{os.getpid()}"
-        #: Add to `observers.all` before `start`.
-        self.observers = Observers(Logs(settings.log_exception_text))
+        self.state = WorkerState.STARTING
+        self.observers = Observers()
+        self.observers.add(LogObserver(settings.log_exception_text))
+        self.lease = Lease(registry, settings, database, self.observers, self.name, self.queues)
+        self.lanes = Lanes(registry, self.queues, settings.concurrency)
         self._show_exceptions = show_exceptions
         self._application_celery = application_celery
         self._running = contextlib.ExitStack()
 
-    def start(self, lifespan: Callable[[], Any] | None) -> None:
+    def start(self, lifespan: Callable[[], Any] | None, observers: Sequence[Observer] = ()) -> None:
+        """Runs the application's lifespan, and then starts to claim calls. `observers` are the application's."""
         with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "state", WorkerState.STOPPED)
             stack.callback(self.database.close)
             migrations.require_current(self.database)
-            self._start(stack, lifespan)
+            for observer in observers:
+                self.observers.add(stack.enter_context(contextlib.closing(BackgroundObserver(observer))))
+            self._build(stack, lifespan)
+            self.lease.start(on_beat=self.scheduler.rescue_now)
+            stack.callback(self.lease.resign)
+            self.state = WorkerState.RUNNING
+            self.scheduler.start()
+            stack.callback(self.scheduler.stop)
+            retention = self.settings.retention_days * 86400
+            cleaning = keep_cleaning(self.registry.name, retention, self.database, self._hooks, self.observers)
+            for chore in (cleaning, self.outbox.run()):
+                self.loop.loop.call_soon_threadsafe(self.loop.spawn, chore)
             self._running = stack.pop_all()
 
-    def _start(self, stack: contextlib.ExitStack, lifespan: Callable[[], Any] | None) -> None:
-        fleet, settings, database, observer = self.fleet, self.settings, self.database, self.observers
+    def stop_claiming(self) -> None:
+        """Begins to drain. It takes no lock, so a signal handler may call it."""
+        self.state, self.lease.draining = WorkerState.DRAINING, True
+
+    def stop(self, told_at: float | None = None) -> bool:
+        """Finishes and records what runs, for as long as `Drain` allows. Returns False if something was left running.
+
+        told_at: when the worker was told to stop, on the monotonic clock. By default it is now.
+        """
+        self.stop_claiming()
+        self.lease.drain()
+        drain = Drain(self.settings, self.queues, time.monotonic() if told_at is None else told_at)
+        with self._running:
+            while not (self.scheduler.idle and self.outbox.idle):
+                if drain.is_over(list(self.lanes.claims.values()), time.monotonic()):
+                    return False
+                time.sleep(0.005)
+        return True
+
+    def status(self) -> WorkerStatus:
+        """Returns a snapshot of how the worker stands. Any thread may call this."""
+        if (state := self.state) in (WorkerState.STARTING, WorkerState.STOPPED):
+            return WorkerStatus(state, self.lanes.capacity)
+        claims, now = list(self.lanes.claims.values()), time.monotonic()
+        attempts = [
+            RunningAttempt(
+                claim.tool.name,
+                [claimed.ref for claimed in claim.calls],
+                now - claim.made_at,
+                claim.tool.options.timeout,
+                claim.ended,
+            )
+            for claim in claims
+        ]
+        return WorkerStatus(
+            state,
+            self.lanes.capacity,
+            self.lanes.reserve,
+            attempts,
+            has_ledger=not self.scheduler.failing and self.lease.holds(self.lease.id),
+            scheduler_silent_for=now - self.scheduler.passed_at,
+            lease_silent_for=now - self.lease.beat_at,
+            tool_loop_blocked_for=self.loop.blocked_for(),
+        )
+
+    def _build(self, stack: contextlib.ExitStack, lifespan: Callable[[], Any] | None) -> None:
+        registry, settings, database, observers = self.registry, self.settings, self.database, self.observers
         django.set_up()
-        if rates := self._rates():
+        if rates := self._rate_store():
             stack.callback(rates.close)
-        self.replies = Replies(self.broker)
-        stack.callback(self.replies.publisher.close)
-        hooks, children = Hooks(settings, observer, self._show_exceptions), Children(settings)
+        self.replies = replies = Replies(self.broker)
+        stack.callback(replies.publisher.close)
+
+        # These run the application's code.
+        self._hooks = hooks = Hooks(settings, observers, self._show_exceptions)
         stack.callback(hooks.close)
-        self.loop = loop = ToolLoop(observer, self._application_celery)
+        children = Children(settings)
+        self.loop = loop = ToolLoop(observers, self._application_celery)
         stack.callback(loop.stop, children.close)
         hooks.deps = loop.enter(lifespan)
 
-        self.lease = Lease(fleet, settings, database, observer, self.name, self.queues)
-        self.lanes = Lanes(fleet, self.queues, settings.concurrency)
-        gates = Limits(self.lanes, rates, observer)
-        self.scheduler = Scheduler(
-            fleet, settings, database, self.lease, self.lanes, gates, observer, _CommitListener(self)
+        # A call passes through these in turn: the router, the scheduler, the runner, and the scheduler again.
+        admission = Admission(registry, settings, hooks)
+        limits = default_limits(Waiting(self.lanes, observers), rates)
+        self.scheduler = scheduler = Scheduler(
+            registry, settings, database, self.lease, self.lanes, limits, observers, _AfterCommit(self)
         )
-        admission, pacing = Admission(fleet, settings, hooks), Pacing(rates, database, hooks)
-        runtime = Runtime(
-            fleet,
-            settings,
-            database,
-            self.lease,
-            loop,
-            hooks,
-            admission,
-            pacing,
-            children,
-            self.scheduler.submit,
-        )
-        self.runner = Runner(runtime, observer)
-        with untraced():  # or the application's Sentry would report a crash of its thread, with the requests in it
-            self.router = RequestRouter(runtime, self.replies, observer, self.scheduler.look_now)
+        self.router = RequestRouter(registry, database, self.lease, loop, admission, scheduler, replies, observers)
         stack.callback(self.router.close)
-        self.relays = [
-            OutboxRelay(kind, runtime, self.replies, observer) for kind in (notices.RESULT, *fleet.listeners)
-        ]
+        steps: Steps = {
+            Step.RUN: partial(calls.run, children),
+            Step.DRY_RUN: calls.dry_run,
+            Step.READ_BACK: calls.read_back,
+            Step.UNDO: partial(calls.undo, database),
+            Step.EXPAND: BulkList(database, settings.max_bulk_items).expand,
+            Step.GATHER: BulkPages(database, admission, scheduler.submit).gather,
+        }
+        new_attempt = partial(Attempt, hooks, self.lease, Pacing(rates, database, hooks, loop), scheduler.submit)
+        self.runner = Runner(loop, steps, new_attempt, observers)
+        self.outbox = OutboxRelay(registry, database, hooks, replies, observers, settings.lease_seconds)
 
-        self.lease.start(on_beat=self.scheduler.sweep_now)
-        stack.callback(self.lease.resign)
-        self.scheduler.start()
-        stack.callback(self.scheduler.stop)
-        for chore in (keep_purging(runtime, observer), *(relay.run() for relay in self.relays)):
-            loop.loop.call_soon_threadsafe(loop.spawn, chore)
-
-    def stop_claiming(self) -> None:
-        self.lease.drain()
-
-    def stop(self, told_at: float | None = None) -> bool:
-        """Finish and record what runs, for as long as `Drain` allows. False if something was left running.
-
-        told_at: when the worker was told to stop, on the monotonic clock. By default, now.
-        """
-        self.stop_claiming()
-        drain = Drain(self.settings, self.queues, time.monotonic() if told_at is None else told_at)
-        with self._running:
-            while not (idle := self._idle()) and not drain.is_over(list(self.lanes.claims.values()), time.monotonic()):
-                time.sleep(0.005)
-        return idle
-
-    def _idle(self) -> bool:
-        return self.scheduler.idle and not any(relay.busy or relay.nudged.is_set() for relay in self.relays)
-
-    def _rates(self) -> Rates | None:
-        if not any(limit.rate for tool in self.fleet.tools.values() for limit in tool.options.limits):
+    def _rate_store(self) -> Rates | None:
+        if not self.registry.uses_rates:
             return None
         if url := self.settings.rate_store_url:
             try:
@@ -155,7 +202,9 @@ class Worker:
         raise ConfigurationError("Rate limits across workers are counted in Redis: set TOOLFLEET_REDIS_URL.")
 
 
-class _CommitListener:
+class _AfterCommit:
+    """The scheduler's `CommitListener`: it passes each consequence of a commit to the part that acts on it."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
@@ -173,6 +222,5 @@ class _CommitListener:
         if worker.broker.scheme != "memory":
             worker.replies.wake({queue for peer in worker.lease.peers for queue in peer.queues if queue in queues})
 
-    def deliver_notices(self) -> None:
-        for relay in self._worker.relays:
-            self._worker.loop.loop.call_soon_threadsafe(relay.nudged.set)
+    def deliver_notices(self, kinds: Collection[str] | None = None) -> None:
+        self._worker.loop.loop.call_soon_threadsafe(self._worker.outbox.wake, kinds)

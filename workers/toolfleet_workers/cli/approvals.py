@@ -8,12 +8,12 @@ import typer
 
 from toolfleet_contracts import Actor, CallView, ConfigurationError
 from toolfleet_workers.cli.common import App, AsJson, Ledger, fields, load_fleet, open_ledger, out, plain, print_json
-from toolfleet_workers.fleet import Fleet
-from toolfleet_workers.ledger import audit
 from toolfleet_workers.lifecycle import approval
 from toolfleet_workers.lifecycle.reports import view_of
-from toolfleet_workers.scheduling.operations import carry_out, on_call
-from toolfleet_workers.server.resolving import CallChange, decision, resolution
+from toolfleet_workers.scheduling.operations import Change
+from toolfleet_workers.service import commands
+from toolfleet_workers.service.caller import Caller
+from toolfleet_workers.service.queries import Queries, all_pages
 
 app = typer.Typer(help="List, approve and deny the calls that wait for a person.", no_args_is_help=True)
 
@@ -36,14 +36,15 @@ Reason = Annotated[str, typer.Option(help="Kept in the audit trail. The model is
 def list_approvals(app: App, tenant: str | None = None, ledger: Ledger = None, as_json: AsJson = False) -> None:
     """Show each waiting call with its whole arguments and its preview, oldest first."""
     fleet, count = load_fleet(app), 0
-    with open_ledger(fleet, ledger) as database, database.direct() as tx:
-        for count, found in enumerate(audit.awaiting_approval(tx, fleet.name, tenant), 1):  # noqa: B007
-            call = view_of(*found)
+    with open_ledger(fleet, ledger) as database:
+        queries = Queries(database, fleet.registry, Caller.operator())
+        for found in all_pages(lambda after: queries.inbox(after, 200, tenant)):
+            call, count = view_of(*found), count + 1
             if as_json:
                 print_json(call.to_dict())
                 continue
             expires = call.approval_expires_at
-            roles = approval.required_roles(found[1].policy, fleet.options_of(call.tool))
+            roles = approval.required_roles(found[1].policy, fleet.registry.options_of(call.tool))
             out.print(
                 fields(
                     ref=call.ref,
@@ -63,15 +64,13 @@ def list_approvals(app: App, tenant: str | None = None, ledger: Ledger = None, a
 @app.command()
 def approve(app: App, ref: Ref, person: Person, role: Roles = None, reason: Reason = "", ledger: Ledger = None) -> None:
     """Let a call run."""
-    fleet = load_fleet(app)
-    _change(fleet, ledger, ref, decision(fleet, person, _roles(role), True, reason))
+    _run(app, ledger, commands.decide(_caller(person, role), ref, True, reason))
 
 
 @app.command()
 def deny(app: App, ref: Ref, person: Person, role: Roles = None, reason: Reason = "", ledger: Ledger = None) -> None:
     """Refuse a call."""
-    fleet = load_fleet(app)
-    _change(fleet, ledger, ref, decision(fleet, person, _roles(role), False, reason))
+    _run(app, ledger, commands.decide(_caller(person, role), ref, False, reason))
 
 
 def resolve(
@@ -92,17 +91,15 @@ def resolve(
         value = None if output is None else json.loads(output)
     except ValueError as error:
         raise ConfigurationError(f"--output is not JSON: {error}") from None
+    _run(app, ledger, commands.resolve(_caller(person, role), ref, succeeded, value, note))
+
+
+def _caller(person: str, roles: list[str] | None) -> Caller:
+    return Caller.operator(person, list(map(_person, roles or ())))
+
+
+def _run(app: str, ledger: Path | None, command: Change[CallView]) -> None:
     fleet = load_fleet(app)
-    _change(fleet, ledger, ref, resolution(fleet, fleet.settings(), person, _roles(role), succeeded, value, note))
-
-
-def _roles(roles: list[str] | None) -> list[str]:
-    return list(map(_person, roles or ()))
-
-
-def _change(fleet: Fleet, ledger: Path | None, ref: str, change: CallChange) -> None:
-    def told(call: CallView) -> str:
-        return f"The call {call.ref} to {call.tool} is {call.state}."
-
     with open_ledger(fleet, ledger) as database:
-        out.print(plain(carry_out(database, fleet, fleet.settings(), on_call(ref, None, change, told))), soft_wrap=True)
+        call = commands.run_outside_worker(database, fleet.registry, fleet.settings(), command)
+    out.print(plain(f"The call {call.ref} to {call.tool} is {call.state}."), soft_wrap=True)

@@ -10,8 +10,10 @@ from rich.text import Text
 from toolfleet_contracts import State
 from toolfleet_workers.cli import common
 from toolfleet_workers.cli.common import App, AsJson, Ledger, fields, load_fleet, open_ledger, out, plain, print_json
-from toolfleet_workers.ledger import audit, bulk, retention, turns
+from toolfleet_workers.ledger import audit, retention
 from toolfleet_workers.lifecycle.reports import view_of
+from toolfleet_workers.service.caller import Caller
+from toolfleet_workers.service.queries import Queries, all_pages
 
 
 def calls(
@@ -32,8 +34,11 @@ def calls(
     fleet = load_fleet(app)
     wanted = audit.Filter(tenant, actor, conversation, turn, tool, state, code, since and since.replace(tzinfo=UTC))
     count = 0
-    with open_ledger(fleet, ledger) as database, database.direct() as tx:
-        for found in islice(audit.search(tx, fleet.name, wanted), limit or None):
+    with open_ledger(fleet, ledger) as database:
+        queries = Queries(database, fleet.registry, Caller.operator())
+        for found in islice(
+            all_pages(lambda after: queries.search(wanted, after, min(limit or 999, 999))), limit or None
+        ):
             call, count = view_of(*found), count + 1
             if as_json:
                 print_json(call.to_dict())
@@ -58,10 +63,11 @@ def show(
 ) -> None:
     """Replay one call: who asked for what, each decision and attempt, and what came of it."""
     fleet = load_fleet(app)
-    with open_ledger(fleet, ledger) as database, database.direct() as tx:
-        turn, record = turns.load_call(tx, fleet.name, ref)
-        history = [entry for entry in audit.history(tx, turn) if entry.position == record.position]
-        progress = bulk.progress(tx, ref, record.items) if record.frozen else None
+    with open_ledger(fleet, ledger) as database:
+        queries = Queries(database, fleet.registry, Caller.operator())
+        turn, record = queries.call(ref)
+        history = queries.history(turn, record)
+        progress = queries.progress(ref) if record.frozen else None
     call = view_of(turn, record)
     result = call.result
     if as_json:

@@ -21,9 +21,9 @@ from rich.text import Text
 from toolfleet_contracts import ConfigurationError
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.hooks import django
-from toolfleet_workers.hosting.embedded import default_ledger, sqlite_url
+from toolfleet_workers.hosting.embedded import default_ledger
 from toolfleet_workers.ledger import migrations
-from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.ledger.database import Database, sqlite_url
 from toolfleet_workers.telemetry.reporting import report_nothing
 
 App = Annotated[

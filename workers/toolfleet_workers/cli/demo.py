@@ -80,7 +80,7 @@ def _serve(port: int) -> None:
             soft_wrap=True,
         )
         try:
-            run(Backend(fleet, embedded.worker.settings, database, client.aio), listener)
+            run(Backend(fleet.registry, embedded.worker.settings, database, client.aio), listener)
         finally:
             out.print(f"\nBy its own count, the shop paid {_paid(shop.refunds)}.", soft_wrap=True)
 

@@ -15,7 +15,7 @@ from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import leases, migrations, status
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.settings import Settings
-from toolfleet_workers.telemetry.servers import intake_length, rate_store, uses_rates
+from toolfleet_workers.telemetry.servers import intake_length, rate_store
 from toolfleet_workers.tools import catalog
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
@@ -64,7 +64,7 @@ def _broker(fleet: Fleet, settings: Settings) -> Iterator[Finding]:
 
 def _redis(fleet: Fleet, settings: Settings) -> Iterator[Finding]:
     url = settings.rate_store_url
-    if not uses_rates(fleet):
+    if not fleet.registry.uses_rates:
         yield Finding("redis", "ok", "No limit has a rate, so it is not needed.")
     elif not url or not url.startswith(("redis://", "rediss://")):
         mend = "Set TOOLFLEET_REDIS_URL to a redis:// or rediss:// URL."
@@ -158,7 +158,7 @@ def _schema(version: str | None) -> Finding:
 
 
 def _workers(fleet: Fleet, found: status.Status) -> Finding:
-    if unserved := sorted(queue for queue in fleet.queues if not found.queue(queue).workers):
+    if unserved := sorted(queue for queue in fleet.registry.queues if not found.queue(queue).workers):
         mend = f"Run `toolfleet worker --queue {','.join(unserved)}`, unless an autoscaler does that when calls come."
         return Finding("workers", "warn", f"No worker serves: {', '.join(unserved)}.", mend)
     return Finding("workers", "ok", f"Each queue is served; {sum(w.state == 'up' for w in found.workers)} up.")

@@ -11,7 +11,7 @@ import typer
 
 from toolfleet_workers.cli.acting import Roles, actor_of, client_of
 from toolfleet_workers.cli.common import App, Exit, Ledger, load_fleet, start_logging
-from toolfleet_workers.draining import polite_signals
+from toolfleet_workers.hosting.signals import shutdown_signals
 
 app = typer.Typer()
 
@@ -42,7 +42,7 @@ def mcp(
             server = server_for(client, user, name=fleet.name, conversation=conversation, approval_wait=approval_wait)
             serving, stopped = asyncio.create_task(serve_stdio(server, wire)), asyncio.Event()
             serving.add_done_callback(lambda _: stopped.set())
-            for number in (signal.SIGINT, *polite_signals()):
+            for number in (signal.SIGINT, *shutdown_signals()):
                 asyncio.get_running_loop().add_signal_handler(number, stopped.set)
             await stopped.wait()
             signalled = serving.cancel()

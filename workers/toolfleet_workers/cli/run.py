@@ -21,8 +21,8 @@ from toolfleet_producers import AsyncClient
 from toolfleet_workers.cli.acting import Roles, actor_of, client_of
 from toolfleet_workers.cli.common import App, Exit, Ledger, complain, err, load_fleet, start_logging
 from toolfleet_workers.cli.turn_files import TurnLine, read_turns
-from toolfleet_workers.draining import polite_signals
 from toolfleet_workers.fleet import Fleet
+from toolfleet_workers.hosting.signals import shutdown_signals
 
 #: Lines in flight are bounded by their size as well as their number.
 _BYTES_AT_ONCE = 16 * 1024 * 1024
@@ -57,7 +57,7 @@ def run(
     # It is never closed: the thread that reads it may be waiting for input when the run ends.
     file = open(0 if piped else turns, encoding="utf-8-sig", errors="surrogateescape", closefd=not piped)  # noqa: SIM115
     job = _Job(results := _take_stdout(), parallel, None if piped else turns.stat().st_size or None)
-    for number in polite_signals():
+    for number in shutdown_signals():
         signal.signal(number, _interrupt_once)
     try:
         with contextlib.redirect_stdout(sys.stderr):

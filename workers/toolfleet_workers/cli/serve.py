@@ -53,7 +53,7 @@ def serve(
         migrations.require_current(database)
         listener = stack.enter_context(listen(host, port))
         err.print(f"Serving the fleet {fleet.name} at {url_of(listener)}", soft_wrap=True)
-        run(Backend(fleet, settings, database, client), listener)
+        run(Backend(fleet.registry, settings, database, client), listener)
 
 
 def require_extra() -> None:

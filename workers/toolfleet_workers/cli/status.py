@@ -11,7 +11,7 @@ from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import audit, leases
 from toolfleet_workers.ledger import status as ledger_status
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.telemetry.servers import intake_length, limits_of
+from toolfleet_workers.telemetry.servers import intake_length
 from toolfleet_workers.tools import catalog
 
 
@@ -37,7 +37,7 @@ def status(
 def _gather(tx: Tx, fleet: Fleet) -> dict[str, Any]:
     found = ledger_status.read(tx, fleet.name)
     limits = {}
-    for name, limit in limits_of(fleet).items():
+    for name, limit in fleet.registry.limits.items():
         tools = [tool.name for tool in fleet.tools.values() if any(each.name == name for each in tool.options.limits)]
         limits[name] = {
             "rate": limit.rate,
@@ -49,7 +49,7 @@ def _gather(tx: Tx, fleet: Fleet) -> dict[str, Any]:
     return {
         "fleet": fleet.name,
         "workers": [worker._asdict() for worker in found.workers],
-        "queues": {name: asdict(found.queue(name)) for name in sorted({*fleet.queues, *found.queues})},
+        "queues": {name: asdict(found.queue(name)) for name in sorted({*fleet.registry.queues, *found.queues})},
         "limits": limits,
         "pending_approval": {tool: waiting._asdict() for tool, waiting in found.approvals.items()},
         "unknown": {tool: waiting._asdict() for tool, waiting in found.unknown.items()},

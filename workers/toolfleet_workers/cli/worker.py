@@ -60,11 +60,12 @@ def worker(
     broker = Broker.shared(fleet.name, settings.broker_url)
     queues = [name for names in queue or () for name in names.split(",")]
     database, celery = worker_database(settings.database_url, settings), current_celery.current_app()
-    worker = Worker(fleet, settings, database, broker, queues=queues, name=name, application_celery=celery)
-    for need in needs(fleet.tools.values(), settings):
-        if need.is_unmet and need.queue in worker.queues:
-            logging.getLogger("toolfleet").error("%s %s", need.fault, need.mend)
-    status = work(worker)
+    with fleet.builder.frozen() as registry:
+        worker = Worker(registry, settings, database, broker, queues=queues, name=name, application_celery=celery)
+        for need in needs(registry.tools.values(), settings):
+            if need.is_unmet and need.queue in worker.queues:
+                logging.getLogger("toolfleet").error("%s %s", need.fault, need.mend)
+        status = work(worker, fleet.lifespan, fleet.observers)
     # The lease is given up, so a handler that outlived the grace period must not run on; Python would wait for it.
     logging.shutdown()
     sys.stdout.flush()

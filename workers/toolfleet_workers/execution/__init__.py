@@ -1,1 +1,1 @@
-"""Running tools' code: on one asyncio loop, with threads for what is not async."""
+"""Taking claimed steps on the tool loop. Every handler is entered through `Attempt.enter`."""

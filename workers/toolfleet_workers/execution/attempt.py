@@ -1,90 +1,111 @@
-"""Entering a handler, once, under a claim.
+"""One claimed step while it runs, and the only place where a handler is entered.
 
-The timeout reports the attempt as in doubt and cancels what can be cancelled. The claim lasts until
-the handler really exits, and whatever it then has to say is reported as a late ending.
+When the timeout strikes, the attempt is reported as in doubt and what can be cancelled is cancelled. The claim
+lasts until the handler really exits, and whatever it then returns or raises is recorded as a late result.
 """
 
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import cached_property
 from typing import Any
 
-from toolfleet_workers.execution.pre_checks import pauses_for, result_of_error
-from toolfleet_workers.execution.runtime import Runtime
-from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.execution.connection_errors import is_connection_error
+from toolfleet_workers.execution.isolation import RemoteError
+from toolfleet_workers.execution.pacing import Pacing
+from toolfleet_workers.hooks.runner import Hooks, problem_of
+from toolfleet_workers.lifecycle import errors, problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
+from toolfleet_workers.lifecycle.records import Step
+from toolfleet_workers.observer import Place
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
+from toolfleet_workers.scheduling.lease import Lease
 from toolfleet_workers.scheduling.operations import Settle
+from toolfleet_workers.scheduling.transaction import Operation
+from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.lazy import awaited, unrolled
 from toolfleet_workers.tools.masking import Secrets
+from toolfleet_workers.tools.signals import Retry, ToolError, lineage
+from toolfleet_workers.tools.signatures import Arguments
 
 Results = Sequence[tuple[ClaimedCall, AttemptResult]]
 
 
 class _NotEntered(Exception):
-    """The lease, the grant or the time ran out while the call waited for a thread."""
+    """The lease, the rate grant or the timeout ran out while the call waited for a thread."""
 
 
 class Attempt:
-    def __init__(self, runtime: Runtime, claim: Claim) -> None:
-        self.runtime = runtime
+    """`submit` hands an operation to the scheduler."""
+
+    def __init__(
+        self, hooks: Hooks, lease: Lease, pacing: Pacing, submit: Callable[[Operation], None], claim: Claim
+    ) -> None:
+        self.hooks = hooks
         self.claim = claim
-        #: The calls that still need an ending.
+        self._lease = lease
+        self._pacing = pacing
+        self._submit = submit
+        #: The calls that still need a result.
         self.calls: Sequence[ClaimedCall] = claim.calls
         self.entered = False
-        self.pauses: dict[str, float] = {}
+        self._pauses: dict[str, float] = {}
         self._task: asyncio.Task[Any] | None = None
         self._cancellable = self._cancelled = self._timed_out = False
 
     @cached_property
     def secrets(self) -> Secrets:
-        """Of all its calls, since what a batch's handler says of one may quote another's."""
+        """The secrets of all of its calls, since what a batch handler says of one call may quote another's."""
         return Secrets.of_all([claimed.secrets for claimed in self.calls if claimed.secrets])
 
-    def all(self, result: AttemptResult) -> Results:
-        return [(claimed, result) for claimed in self.calls]
+    def context(self, claimed: ClaimedCall) -> Context:
+        ctx = Context(claimed.actor, self.hooks.deps, claimed.ref, claimed.token.attempt)
+        ctx.conversation, ctx.dry_run = claimed.conversation, claimed.dry_run
+        ctx.pace = lambda limit: self._pacing.acquire(self.claim, limit)
+        return ctx
+
+    def arguments(self, claimed: ClaimedCall) -> Arguments:
+        """Loads the call's arguments. Raises `Refused` if a deploy has changed the schema so that they do not fit."""
+        if claimed.loaded is None:
+            claimed.loaded = loaded = defaults.load(self.claim.tool.signature, claimed.stored)
+            claimed.secrets = claimed.secrets.with_loaded(loaded.values, loaded.text)
+        return claimed.loaded
+
+    def place(self, part: str, claimed: ClaimedCall) -> Place:
+        return Place(part, self.claim.tool.name, claimed.ref, self.claim.tenant)
 
     def request_id(self, ctx: Context) -> str | None:
         return None if ctx.request_id is None else self.secrets.safe_text(str(ctx.request_id), 256)
 
-    def result_of_error(self, error: BaseException, claimed: ClaimedCall, ctx: Context) -> AttemptResult:
-        """What a handler's exception, or its answer for one item, means. Of several pauses, the longest holds."""
-        for name, seconds in pauses_for(self.claim, error).items():
-            self.pauses[name] = max(seconds, self.pauses.get(name, 0))
-        result = result_of_error(error, self.runtime, self.claim, claimed, self.secrets)
-        result.request_id = self.request_id(ctx)
-        return result
-
-    def interrupt(self) -> None:
-        """A thread cannot be interrupted; it runs on and keeps its slot."""
-        if self._cancellable and self._task and not self._cancelled:
-            self._cancelled = True
-            self._task.cancel()
+    def for_all(self, result: AttemptResult) -> Results:
+        return [(claimed, result) for claimed in self.calls]
 
     async def enter(
         self,
         ctx: Context,
         call: Callable[[], Any],
         on_loop: bool,
-        so_far: Callable[[AttemptResult], Results] | None = None,
+        at_timeout: Callable[[AttemptResult], Results] | None = None,
     ) -> Any:
-        """What the handler returned, or the `AttemptResult` that it came to instead.
+        """Enters the handler through `call`. Returns what it returned, or an `AttemptResult` if it did not return.
 
-        so_far: the calls' endings if the timeout strikes, given the one for calls without an answer.
+        on_loop: call it on the tool loop, and not in a thread.
+        at_timeout: gives each call's result if the timeout strikes, from the result for calls that have no answer yet.
         """
-        runtime, claim = self.runtime, self.claim
-        if claim.grant and not await runtime.pacing.enter(claim.grant):
+        claim = self.claim
+        if claim.grant and not await self._pacing.wait_for(claim.grant):
             return AttemptResult(AttemptOutcome.NOT_ENTERED)
-        seconds, loop = claim.tool.options.timeout, runtime.loop.loop
+        seconds = claim.tool.options.timeout
         ctx.deadline = time.monotonic() + seconds
         self._task = asyncio.current_task()
-        timer = loop.call_later(seconds, self._time_out, ctx, so_far or self.all)
+        timer = asyncio.get_running_loop().call_later(seconds, self._time_out, ctx, at_timeout or self.for_all)
         try:
-            returned = (
-                self._guarded(call) if on_loop else await runtime.hooks.in_thread(self._guarded, call, kind="handler")
-            )
+            if on_loop:
+                returned = self._enter_if_allowed(call)
+            else:
+                returned = await self.hooks.in_thread(self._enter_if_allowed, call, kind="handler")
             self._cancellable = True
             return await awaited(returned)
         except _NotEntered:
@@ -99,22 +120,57 @@ class Attempt:
             if self._cancelled and self._task:
                 self._task.uncancel()
 
-    def _guarded(self, call: Callable[[], Any]) -> Any:
-        """As late as can be: nothing stands between this check and the handler's first line."""
+    def result_of_error(self, error: BaseException, claimed: ClaimedCall, ctx: Context) -> AttemptResult:
+        """Returns the result for an exception that a handler raised, or gave as its answer to one item of a batch."""
+        if isinstance(error, ToolError):
+            result = AttemptResult(AttemptOutcome.FAILED, problem_of(error, self.secrets))
+        elif isinstance(error, Retry):
+            result = AttemptResult(AttemptOutcome.RETRY, problems.BUSY, after=error.after)
+            for name, seconds in errors.pauses(error, self.claim.limits).items():
+                self._pauses[name] = max(seconds, self._pauses.get(name, 0))
+        else:
+            ancestors = error.lineage if isinstance(error, RemoteError) else lineage(type(error))
+            result = errors.classify(ancestors, self.claim.tool.options, is_connection_error(error, ancestors))
+            if result.outcome is AttemptOutcome.RAISED:
+                place = self.place("undo" if self.claim.step is Step.UNDO else "handler", claimed)
+                result.traceback = self.hooks.unexpected(error, place, self.secrets)
+        result.request_id = self.request_id(ctx)
+        return result
+
+    def interrupt(self) -> None:
+        """Cancels an async handler. A thread cannot be interrupted, so it runs on and keeps its slot."""
+        if self._cancellable and self._task and not self._cancelled:
+            self._cancelled = True
+            self._task.cancel()
+
+    async def drop(self, results: Results) -> None:
+        """Takes some calls out of a batch, and waits until their results are committed."""
+        committed: Future[None] = Future()
+        committed.set_running_or_notify_cancel()
+        self._submit(Settle(self.claim, results, exited=False, done=committed))
+        dropped = {claimed for claimed, _ in results}
+        self.calls = [claimed for claimed in self.calls if claimed not in dropped]
+        await asyncio.wrap_future(committed)
+
+    def finish(self, results: Results) -> None:
+        """Records the step's results, which also frees its slot and its holds."""
+        self._submit(Settle(self.claim, results, exited=True, pauses=self._pauses))
+
+    def _enter_if_allowed(self, call: Callable[[], Any]) -> Any:
+        """Checks the lease at the last moment: nothing stands between this check and the handler's first line."""
         claim = self.claim
-        self.entered = True  # first, so that either this sees the timeout or the timeout sees this
-        if self._timed_out or not self.runtime.lease.holds(claim.worker) or (claim.grant and claim.grant.expired):
+        self.entered = True  # set first, so that either this thread sees the timeout or the timeout sees this flag
+        if self._timed_out or not self._lease.holds(claim.worker) or (claim.grant and claim.grant.expired):
             self.entered = False
             raise _NotEntered
         return unrolled(call())
 
-    def _time_out(self, ctx: Context, so_far: Callable[[AttemptResult], Results]) -> None:
+    def _time_out(self, ctx: Context, at_timeout: Callable[[AttemptResult], Results]) -> None:
         self._timed_out = True
         if self.entered:
-            results = so_far(
-                AttemptResult(AttemptOutcome.TIMED_OUT, problems.TIMED_OUT, request_id=self.request_id(ctx))
-            )
-        else:  # it still waits for a thread, and will now never be entered
-            results = self.all(AttemptResult(AttemptOutcome.RETRY, problems.BUSY))
-        self.runtime.record(Settle(self.claim, results, exited=False))
+            timed_out = AttemptResult(AttemptOutcome.TIMED_OUT, problems.TIMED_OUT, request_id=self.request_id(ctx))
+            results = at_timeout(timed_out)
+        else:  # the handler still waits for a thread, and will now never be entered
+            results = self.for_all(AttemptResult(AttemptOutcome.RETRY, problems.BUSY))
+        self._submit(Settle(self.claim, results, exited=False))
         self.interrupt()

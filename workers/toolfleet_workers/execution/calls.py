@@ -1,15 +1,15 @@
-"""The steps of a single call."""
+"""The steps of a single call: running it, previewing it in a dry run, reading it back, and undoing it."""
 
 import asyncio
 import json
 
 from toolfleet_workers.execution.attempt import Attempt, Results
-from toolfleet_workers.execution.isolation import ChildUnavailable
+from toolfleet_workers.execution.isolation import Children, ChildUnavailable
 from toolfleet_workers.execution.pre_checks import pre_check
 from toolfleet_workers.ledger import turns
+from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
-from toolfleet_workers.observer import Place
 from toolfleet_workers.scheduling.claims import ClaimedCall
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.outputs import Output, only_names
@@ -17,101 +17,99 @@ from toolfleet_workers.tools.signals import Retry
 
 
 class EvidenceIsNotJson(Exception):
-    """`read_back` returned something like a response or a query, which is there whether or not it found anything."""
+    """`read_back` returned something like a response or a query, which exists whether or not it found anything."""
 
 
-async def run(attempt: Attempt) -> Results:
-    runtime, claim, claimed = attempt.runtime, attempt.claim, attempt.claim.calls[0]
-    tool, ctx = claim.tool, runtime.context(claim, claimed)
-    if refusal := await pre_check(runtime, claim, claimed, ctx):
-        return attempt.all(refusal)
-    loaded = runtime.arguments(claim, claimed)
+async def run(children: Children, attempt: Attempt) -> Results:
+    tool, claimed = attempt.claim.tool, attempt.calls[0]
+    ctx = attempt.context(claimed)
+    if refusal := await pre_check(attempt, claimed, ctx):
+        return attempt.for_all(refusal)
     if tool.prepare:
         try:
             async with asyncio.timeout(tool.options.timeout):
                 await tool.prepare()
         except (Retry, TimeoutError) as error:
-            return attempt.all(AttemptResult(AttemptOutcome.RETRY, problems.BUSY, error=type(error).__name__))
+            return attempt.for_all(AttemptResult(AttemptOutcome.RETRY, problems.BUSY, error=type(error).__name__))
     if tool.options.isolation:
-        try:
-            async with runtime.children.lend(tool) as child:
-                returned = await attempt.enter(
-                    ctx, lambda: child.call(ctx, claimed.stored, claimed.secrets), on_loop=True
-                )
-        except ChildUnavailable as error:
-            traceback = runtime.hooks.unexpected(
-                error, Place("child process", tool.name, claimed.ref, claim.tenant), claimed.secrets
-            )
-            return attempt.all(
-                AttemptResult(AttemptOutcome.RETRY, problems.BUSY, error=type(error).__name__, traceback=traceback)
-            )
+        returned = await _enter_in_child(children, attempt, claimed, ctx)
     else:
-        returned = await attempt.enter(ctx, tool.signature.bind(tool.handler, ctx, loaded), tool.is_async)
+        handler = tool.signature.bind(tool.handler, ctx, attempt.arguments(claimed))
+        returned = await attempt.enter(ctx, handler, on_loop=tool.is_async)
     if isinstance(returned, AttemptResult):
-        return attempt.all(returned)
-    output = returned if isinstance(returned, Output) else runtime.hooks.output(tool, returned, claimed.secrets)
+        return attempt.for_all(returned)
+    output = returned if isinstance(returned, Output) else attempt.hooks.output(tool, returned, claimed.secrets)
     result = AttemptResult(AttemptOutcome.SUCCEEDED, output=output, request_id=attempt.request_id(ctx))
     if "read_back" in tool.hooks:
         await confirm(attempt, claimed, ctx, result)
-    return attempt.all(result)
+    return attempt.for_all(result)
+
+
+async def _enter_in_child(children: Children, attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> object:
+    try:
+        async with children.lend(attempt.claim.tool) as child:
+            return await attempt.enter(ctx, lambda: child.call(ctx, claimed.stored, claimed.secrets), on_loop=True)
+    except ChildUnavailable as error:
+        traceback = attempt.hooks.unexpected(error, attempt.place("child process", claimed), claimed.secrets)
+        return AttemptResult(AttemptOutcome.RETRY, problems.BUSY, error=type(error).__name__, traceback=traceback)
 
 
 async def confirm(attempt: Attempt, claimed: ClaimedCall, ctx: Context, success: AttemptResult) -> None:
-    """Add `read_back`'s evidence to a success. Finding none, or failing, takes nothing away from it."""
+    """Adds `read_back`'s evidence to a success. If it finds none or fails, the call has still succeeded."""
     seen = await _look_upstream(attempt, claimed, ctx)
     success.evidence, success.error = seen.evidence, seen.error
 
 
 async def read_back(attempt: Attempt) -> Results:
-    claimed = attempt.claim.calls[0]
-    return attempt.all(await _look_upstream(attempt, claimed, attempt.runtime.context(attempt.claim, claimed)))
+    claimed = attempt.calls[0]
+    return attempt.for_all(await _look_upstream(attempt, claimed, attempt.context(claimed)))
 
 
 async def _look_upstream(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> AttemptResult:
-    runtime, claim = attempt.runtime, attempt.claim
+    tool, hooks = attempt.claim.tool, attempt.hooks
     try:
-        found = await runtime.hooks.call(claim.tool.hooks["read_back"], ctx, runtime.arguments(claim, claimed).args)
+        found = await hooks.call(tool.hooks["read_back"], ctx, attempt.arguments(claimed).args)
         if not found:
             return AttemptResult(AttemptOutcome.NOT_FOUND)
-        output = runtime.hooks.output(claim.tool, found, claimed.secrets)
+        output = hooks.output(tool, found, claimed.secrets)
         if only_names(output, found):
             raise EvidenceIsNotJson
     except Exception as error:
-        runtime.hooks.unexpected(error, Place("read_back", claim.tool.name, claimed.ref, claim.tenant), claimed.secrets)
+        hooks.unexpected(error, attempt.place("read_back", claimed), claimed.secrets)
         return AttemptResult(AttemptOutcome.RAISED, error=type(error).__name__)
-    return AttemptResult(
-        AttemptOutcome.SUCCEEDED, output=output, evidence=output.shown, request_id=attempt.request_id(ctx)
-    )
+    request_id = attempt.request_id(ctx)
+    return AttemptResult(AttemptOutcome.SUCCEEDED, output=output, evidence=output.shown, request_id=request_id)
 
 
 async def dry_run(attempt: Attempt) -> Results:
-    runtime, claim, claimed = attempt.runtime, attempt.claim, attempt.claim.calls[0]
-    ctx = runtime.context(claim, claimed)
-    if refusal := await pre_check(runtime, claim, claimed, ctx):
-        return attempt.all(refusal)
-    loaded = runtime.arguments(claim, claimed)
+    claimed = attempt.calls[0]
+    ctx = attempt.context(claimed)
+    if refusal := await pre_check(attempt, claimed, ctx):
+        return attempt.for_all(refusal)
+    if isinstance(text := await preview(attempt, claimed, ctx), AttemptResult):
+        return attempt.for_all(text)
+    output = attempt.hooks.output(attempt.claim.tool, text, claimed.secrets) if text else None
+    return attempt.for_all(AttemptResult(AttemptOutcome.DRY_RUN, output=output))
+
+
+async def preview(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> str | AttemptResult | None:
+    """Returns the text of the tool's `preview` hook, or the call's result if that hook raises."""
+    tool, hooks, loaded = attempt.claim.tool, attempt.hooks, attempt.arguments(claimed)
     try:
-        preview = await runtime.hooks.preview(claim.tool, ctx, loaded, claimed.secrets)
+        return await hooks.preview(tool, ctx, loaded, claimed.secrets)
     except Exception as error:
-        return attempt.all(
-            AttemptResult(
-                AttemptOutcome.REFUSED, runtime.hooks.verdict(error, "preview", claim.tool, ctx, claimed.secrets)
-            )
-        )
-    output = runtime.hooks.output(claim.tool, preview, claimed.secrets) if preview else None
-    return attempt.all(AttemptResult(AttemptOutcome.DRY_RUN, output=output))
+        return AttemptResult(AttemptOutcome.REFUSED, hooks.hook_failed(error, "preview", tool, ctx, claimed.secrets))
 
 
-async def undo(attempt: Attempt) -> Results:
-    runtime, claim, claimed = attempt.runtime, attempt.claim, attempt.claim.calls[0]
-    if not (hook := claim.tool.hooks.get("undo")):
-        return attempt.all(AttemptResult(AttemptOutcome.FAILED, problems.GAVE_UP))
-    ctx = runtime.context(claim, claimed)
+async def undo(database: Database, attempt: Attempt) -> Results:
+    claimed = attempt.calls[0]
+    if not (hook := attempt.claim.tool.hooks.get("undo")):
+        return attempt.for_all(AttemptResult(AttemptOutcome.FAILED, problems.GAVE_UP))
+    ctx = attempt.context(claimed)
     ctx.idempotency_key += "-undo"
-    whole = await runtime.query(turns.whole_output, claimed.ref) if claimed.truncated else None
-    args, output = (
-        runtime.arguments(claim, claimed).args,
-        json.loads(whole.body if whole else claimed.output or "null"),
-    )
+    text = claimed.output or "null"
+    if claimed.truncated and (whole := await attempt.hooks.in_thread(database.query, turns.whole_output, claimed.ref)):
+        text = whole.body
+    args, output = attempt.arguments(claimed).args, json.loads(text)
     returned = await attempt.enter(ctx, lambda: hook(ctx, args, output), on_loop=False)
-    return attempt.all(returned if isinstance(returned, AttemptResult) else AttemptResult(AttemptOutcome.SUCCEEDED))
+    return attempt.for_all(returned if isinstance(returned, AttemptResult) else AttemptResult(AttemptOutcome.SUCCEEDED))

@@ -18,7 +18,7 @@ from toolfleet_workers.tools.outputs import Output, Whole
 from toolfleet_workers.tools.signals import Retry, ToolError
 from toolfleet_workers.tools.tool import Tool
 
-_START_SECONDS = 60
+START_SECONDS = 60
 _IDLE_SECONDS = 60
 
 
@@ -176,7 +176,7 @@ class Children:
                 limit=16 * (settings.max_output_bytes + settings.max_shown_bytes) + 2**20,
             )
             child = Child(process, tool)
-            answer = await asyncio.wait_for(child.exchange(setup), _START_SECONDS)
+            answer = await asyncio.wait_for(child.exchange(setup), START_SECONDS)
             if "raised" in answer:
                 raise RemoteError(*answer["raised"])
         except BaseException as error:

@@ -1,50 +1,52 @@
-"""Starting claimed steps on the tool loop. Whatever happens in one, its ending is recorded."""
+"""Starting claimed steps on the tool loop. Whatever happens in a step, its results are recorded."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
-from toolfleet_workers.execution import batches, bulk, calls
+from toolfleet_workers.execution import batches
 from toolfleet_workers.execution.attempt import Attempt, Results
-from toolfleet_workers.execution.runtime import Runtime
+from toolfleet_workers.hooks.loop import ToolLoop
 from toolfleet_workers.hooks.threads import own_thread
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.lifecycle.records import Step
-from toolfleet_workers.observer import Observer, Place
+from toolfleet_workers.observer import Place
+from toolfleet_workers.observing.logs import current_attempt
+from toolfleet_workers.observing.observers import Observers
 from toolfleet_workers.scheduling.claims import Claim
-from toolfleet_workers.scheduling.operations import Settle
 
-_STEPS: dict[Step, Callable[[Attempt], Awaitable[Results]]] = {
-    Step.RUN: calls.run,
-    Step.DRY_RUN: calls.dry_run,
-    Step.READ_BACK: calls.read_back,
-    Step.UNDO: calls.undo,
-    Step.EXPAND: bulk.expand,
-    Step.GATHER: bulk.gather,
-}
+Steps = Mapping[Step, Callable[[Attempt], Awaitable[Results]]]
+
 _UNOBSERVED = contextlib.nullcontext()
 
 
 class Runner:
-    def __init__(self, runtime: Runtime, observer: Observer) -> None:
-        self._runtime = runtime
-        self._observer = observer
+    """Any thread may call `start` and `interrupt`.
+
+    steps: the function that takes each kind of step for a single call.
+    """
+
+    def __init__(
+        self, loop: ToolLoop, steps: Steps, new_attempt: Callable[[Claim], Attempt], observers: Observers
+    ) -> None:
+        self._loop = loop
+        self._steps = steps
+        self._new_attempt = new_attempt
+        self._observers = observers
         self._attempts: dict[str, Attempt] = {}
 
     def start(self, claims: Sequence[Claim]) -> None:
-        """From any thread."""
-        self._runtime.loop.loop.call_soon_threadsafe(self._start, claims)
+        self._loop.loop.call_soon_threadsafe(self._start, claims)
 
     def interrupt(self, tokens: Collection[str]) -> None:
-        """From any thread."""
         if tokens:
-            self._runtime.loop.loop.call_soon_threadsafe(self._interrupt, tokens)
+            self._loop.loop.call_soon_threadsafe(self._interrupt, tokens)
 
     def _start(self, claims: Sequence[Claim]) -> None:
         for claim in claims:
-            self._attempts[claim.token] = attempt = Attempt(self._runtime, claim)
-            self._runtime.loop.spawn(self._run(attempt))
+            self._attempts[claim.token] = attempt = self._new_attempt(claim)
+            self._loop.spawn(self._run(attempt))
 
     def _interrupt(self, tokens: Collection[str]) -> None:
         for token in tokens:
@@ -53,20 +55,23 @@ class Runner:
 
     async def _run(self, attempt: Attempt) -> None:
         claim, results = attempt.claim, None
-        step = batches.run if claim.batch else _STEPS[claim.step]
+        step = batches.run if claim.batch else self._steps[claim.step]
+        current_attempt.set(claim)
         try:
-            with self._observer.attempting(claim) or _UNOBSERVED, own_thread(claim.step is Step.EXPAND):
-                claim.results = results = await step(attempt)
+            with self._observers.attempting(claim) or _UNOBSERVED, own_thread(claim.step is Step.EXPAND):
+                results = await step(attempt)
+                claim.ended = True
+                for claimed, result in results:
+                    claimed.result = result
         except Exception as error:
             if not isinstance(error, LedgerUnavailable):
-                self._observer.raised(error, Place(claim.step.value, claim.tool.name, claim.calls[0].ref, claim.tenant))
-        finally:
-            if results is None:
-                outcome, problem = (
-                    (AttemptOutcome.RAISED, problems.CRASHED)
-                    if attempt.entered
-                    else (AttemptOutcome.RETRY, problems.BUSY)
+                self._observers.raised(
+                    error, Place(claim.step.value, claim.tool.name, claim.calls[0].ref, claim.tenant)
                 )
-                results = attempt.all(AttemptResult(outcome, problem))
+        finally:
+            if results is None and attempt.entered:
+                results = attempt.for_all(AttemptResult(AttemptOutcome.RAISED, problems.CRASHED))
+            elif results is None:
+                results = attempt.for_all(AttemptResult(AttemptOutcome.RETRY, problems.BUSY))
             del self._attempts[claim.token]
-            self._runtime.record(Settle(claim, results, exited=True, pauses=attempt.pauses))
+            attempt.finish(results)

@@ -1,10 +1,11 @@
-"""The tool loop, and the fleet's lifespan on it."""
+"""The tool loop: the event loop on which handlers, hooks and the fleet's lifespan run."""
 
 import asyncio
 import contextlib
 import contextvars
 import inspect
 import threading
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -12,38 +13,54 @@ from typing import Any, TypeVar
 from toolfleet_producers.tracing import resume_tracing
 from toolfleet_workers.hooks import current_celery
 from toolfleet_workers.hooks.threads import ApplicationPool
-from toolfleet_workers.observer import Observer, Place
+from toolfleet_workers.observer import Place
+from toolfleet_workers.observing.observers import Observers
 
 T = TypeVar("T")
 
 
 class ToolLoop:
-    def __init__(self, observer: Observer, celery_app: Any = None) -> None:
-        """celery_app: the application's own, to be current wherever its code runs."""
-        self._observer = observer
+    def __init__(self, observers: Observers, celery_app: Any = None) -> None:
+        """`celery_app` is the application's own Celery app. It is made the current one wherever tools run."""
+        self._observers = observers
         self.loop = asyncio.new_event_loop()
         self.loop.set_exception_handler(self._unhandled)
         self.loop.set_default_executor(ApplicationPool(thread_name_prefix="toolfleet-default"))  # for `to_thread`
         self.loop.call_soon(current_celery.make_current, celery_app)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stopping = False
+        #: While the loop has yet to answer `blocked_for`: the task that it was running, and since when.
+        self._unanswered: tuple[object, float] | None = None
         self._leave = asyncio.Event()
         self._living: Future[None] | None = None
         self._thread = threading.Thread(target=self._run, name="toolfleet-tools", daemon=True)
         self._thread.start()
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        """From any thread."""
+        """Runs a coroutine on the loop. Any thread may call this."""
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """On the loop."""
+        """Starts a task that `stop` will cancel. Only the loop's own thread may call this."""
         context = contextvars.copy_context()
         context.run(resume_tracing)
         task = self.loop.create_task(coroutine, context=context)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+    def blocked_for(self) -> float:
+        """Returns for how long earlier calls of this method have found the loop blocked by the same task.
+
+        Many handlers that each block the loop for a while are slow and not stuck, so they do not add up.
+        """
+        task, unanswered, now = asyncio.current_task(self.loop), self._unanswered, time.monotonic()
+        if unanswered and unanswered[0] is task:
+            return now - unanswered[1]
+        self._unanswered = (task, now)
+        with contextlib.suppress(RuntimeError):  # the loop has just been closed
+            self.loop.call_soon_threadsafe(setattr, self, "_unanswered", None)
+        return 0.0
 
     def enter(self, lifespan: Callable[[], Any] | None) -> Any:
         """Run the lifespan up to its yield, and return what it yields."""
@@ -59,7 +76,7 @@ class ToolLoop:
                     await self._leave.wait()
             except Exception as error:
                 if entered.done():
-                    self._observer.raised(error, Place("lifespan"))
+                    self._observers.raised(error, Place("lifespan"))
                 else:
                     entered.set_exception(error)
 
@@ -97,13 +114,13 @@ class ToolLoop:
             try:
                 self.loop.run_forever()
             except BaseException as error:  # such as sys.exit() in a task that a handler started
-                self._observer.raised(error, Place("tool loop"))
+                self._observers.raised(error, Place("tool loop"))
         self.loop.close()
 
     def _unhandled(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         # asyncio's own handler would log the exception's text and the task's repr.
         if error := context.get("exception"):
-            self._observer.raised(error, Place("tool loop"))
+            self._observers.raised(error, Place("tool loop"))
 
 
 @contextlib.asynccontextmanager

@@ -12,7 +12,9 @@ from toolfleet_workers.hooks.threads import Escaped, Threads, own_thread
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.attempts import ApprovalRequest
 from toolfleet_workers.lifecycle.records import Policy
-from toolfleet_workers.observer import Observer, Place, describe
+from toolfleet_workers.observer import Place
+from toolfleet_workers.observing.exceptions import describe
+from toolfleet_workers.observing.observers import Observers
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
@@ -25,9 +27,9 @@ from toolfleet_workers.tools.tool import HookName, Tool
 
 
 class Hooks:
-    def __init__(self, settings: Settings, observer: Observer, show_exceptions: bool = False) -> None:
+    def __init__(self, settings: Settings, observers: Observers, show_exceptions: bool = False) -> None:
         self._settings = settings
-        self._observer = observer
+        self._observers = observers
         self._show_exceptions = show_exceptions
         self.deps: Any = None
         threads = Threads(settings.concurrency)
@@ -53,14 +55,14 @@ class Hooks:
     async def refusal(
         self, tool: Tool[..., Any], names: Sequence[HookName], ctx: Context, loaded: Arguments, secrets: Secrets
     ) -> Problem | None:
-        """Why the call may not run, according to those of `authorize` and `check` that are named."""
+        """Calls the named hooks, `authorize` or `check`. Returns why the call may not run, or None if it may."""
         for name in names:
             if not (hook := tool.hooks.get(name)):
                 continue
             try:
                 answer = await self.call(hook, ctx, loaded.args)
             except Exception as error:
-                return self.verdict(error, name, tool, ctx, secrets)
+                return self.hook_failed(error, name, tool, ctx, secrets)
             # Anything else, such as a message that was meant as a refusal, must not count as a yes.
             if name == "authorize" and answer is not True:
                 return problems.FORBIDDEN
@@ -71,7 +73,7 @@ class Hooks:
     async def approval(
         self, tool: Tool[..., Any], ctx: Context, loaded: Arguments, secrets: Secrets
     ) -> ApprovalRequest | None:
-        """What to put to an approver, or None if the call needs none. Raises what the predicate or the preview does."""
+        """Returns what to show an approver, or None if the call needs no approval. The tool's hooks may raise here."""
         options = tool.options
         if callable(options.approval) and not options.destructive:
             # Only a plain "no" waives approval: a predicate that forgot to return does not.
@@ -80,7 +82,7 @@ class Hooks:
                 return None
         frozen = defaults.freeze(tool.signature, loaded, tool.secrets)
         policy = Policy(approval_ttl=options.approval_ttl, approvers=sorted(options.approvers or ()), all_defaults=True)
-        # A bulk call's preview is made with its list, and a dry run's when its place comes.
+        # A bulk call's preview is made with its list of items, and a dry run's when the call would have run.
         preview = None if tool.bulk or ctx.dry_run else await self.preview(tool, ctx, loaded, secrets)
         return ApprovalRequest(policy, frozen, secrets.mask_arguments(json.loads(frozen.text)), preview)
 
@@ -89,21 +91,22 @@ class Hooks:
             return None
         return secrets.safe_text(shown if isinstance(shown, str) else self.output(tool, shown, secrets).shown, 8000)
 
-    def verdict(self, error: Exception, part: str, tool: Tool[..., Any], ctx: Context, secrets: Secrets) -> Problem:
-        """What it means that a hook raised before the handler was entered."""
+    def hook_failed(self, error: Exception, part: str, tool: Tool[..., Any], ctx: Context, secrets: Secrets) -> Problem:
+        """Returns what the model is told when a hook raises before the handler is entered."""
         if isinstance(error, ToolError):
-            return told(error, secrets)
+            return problem_of(error, secrets)
         if isinstance(error, Retry):
             return problems.UNCHECKED
         return self.unchecked(error, Place(part, tool.name, ctx.idempotency_key, ctx.actor.tenant), secrets)
 
     def unchecked(self, error: Exception, place: Place, secrets: Secrets) -> Problem:
+        """Reports an exception that kept a call from being checked, and returns what the model is told."""
         traceback, problem = self.unexpected(error, place, secrets), problems.UNCHECKED
         return problem._replace(message=f"{problem.message}\n{traceback}") if traceback else problem
 
     def unexpected(self, error: BaseException, place: Place, secrets: Secrets) -> str | None:
         """Report an exception. Returns its traceback if results are to show it."""
-        self._observer.raised(error, place)
+        self._observers.raised(error, place)
         return secrets.safe_text(describe(error, with_text=True), None)[-4000:] if self._show_exceptions else None
 
     def output(self, tool: Tool[..., Any], value: Any, secrets: Secrets) -> Output:
@@ -111,6 +114,6 @@ class Hooks:
         return encode(value, secrets, settings.max_shown_bytes, settings.max_output_bytes, "undo" in tool.hooks)
 
 
-def told(error: ToolError, secrets: Secrets) -> Problem:
+def problem_of(error: ToolError, secrets: Secrets) -> Problem:
     code = secrets.safe_text(error.code, 64) or problems.CRASHED.code
     return Problem(code, secrets.safe_text(error.message), error.next_step)

@@ -1,25 +1,68 @@
-"""The fleet's own Celery app, kept apart from any Celery app of the application in the same process.
+"""Every use of Celery's internals: the fleet's own Celery app, and the consumer that feeds a worker.
 
-Celery shares much between apps: CELERY_* variables, signals, shared tasks and Kombu's connection pools.
-This app uses none of them.
+The app is kept apart from any Celery app of the application in the same process. Celery shares much between apps,
+such as CELERY_* variables, signals, shared tasks and Kombu's connection pools, and this app uses none of that.
+
+The consumer keeps the broker connection, prefetch and remote control. Messages go straight to the worker and not to
+a pool: they are acknowledged when the ledger has them, long before their tools end.
 """
 
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from celery import Celery
+from celery import Celery, bootsteps
 from celery.app.amqp import AMQP
+from celery.concurrency.base import BasePool
 from celery.loaders.base import BaseLoader
+from celery.worker import control, state
+from celery.worker.consumer import Consumer
+from celery.worker.consumer.control import Control as CeleryControl
+from kombu.asynchronous import Hub
 from kombu.pools import ProducerPool
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.broker import Broker
 
+log = logging.getLogger("toolfleet")
+
+PREFETCH = 64
+#: Celery's own handlers answer these. Revoking, rate limits and pool sizes would report success and change nothing.
+CELERY_COMMANDS = ("ping", "clock", "conf", "active_queues", "scheduled", "reserved", "revoked", "shutdown")
 _POOL_SIZE = 10
 
 
+@dataclass(frozen=True, slots=True)
+class Callbacks:
+    """What the consumer calls, on its own thread."""
+
+    #: Takes a message's task name, its body, and a function that acknowledges it.
+    receive: Callable[[object, Any, Callable[[], None]], None]
+    #: Takes the reason why a message cannot be used, and its body.
+    dead_letter: Callable[[str, object], None]
+    #: Is called with True every second while the consumer is connected, and with False when it stops.
+    consuming: Callable[[bool], None]
+    ready: Callable[[], None]
+    crashed: Callable[[Exception], None]
+    #: The handlers of remote-control commands besides `CELERY_COMMANDS`.
+    commands: Mapping[str, Callable[..., Any]]
+
+
+def consume(app: Celery, hostname: str, callbacks: Callbacks) -> int:
+    """Consumes until `stop_consuming` or a remote command ends it. Returns the exit status."""
+    app.callbacks = callbacks
+    return _Controller(app, hostname).run()
+
+
+def stop_consuming() -> None:
+    """A signal handler may call this."""
+    state.should_stop = 0
+
+
 def celery_app(broker: Broker) -> Celery:
-    """The fleet as Celery and Flower see it. Its control and event channels are its own."""
+    """Returns the fleet as Celery and Flower see it. Its control and event channels are its own."""
     try:
         broker.connect()  # it only parses the URL
     except (ValueError, TypeError):
@@ -50,11 +93,11 @@ def celery_app(broker: Broker) -> Celery:
 
 class _Loader(BaseLoader):  # type: ignore[misc]
     def read_configuration(self, env: str = "") -> dict[str, Any]:
-        """Celery's own would import CELERY_CONFIG_MODULE."""
+        """Celery's version would import CELERY_CONFIG_MODULE."""
         return {}
 
     def import_default_modules(self) -> list[Any]:
-        """Celery's own would send `import_modules` to the application's receivers."""
+        """Celery's version would send `import_modules` to the application's receivers."""
         return []
 
 
@@ -66,11 +109,12 @@ class _Amqp(AMQP):  # type: ignore[misc]
 
 class _App(Celery):  # type: ignore[misc]
     fleet_broker: Broker
+    callbacks: Callbacks
     backend_cls = "disabled"  # this beats CELERY_RESULT_BACKEND
 
     @cached_property
     def pool(self) -> Any:
-        """Celery's own would resize every pool in the process."""
+        """Celery's version would resize every pool in the process."""
         return self.connection_for_write().Pool(limit=_POOL_SIZE)
 
     def close(self) -> None:
@@ -78,10 +122,158 @@ class _App(Celery):  # type: ignore[misc]
         super().close()
 
     def finalize(self, auto: bool = False) -> None:
-        """Celery's own would register a copy of each of the application's tasks here."""
+        """Celery's version would register a copy of each of the application's tasks here."""
 
     def _connection(self, url: Any, *args: Any, **options: Any) -> Any:
         """`url` is ignored, since CELERY_BROKER_URL and its like may have set it."""
         connection = super()._connection(self.fleet_broker.url, *args, **options)
         connection.transport_cls = self.fleet_broker.transport
         return connection
+
+
+class _Consumer(Consumer):  # type: ignore[misc]
+    def create_task_handler(self, promise: Any = None) -> Callable[[Any], None]:
+        callbacks = self.app.callbacks
+        self.connection.transport.on_unreadable = lambda body: callbacks.dead_letter("not a message", body)
+
+        def receive(message: Any) -> None:
+            task = message.headers.get("task") if isinstance(message.headers, dict) else None
+            callbacks.receive(task, message.body, lambda: self.call_soon(self._acknowledge, message))
+
+        return receive
+
+    def ensure_connected(self, connection: Any) -> Any:
+        """Celery's version waits up to half a minute between tries, and logs each."""
+        failures = 0
+
+        def failed(error: Exception, pause: float) -> None:
+            nonlocal failures
+            if failures % 30 == 0:
+                log.warning("Cannot reach the broker at %s (%s)", self.app.fleet_broker.location, type(error).__name__)
+            failures += 1
+
+        connection.ensure_connection(failed, interval_start=1, interval_max=1, callback=state.maybe_shutdown)
+        if failures:
+            log.info("The broker is back.")
+        self.first_connection_attempt = False
+        return connection
+
+    def on_decode_error(self, message: Any, error: Exception) -> None:
+        """Celery's version would log the body."""
+        self.app.callbacks.dead_letter("undecodable", message.body)
+        self._acknowledge(message)
+
+    def _acknowledge(self, message: Any) -> None:
+        try:
+            message.ack()
+        except Exception as error:  # its connection has gone, so it will come again, which is harmless
+            log.debug("Could not acknowledge a message (%s)", type(error).__name__)
+
+
+class _Pulse(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Reports that the consumer's loop is still running."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+    _timer: Any = None
+
+    def start(self, consumer: Any) -> None:
+        consumer.app.callbacks.consuming(True)
+        self._timer = consumer.timer.call_repeatedly(1, consumer.app.callbacks.consuming, (True,))
+
+    def stop(self, consumer: Any) -> None:
+        consumer.app.callbacks.consuming(False)
+        if self._timer:
+            self._timer.cancel()
+
+    shutdown = stop
+
+
+class _Commands(dict[str, Callable[..., Any]]):
+    def __missing__(self, name: str) -> Callable[..., Any]:
+        return lambda *_, **__: {"error": "A toolfleet worker does not take this command."}
+
+
+class _Control(CeleryControl):  # type: ignore[misc]
+    def __init__(self, consumer: Any, **options: Any) -> None:
+        super().__init__(consumer, **options)
+        self._callbacks: Callbacks = consumer.app.callbacks
+        self._dispatch, self.box.on_message = self.box.on_message, self._receive
+        handlers = {name: control.Panel.data[name] for name in CELERY_COMMANDS}
+        self.box.node.handlers = _Commands(handlers, **self._callbacks.commands)
+
+    def _receive(self, body: Any, message: Any) -> None:
+        """Celery answers a malformed command by closing the channel, and misses those that follow."""
+        match body:
+            case {"method": str(), **rest} if all(
+                isinstance(rest.get(name) or kind(), kind)
+                for name, kind in (("arguments", dict), ("destination", list), ("reply_to", dict))
+            ):
+                self._dispatch(body, message)
+            case _:
+                self._callbacks.dead_letter("malformed command", message.body)
+
+
+class _Steps(bootsteps.Blueprint):  # type: ignore[misc]
+    """Celery's steps, with our remote control, and without the 28 queues that delays would need on RabbitMQ."""
+
+    name = "Consumer"
+    default_steps = (
+        *(step for step in Consumer.Blueprint.default_steps if not step.endswith((":DelayedDelivery", ":Control"))),
+        _Control,
+        _Pulse,
+    )
+    shutdown = Consumer.Blueprint.shutdown
+
+
+_Consumer.Blueprint = _Steps
+
+
+class _Controller:
+    """Runs the consumer, in place of Celery's `WorkController`.
+
+    That one takes the process for its own. It sends `worker_init` and other signals to the application's
+    receivers, forbids `result.get()`, replaces a lock in billiard, and changes the default socket timeout
+    while it stops.
+    """
+
+    # The consumer reads these two.
+    semaphore = None
+    use_eventloop = True
+
+    def __init__(self, app: Celery, hostname: str) -> None:
+        self._hub = Hub()
+        self._consumer = _Consumer(
+            on_task_request=None,
+            init_callback=lambda _: app.callbacks.ready(),
+            hostname=hostname,
+            app=app,
+            controller=self,
+            hub=self._hub,
+            timer=self._hub.timer,
+            pool=BasePool(limit=1),  # it is given nothing to run
+            initial_prefetch_count=PREFETCH,
+            prefetch_multiplier=PREFETCH,
+            task_events=False,
+            without_mingle=True,
+            without_gossip=True,
+            without_heartbeat=True,  # Celery's would block while the broker is away; `FlowerEvents` sends them
+        )
+
+    def register_with_event_loop(self, hub: Hub) -> None:
+        """The consumer calls this on each new connection. There is no pool to register."""
+
+    def run(self) -> int:
+        try:
+            self._consumer.start()
+        except SystemExit as stop:
+            return int(stop.code or 0)
+        except Exception as error:
+            self._consumer.app.callbacks.crashed(error)
+            return 1
+        finally:
+            for step in (self._consumer.stop, self._hub.close, self._consumer.shutdown):
+                try:
+                    step()
+                except Exception as error:  # the calls that run must still be finished
+                    log.debug("Could not leave the broker cleanly (%s)", type(error).__name__)
+        return 0

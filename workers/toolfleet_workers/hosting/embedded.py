@@ -4,20 +4,20 @@ import asyncio
 import contextlib
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-
-from sqlalchemy import URL
 
 from toolfleet_contracts.messages import REQUESTS_TASK
 from toolfleet_producers import AsyncClient, Client
 from toolfleet_producers.broker import Broker, Listener
-from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.hooks import current_celery, django
 from toolfleet_workers.ledger import migrations
-from toolfleet_workers.settings import Settings, TestSettings
-from toolfleet_workers.telemetry.reporting import Reporting
+from toolfleet_workers.ledger.database import Database, sqlite_url
+from toolfleet_workers.observer import Observer
+from toolfleet_workers.settings import Settings
+from toolfleet_workers.telemetry.reporting import SentryReporting
+from toolfleet_workers.tools.registry import RegistryBuilder
 from toolfleet_workers.worker import Worker, worker_database
 
 _MESSAGES_AT_ONCE = 64
@@ -27,19 +27,27 @@ def default_ledger(fleet: str) -> Path:
     return Path(".toolfleet", f"{fleet}.db")
 
 
-def sqlite_url(path: str | Path) -> URL:
-    return URL.create("sqlite", database=str(path))
-
-
 class Embedded:
-    """`with` gives a `Client`, and `async with` an `AsyncClient`. Leaving waits for the calls that run."""
+    """`with` gives a `Client`, and `async with` an `AsyncClient`. Leaving waits for the calls that run.
 
-    def __init__(self, fleet: Fleet, settings: Settings, ledger: str | Path | None) -> None:
-        self._fleet = fleet
+    testing: use a temporary ledger unless `database_url` is set, show tracebacks in results, and report to no Sentry.
+    """
+
+    def __init__(
+        self,
+        builder: RegistryBuilder,
+        settings: Settings,
+        lifespan: Callable[[], Any] | None,
+        observers: Sequence[Observer],
+        ledger: str | Path | None = None,
+        testing: bool = False,
+    ) -> None:
+        self._builder = builder
         self._settings = settings
+        self._lifespan = lifespan
+        self._observers = observers
         self._ledger = ledger
-        self._lifespan: Callable[[], Any] | None = fleet.lifespan
-        self._testing = False
+        self._testing = testing
         self._celery = current_celery.current_app()  # now, since `async with` starts the worker on another thread
         self._running = contextlib.ExitStack()
 
@@ -59,51 +67,39 @@ class Embedded:
         await asyncio.to_thread(self.__exit__)
 
     def _start(self, stack: contextlib.ExitStack) -> AsyncClient:
-        fleet, settings = self._fleet, self._settings
-        url: str | URL | None = settings.database_url
-        if self._ledger or not url:
-            path = Path(self._ledger or default_ledger(fleet.name))
-            with contextlib.suppress(OSError):  # opening the ledger then says what is wrong
-                path.parent.mkdir(parents=True, exist_ok=True)
-            url = sqlite_url(path)
-        database, broker = worker_database(url, settings), Broker.private(fleet.name)
+        registry, settings = stack.enter_context(self._builder.frozen()), self._settings
+        database, broker = self._open_ledger(stack, registry.name), Broker.private(registry.name)
         stack.callback(database.close)
         self.worker = worker = Worker(
-            fleet, settings, database, broker, show_exceptions=self._testing, application_celery=self._celery
+            registry, settings, database, broker, show_exceptions=self._testing, application_celery=self._celery
         )
-        reporting = Reporting(worker, silent=self._testing)
-        stack.callback(reporting.close)
-        reporting.attach()
-        if database.is_sqlite:  # a shared server is migrated on purpose, not in passing
+        sentry = SentryReporting(registry.name, settings, worker.observers, silent=self._testing)
+        stack.callback(sentry.close)
+        sentry.attach()
+        if database.is_sqlite:  # a shared server is migrated on purpose, with `toolfleet migrate`
             migrations.migrate(database)
-        worker.start(self._lifespan)
+        worker.start(self._lifespan, self._observers)
         stack.callback(worker.stop)
-        reporting.attach()
+        sentry.attach()
         room = threading.Semaphore(_MESSAGES_AT_ONCE)
 
         def receive(body: bytes | str) -> None:
             room.acquire()
             worker.router.receive(REQUESTS_TASK, body, room.release)
-            django.close_connections()  # a tool's validators and key run on this thread
+            django.close_connections()  # a tool's validators and key function have run on this thread
 
         stack.callback(Listener(broker, broker.intake(), receive).close)
         client = AsyncClient.on(broker, settings)
         stack.callback(client.close_now)
         return client
 
-
-class Testing(Embedded):
-    __test__ = False
-
-    def __init__(self, fleet: Fleet, settings: dict[str, Any], deps: tuple[Any] | None) -> None:
-        # The fleet's own servers may be named in its code; a test must never reach them.
-        own = {name: value for name, value in fleet.given_settings.items() if not name.endswith(("_url", "_dsn"))}
-        super().__init__(fleet, TestSettings.load(**own | settings), None)
-        self._testing = True
-        if deps:
-            self._lifespan = lambda: contextlib.nullcontext(deps[0])
-
-    def _start(self, stack: contextlib.ExitStack) -> AsyncClient:
-        if not self._settings.database_url:
-            self._ledger = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="toolfleet-")), "ledger.db")
-        return super()._start(stack)
+    def _open_ledger(self, stack: contextlib.ExitStack, fleet: str) -> Database:
+        if self._settings.database_url and not self._ledger:
+            return worker_database(self._settings.database_url, self._settings)
+        if self._testing:
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="toolfleet-")), "ledger.db")
+        else:
+            path = Path(self._ledger or default_ledger(fleet))
+            with contextlib.suppress(OSError):  # opening the ledger then says what is wrong
+                path.parent.mkdir(parents=True, exist_ok=True)
+        return worker_database(sqlite_url(path), self._settings)

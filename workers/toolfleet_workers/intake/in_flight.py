@@ -1,15 +1,21 @@
-"""How many requests a worker works on at once. The rest wait as text, which is a tenth of the size."""
+"""Back-pressure: how many requests a worker has in flight. The rest wait as text, which is a tenth of the size."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-#: Roughly, in calls: enough to fill the transaction being written and the next.
+from toolfleet_producers.tracing import untraced
+from toolfleet_workers.observer import Place
+from toolfleet_workers.observing.observers import Observers
+from toolfleet_workers.weight import weight
+
+#: The weight of the requests in flight: enough to fill the transaction that is being written, and the next ones.
 ROOM = 1200
 
 
 class Countdown:
-    """Does something once each request in a message has been recorded or answered."""
+    """Calls `then` once `tick` has been called `count` times, from any threads."""
 
     def __init__(self, count: int, then: Callable[[], None]) -> None:
         self._left = count
@@ -25,48 +31,62 @@ class Countdown:
 
 
 class InFlightLimit:
-    def __init__(self) -> None:
-        self._inside = 0
+    def __init__(self, observers: Observers) -> None:
+        self._observers = observers
+        self._in_flight = 0
         self._waiting: deque[tuple[int, Callable[[], None]]] = deque()
-        self._changed = threading.Condition()
-        self._closed = False
-        threading.Thread(target=self._run, name="toolfleet-consumer", daemon=True).start()
+        self._lock = threading.Lock()
+        self._closed = self._resuming = False
+        # Its thread is started only if a message ever has to wait.
+        self._overflow = ThreadPoolExecutor(1, "toolfleet-overflow")
 
     def let_in(
-        self, payloads: Sequence[str], acknowledge: Callable[[], None], take: Callable[[Callable[[], None]], None]
+        self, payloads: Sequence[str], acknowledge: Callable[[], None], route: Callable[[Callable[[], None]], None]
     ) -> None:
-        """Call `take` now if there is room, and else later, in order. It gets what to call after each request."""
-        weight = sum([(payload.count('"arguments":') or 1) + len(payload) // 8192 for payload in payloads])
+        """Calls `route` for a message now if there is room, and else later, in order.
 
-        def leave() -> None:
-            with self._changed:
-                self._inside -= weight
-                if self._waiting:
-                    self._changed.notify()
+        `route` gets a function to call as each request is finished. After the last, the message is acknowledged.
+        """
+        calls = sum([payload.count('"arguments":') or 1 for payload in payloads])
+        cost = weight(calls, sum(map(len, payloads)))
+
+        def finished() -> None:
+            self._release(cost)
             acknowledge()
 
         def enter() -> None:
-            take(Countdown(len(payloads), leave).tick)
+            route(Countdown(len(payloads), finished).tick)
 
-        with self._changed:
-            if self._waiting or self._inside >= ROOM:
-                self._waiting.append((weight, enter))
+        with self._lock:
+            if self._waiting or self._in_flight >= ROOM:
+                self._waiting.append((cost, enter))
                 return
-            self._inside += weight
+            self._in_flight += cost
         enter()
 
     def close(self) -> None:
-        """What still waits was never acknowledged, and goes back to its queue."""
-        with self._changed:
+        """The messages that still wait were never acknowledged, so they go back to their queue."""
+        with self._lock:
             self._closed = True
-            self._changed.notify()
+        self._overflow.shutdown(wait=False)
 
-    def _run(self) -> None:
+    def _release(self, cost: int) -> None:
+        with self._lock:
+            self._in_flight -= cost
+            if self._waiting and not (self._resuming or self._closed):
+                self._resuming = True
+                self._overflow.submit(self._resume)
+
+    def _resume(self) -> None:
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._closed or (self._waiting and self._inside < ROOM))
-                if self._closed:
+            with self._lock:
+                if self._closed or not self._waiting or self._in_flight >= ROOM:
+                    self._resuming = False
                     return
-                weight, enter = self._waiting.popleft()
-                self._inside += weight
-            enter()
+                cost, enter = self._waiting.popleft()
+                self._in_flight += cost
+            try:
+                with untraced():  # or the application's Sentry would record the requests
+                    enter()
+            except Exception as error:
+                self._observers.raised(error, Place("intake"))

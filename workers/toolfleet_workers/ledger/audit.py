@@ -12,14 +12,14 @@ from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.text import storable
 from toolfleet_workers.ledger.schema import bad_messages, calls, events, turns
 from toolfleet_workers.ledger.sql import Clock
-from toolfleet_workers.ledger.turns import WITH_TURNS, pair
+from toolfleet_workers.ledger.turns import WITH_TURNS, pairs
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.records import CallRecord, Event, TurnRecord
 from toolfleet_workers.lifecycle.reports import moment
 
 Found = tuple[TurnRecord, CallRecord]
 
-#: Word for word the condition of an index, which SQLite uses only then.
+#: The condition of a partial index. SQLite uses that index only for a query that repeats it word for word.
 FOR_PEOPLE = text("state IN ('pending_approval', 'unknown')")
 _PAGE = 200
 _KEPT_OF_A_BAD_MESSAGE = 16 * 1024
@@ -49,7 +49,7 @@ class Entry(NamedTuple):
 
 
 def search(tx: Tx, fleet: str, wanted: Filter, after: str | None = None, oldest_first: bool = False) -> Iterator[Found]:
-    """Calls, newest first, a page of the table at a time. `after` is the ref at which to go on."""
+    """Yields the matching calls, newest first by default. `after` is the ref of the last call already seen."""
     found = WITH_TURNS.where(turns.c.fleet.concat("") == fleet, *_conditions(wanted))
     place = tuple_(calls.c.turn_id, calls.c.position)
     order: Any = (
@@ -58,17 +58,11 @@ def search(tx: Tx, fleet: str, wanted: Filter, after: str | None = None, oldest_
     last = _place_of(tx, after) if after else None
     while True:
         rest: Select[Any] = found if last is None else found.where(place > last if oldest_first else place < last)
-        page = list(map(pair, tx.run(rest.order_by(*order).limit(_PAGE))))
+        page = pairs(tx, tx.run(rest.order_by(*order).limit(_PAGE)))
         yield from page
         if len(page) < _PAGE:
             return
         last = (page[-1][0].id, page[-1][1].position)
-
-
-def awaiting_approval(tx: Tx, fleet: str, tenant: str | None, after: str | None = None) -> Iterator[Found]:
-    """Oldest first."""
-    pending = search(tx, fleet, Filter(tenant=tenant, state=State.PENDING_APPROVAL), after, oldest_first=True)
-    return ((turn, call) for turn, call in pending if not call.duplicate_of)
 
 
 def history(tx: Tx, turn: TurnRecord) -> list[Entry]:
@@ -78,13 +72,20 @@ def history(tx: Tx, turn: TurnRecord) -> list[Entry]:
     ]
 
 
+def events_of(tx: Tx, turn: TurnRecord, revision: int) -> tuple[float, list[Event]]:
+    """Returns when the turn's revision was written, and the events that it added."""
+    found = select(events.c.at, events.c.entries).where(events.c.turn_id == turn.id, events.c.revision == revision)
+    at, entries = tx.run(found).one()
+    return at, entries
+
+
 def revision(tx: Tx, turn: TurnRecord) -> int:
     """The turn's newest revision: a cheap way to see whether it has changed since it was loaded."""
     return int(tx.run(select(turns.c.revision).where(turns.c.id == turn.id)).scalar_one())
 
 
 def dead_letter(tx: Tx, fleet: str, reason: str, body: str) -> None:
-    """Keeps its beginning, up to any arguments, since nothing says which of those are secret."""
+    """Stores the start of an unusable message, up to any arguments, since nothing says which of those are secret."""
     kept = storable(body[:_KEPT_OF_A_BAD_MESSAGE].partition("arguments")[0])
     tx.run(insert(bad_messages).values(fleet=fleet, at=Clock(), reason=reason, body=kept))
 

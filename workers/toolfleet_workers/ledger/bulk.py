@@ -1,7 +1,6 @@
 """A bulk call's frozen list, and the turns in which its items run, a page to a turn."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import orjson
 from sqlalchemy import case, delete, exists, func, insert, literal, select
@@ -12,8 +11,9 @@ from toolfleet_contracts.states import NO_EFFECT
 from toolfleet_contracts.views import Cause
 from toolfleet_workers.ledger.schema import calls, pages, turns
 from toolfleet_workers.ledger.sql import among
-from toolfleet_workers.ledger.turns import WITH_TURNS, pair
+from toolfleet_workers.ledger.turns import WITH_TURNS, pairs
 from toolfleet_workers.ledger.tx import Tx
+from toolfleet_workers.lifecycle.paging import PageTurn
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.tools.defaults import Frozen
 
@@ -23,21 +23,15 @@ _OF_PAGE = calls.c.turn_id == turns.c.id
 _DROP_LISTS = delete(pages).where(among(pages.c.ref))
 
 
-class PageTurn(NamedTuple):
-    identity: str
-    outcome: Outcome
-    stop: str | None
-
-
 def add_page(tx: Tx, ref: str, token: str, first_item: int, items: Sequence[Frozen]) -> None:
-    """Only while the claim stands: a page that came after its call had ended would never be dropped."""
+    """Stores a page, if the claim is still open. A page stored after its call had ended would never be deleted."""
     identity, position = split_ref(ref)
     row = [
         ref,
         token,
         first_item,
         len(items),
-        orjson.dumps([list(item) if item.paths else item.text for item in items]).decode(),
+        tx.codec.encode(orjson.dumps([list(item) if item.paths else item.text for item in items]).decode()),
     ]
     turn_id = select(turns.c.id).where(turns.c.identity == identity).scalar_subquery()
     claimed = select(*map(literal, row)).where(
@@ -47,7 +41,7 @@ def add_page(tx: Tx, ref: str, token: str, first_item: int, items: Sequence[Froz
 
 
 def drop_lists(tx: Tx, refs: Sequence[str]) -> None:
-    """A list may hold secrets, and is of no use once its call has ended."""
+    """Deletes the lists of bulk calls that have ended, since a list may hold secrets."""
     tx.bulk(_DROP_LISTS, [(ref,) for ref in refs])
 
 
@@ -58,7 +52,7 @@ def page_starts(tx: Tx, ref: str, token: str) -> list[int]:
 
 def page(tx: Tx, ref: str, token: str, first_item: int) -> list[Frozen]:
     body = select(pages.c.body).where(pages.c.ref == ref, pages.c.token == token, pages.c.first_item == first_item)
-    items = orjson.loads(tx.run(body).scalar_one())
+    items = orjson.loads(tx.codec.decode(tx.run(body).scalar_one()))
     return [Frozen(item, []) if isinstance(item, str) else Frozen(*item) for item in items]
 
 
@@ -75,7 +69,7 @@ def failed_items(tx: Tx, ref: str, first_item: int) -> list[Frozen | None]:
     # Arguments that never parsed would only be refused again.
     failed = failed.where(turns.c.first_item == first_item, calls.c.arguments.is_not(None) | turns.c.purged)
     rows = tx.run(failed.order_by(calls.c.position))
-    return [text and Frozen(text, policy.get("defaults", [])) for text, policy in rows]
+    return [text and Frozen(tx.codec.decode(text), policy.get("defaults", [])) for text, policy in rows]
 
 
 def has_erased_failures(tx: Tx, ref: str) -> bool:
@@ -101,7 +95,7 @@ def progress(tx: Tx, ref: str, total: int | None) -> Progress:
         counts[State(status)] += count
         if code:
             listed = code in failures or len(failures) < _CAUSES
-            cause = Cause(count=0, example=example and example[:300]) if listed else Cause(count=0)
+            cause = Cause(count=0, example=example and tx.codec.decode(example)[:300]) if listed else Cause(count=0)
             failures.setdefault(code if listed else "OTHER", cause).count += count
     return Progress(
         total=total,
@@ -123,4 +117,4 @@ def items(tx: Tx, ref: str, state: State | None, start: int, limit: int) -> list
     if state:
         # As in `Progress`, an item that was refused counts as failed.
         found = found.where(calls.c.state.in_([state, State.REJECTED] if state is State.FAILED else [state]))
-    return list(map(pair, tx.run(found.order_by(turns.c.first_item, calls.c.position).limit(limit))))
+    return pairs(tx, tx.run(found.order_by(turns.c.first_item, calls.c.position).limit(limit)))

@@ -3,9 +3,9 @@
 import contextlib
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 import psycopg
@@ -13,13 +13,17 @@ from sqlalchemy import URL, Engine, create_engine, exc, make_url
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.tracing import untraced
+from toolfleet_workers.ledger.payloads import PLAIN, Codec
 from toolfleet_workers.ledger.postgresql import PostgresqlTx
 from toolfleet_workers.ledger.sqlite import SqliteFile, SqliteTx
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.ledger.watchdog import Watchdog
 
-# Connection, rollback, resources, locks, shutdown, a read-only or timed-out transaction, a forgotten statement.
-_PASSING_SQLSTATES = ("08", "40", "53", "55", "57", "58", "25", "26")
+T = TypeVar("T")
+
+# The classes of PostgreSQL error that may pass: connection, rollback,
+# resources, locks, shutdown, a read-only or timed-out transaction, a forgotten statement.
+_TRANSIENT_SQLSTATES = ("08", "40", "53", "55", "57", "58", "25", "26")
 _DRIVER_ERRORS = (psycopg.Error, sqlite3.Error)
 
 
@@ -28,19 +32,21 @@ class LedgerUnavailable(Exception):
 
 
 class Database:
-    """
+    """The ledger's database, PostgreSQL or SQLite.
+
     patience: how long a transaction may take before its connection is taken for dead.
     stall: how long the server lets this process sit on locks in silence, as it would if it were paused.
     """
 
-    def __init__(self, url: str | URL | None, patience: float = 300, stall: float = 30) -> None:
+    def __init__(self, url: str | URL | None, patience: float = 300, stall: float = 30, codec: Codec = PLAIN) -> None:
+        self._codec = codec
         self.url = _parse(url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self._patience = patience
         self._stall = stall
         self._closed = False
-        # SQLite's own lock makes waiters sleep and poll, and so starves them.
-        self._turnstile = threading.RLock() if self.is_sqlite else contextlib.nullcontext()
+        # Threads queue on this lock, because SQLite's own makes them sleep and poll, which can starve one.
+        self._sqlite_lock = threading.RLock() if self.is_sqlite else contextlib.nullcontext()
         self._watchdog = Watchdog()
         self._writer = self._engine(prepare_threshold=2)
         self._reader = self._writer if self.is_sqlite else self._engine(prepare_threshold=None)
@@ -53,12 +59,17 @@ class Database:
         return str(URL.create("postgresql", host=self.url.host, port=self.url.port, database=self.url.database))
 
     def direct(self, patience: float | None = None) -> contextlib.AbstractContextManager[Tx]:
-        """A connection on which each statement commits by itself."""
+        """Lends a connection on which each statement commits by itself."""
         return self._connection(self._reader, patience)
+
+    def query(self, function: Callable[..., T], *args: Any) -> T:
+        """Calls `function(tx, *args)` on a `direct` connection."""
+        with self.direct() as tx:
+            return function(tx, *args)
 
     @contextlib.contextmanager
     def transaction(self, large: bool = False, patience: float | None = None) -> Iterator[Tx]:
-        """large: it has enough rows to be worth planning its statements afresh."""
+        """Runs a transaction. A `large` one has enough rows to be worth planning its statements afresh."""
         with self._connection(self._writer, patience) as tx:
             try:
                 tx.begin(large, self._stall)
@@ -84,22 +95,22 @@ class Database:
     @contextlib.contextmanager
     def _connection(self, engine: Engine, patience: float | None) -> Iterator[Tx]:
         try:
-            with untraced(), self._turnstile, engine.connect() as connection:
+            with untraced(), self._sqlite_lock, engine.connect() as connection:
                 try:
                     if self.is_sqlite:
-                        yield SqliteTx(connection)
+                        yield SqliteTx(connection, self._codec)
                     else:
-                        tx = PostgresqlTx(connection)
+                        tx = PostgresqlTx(connection, self._codec)
                         with self._watchdog.watching(tx.driver.fileno(), patience or self._patience):
                             yield tx
-                except _DRIVER_ERRORS:  # from statements that went round SQLAlchemy
+                except _DRIVER_ERRORS:  # from statements that were sent to the driver directly
                     connection.invalidate()
                     raise
         except (exc.DBAPIError, exc.TimeoutError, *_DRIVER_ERRORS) as error:
             cause = getattr(error, "orig", error)
             if getattr(cause, "sqlite_errorname", None) == "SQLITE_NOTADB":
                 raise ConfigurationError(f"{self.location} is not a SQLite database.") from None
-            if not _passes(cause):
+            if not _is_transient(cause):
                 raise
             reason = str(cause).strip().partition("\n")[0]
             raise LedgerUnavailable(f"Cannot use the ledger at {self.location}: {reason}") from None
@@ -126,11 +137,15 @@ class Database:
         )
 
 
-def _passes(error: BaseException) -> bool:
+def sqlite_url(path: str | Path) -> URL:
+    return URL.create("sqlite", database=str(path))
+
+
+def _is_transient(error: BaseException) -> bool:
     """Whether the same statements may well work later."""
     if isinstance(error, psycopg.Error):
         if error.sqlstate:
-            return error.sqlstate.startswith(_PASSING_SQLSTATES)
+            return error.sqlstate.startswith(_TRANSIENT_SQLSTATES)
         return isinstance(error, psycopg.OperationalError | psycopg.InterfaceError)
     if isinstance(error, sqlite3.Error):
         name = getattr(error, "sqlite_errorname", "")

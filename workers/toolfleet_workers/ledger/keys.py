@@ -1,4 +1,4 @@
-"""Which turn has each key, and how often a call has failed."""
+"""Which turn has each dedupe key, and how often the same call has failed."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -6,7 +6,7 @@ from sqlalchemy import bindparam, case, delete, update
 
 from toolfleet_workers.ledger.schema import calls, failure_counts, keys, turns
 from toolfleet_workers.ledger.sql import among, given, insert_rows
-from toolfleet_workers.ledger.turns import WITH_TURNS, pair
+from toolfleet_workers.ledger.turns import WITH_TURNS, pairs
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 
@@ -53,12 +53,12 @@ def take(tx: Tx, wanted: Mapping[str, str]) -> dict[str, tuple[TurnRecord, CallR
 
 
 def find(tx: Tx, names: Collection[str]) -> dict[str, tuple[TurnRecord, CallRecord]]:
-    found = map(pair, tx.bulk(_OWNERS, [(key,) for key in names], now=tx.now))
+    found = pairs(tx, tx.bulk(_OWNERS, [(key,) for key in names], now=tx.now))
     return {call.key: (turn, call) for turn, call in found if call.key and call.holds_key}
 
 
 def free(tx: Tx, owned: Sequence[tuple[str, str]]) -> None:
-    """Each row is a key and its turn's identity."""
+    """Frees keys. Each row is a key and the identity of the turn that has it."""
     tx.write(_FREE, owned)
 
 

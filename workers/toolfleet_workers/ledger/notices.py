@@ -1,4 +1,4 @@
-"""What listeners and reply queues are owed. A notice stays until it has been dealt with."""
+"""The outbox: what listeners, reply queues and observers are owed. A notice stays until it has been delivered."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,8 +8,8 @@ from sqlalchemy import bindparam, delete, select, update
 from toolfleet_workers.ledger.schema import notices
 from toolfleet_workers.ledger.sql import given, insert_rows
 from toolfleet_workers.ledger.tx import Tx
+from toolfleet_workers.lifecycle.notices import Owed
 
-APPROVAL, SETTLED, RESULT = "approval", "settled", "result"
 LONGEST_PAUSE = 900
 
 
@@ -34,13 +34,12 @@ _new = given(notices.c.id, notices.c.due_at)
 _POSTPONE = update(notices).where(notices.c.id == _new["id"]).values(due_at=_new["due_at"], tries=notices.c.tries + 1)
 
 
-def add(tx: Tx, fleet: str, owed: Sequence[tuple[str, str, str | None]]) -> None:
-    """Each is a kind, a call's ref and, for a result, its reply queue."""
+def add(tx: Tx, fleet: str, owed: Sequence[Owed]) -> None:
     tx.write(_ADD, [(fleet, kind, ref, queue, tx.now, tx.now, 0) for kind, ref, queue in owed])
 
 
 def take(tx: Tx, fleet: str, kind: str, count: int, pause: float) -> list[Notice]:
-    """Notices that are due. Each falls due again, after a pause that doubles, unless it is cleared."""
+    """Returns notices that are due. Each falls due again, after a pause that doubles, unless it is cleared."""
     due = sorted(Notice(*row) for row in tx.run(_DUE, fleet=fleet, kind=kind, now=tx.now, count=count))
     tx.bulk(
         _POSTPONE,

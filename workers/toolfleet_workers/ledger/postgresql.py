@@ -11,20 +11,21 @@ from typing import Any
 import psycopg
 from psycopg import pq
 from psycopg.adapt import Transformer
-from sqlalchemy import Connection, Executable
+from sqlalchemy import Connection, Executable, select
 from sqlalchemy.dialects.postgresql.psycopg import dialect
 
-from toolfleet_workers.ledger.sql import POSTGRESQL_CLOCK
+from toolfleet_workers.ledger.payloads import Codec
+from toolfleet_workers.ledger.sql import POSTGRESQL_CLOCK, ROWS
 from toolfleet_workers.ledger.tx import Tx
 
 _WENT_WELL = (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK)
 
 
 class PostgresqlTx(Tx):
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(connection)
+    def __init__(self, connection: Connection, codec: Codec) -> None:
+        super().__init__(connection, codec)
         self._pq: pq.abc.PGconn = self.driver.pgconn
-        #: The name of each prepared statement. Outside a transaction, nothing would keep their plans sound.
+        #: The name of each prepared statement. It is None outside a transaction, where the planner is not set up.
         self._prepared: dict[bytes, bytes] | None = None
 
     def begin(self, large: bool, stall: float) -> None:
@@ -36,7 +37,9 @@ class PostgresqlTx(Tx):
 
     def _bulk(self, statement: Executable, rows: bytes, parameters: dict[str, Any]) -> Sequence[Any]:
         text, names, constants = _compiled(statement)
-        values = [rows if name == "rows" else str(parameters.get(name, constants[name])).encode() for name in names]
+        values = [
+            rows if name.startswith(ROWS) else str(parameters.get(name, constants[name])).encode() for name in names
+        ]
         result = self._send(text, values)
         if not result.ntuples:
             return ()
@@ -45,7 +48,8 @@ class PostgresqlTx(Tx):
         return loader.load_rows(0, result.ntuples, tuple)
 
     def _write(self, statements: Sequence[Executable], rows: Sequence[bytes]) -> None:
-        self._send(_as_one(*statements), rows)
+        text, order = _as_one(*statements)
+        self._send(text, [rows[index] for index in order])
 
     def _send(self, text: bytes, values: Sequence[bytes]) -> pq.abc.PGresult:
         if self._prepared is None:
@@ -59,7 +63,7 @@ class PostgresqlTx(Tx):
     def _checked(self, result: pq.abc.PGresult) -> pq.abc.PGresult:
         if result.status in _WENT_WELL:
             return result
-        # Without a state, it is libpq's own word that the connection has failed.
+        # An error without an SQLSTATE comes from libpq itself, and means that the connection has failed.
         if result.error_field(pq.DiagnosticField.SQLSTATE):
             raise psycopg.errors.error_from_result(result)
         raise psycopg.OperationalError(result.get_error_message())
@@ -67,7 +71,7 @@ class PostgresqlTx(Tx):
 
 @lru_cache
 def _begin(large: bool, stall: float) -> bytes:
-    """One round trip that begins, reads the clock, and sets what lasts only for this transaction.
+    """Returns SQL that begins a transaction, reads the clock and sets the planner up, in one round trip.
 
     Every statement here finds its rows through an index. A prepared one keeps its plan, and if that
     was made while a table was empty, it would otherwise go on scanning the table as it grows.
@@ -83,13 +87,14 @@ def _begin(large: bool, stall: float) -> bytes:
 
 @lru_cache(maxsize=256)
 def _compiled(statement: Any) -> tuple[bytes, list[str], dict[str, Any]]:
-    """Its text, the names of $1, $2 and so on, and the values of those that are constants."""
+    """Returns a statement's text, the names of $1, $2 and so on, and the values of those that are constants."""
     compiled = statement.compile(dialect=dialect(paramstyle="numeric_dollar"))  # type: ignore[no-untyped-call]
     return str(compiled).encode(), compiled.positiontup, compiled.params
 
 
 @lru_cache(maxsize=256)
-def _as_one(*writes: Any) -> bytes:
-    """Writes that each take only their rows, as one statement with a parameter for each."""
-    texts = (_compiled(write)[0].replace(b"$1", b"$%d" % n) for n, write in enumerate(writes, 1))
-    return b"WITH %s SELECT" % b", ".join(b"write%d AS (%s)" % part for part in enumerate(texts))
+def _as_one(*writes: Any) -> tuple[bytes, list[int]]:
+    """Combines writes into one statement, as CTEs. Returns its text, and which write's rows each parameter takes."""
+    text, names, _ = _compiled(select().add_cte(*(write.cte(f"write{n}") for n, write in enumerate(writes))))
+    owners = {name: index for index, write in enumerate(writes) for name in _compiled(write)[1]}
+    return text, [owners[name] for name in names]

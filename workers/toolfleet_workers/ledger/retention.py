@@ -4,6 +4,7 @@ from typing import Any
 
 from sqlalchemy import Column, Table, delete, select, text, tuple_, update
 
+from toolfleet_workers.ledger.payloads import CALL_TEXTS
 from toolfleet_workers.ledger.schema import (
     bad_messages,
     calls,
@@ -18,11 +19,11 @@ from toolfleet_workers.ledger.tx import Tx
 
 STEP = 500
 
-_PAYLOADS = ("arguments", "masked", "message", "output", "images", "evidence", "preview")
+_PAYLOADS = (*CALL_TEXTS, "images")
 
 
 def purge(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
-    """One step. Returns how many turns it purged, and whether another step would find more to do."""
+    """Purges up to `STEP` turns. Returns how many, and whether another call would find more to do."""
     cutoff = tx.now - older_than
     old = (
         select(turns.c.id)
@@ -51,7 +52,7 @@ def purge(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
 
 
 def _drop_keys(tx: Tx) -> int:
-    """A call whose secrets are erased keeps its key only for as long as the key is in use."""
+    """Deletes expired keys. A call whose secrets are erased also loses its copy, which could reveal them."""
     some = select(keys.c.key).where(keys.c.expires_at < tx.now).limit(STEP).with_for_update(skip_locked=True)
     dropped = tx.run(
         delete(keys).where(keys.c.key.in_(some.correlate(None))).returning(keys.c.key, keys.c.identity)

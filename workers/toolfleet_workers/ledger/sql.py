@@ -1,9 +1,12 @@
-"""What the databases spell differently: the clock, and many rows in one parameter.
+"""SQL that the two databases spell differently: the clock, and many rows in one parameter.
 
 Sending rows as one JSON array makes a statement's text the same for any number of them, so it is
 planned once, and a transaction costs the same round trips for a thousand calls as for one.
+
+This is the only module that uses private parts of SQLAlchemy.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -13,6 +16,10 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.sql.visitors import InternalTraversal
+
+#: The start of the name of every parameter that holds rows.
+ROWS = "rows_"
+_numbers = itertools.count()
 
 
 class Clock(FunctionElement[float]):
@@ -66,8 +73,9 @@ def _field(element: _Field, compiler: SQLCompiler, **options: Any) -> str:
 
 
 def given(*columns: Column[Any]) -> dict[str, ColumnElement[Any]]:
-    """By name, the fields of the rows that `Tx.bulk` passes, which are tuples in this order."""
-    rows = _Elements(bindparam("rows", type_=Text)).table_valued("value", name="given")
+    """Returns, by name, the fields of the rows that `Tx.bulk` passes. Each row is a tuple in this order."""
+    # Each use gets a parameter of its own, so that several statements can be sent as one.
+    rows = _Elements(bindparam(f"{ROWS}{next(_numbers)}", type_=Text)).table_valued("value", name="given")
     return {column.key: _Field(rows.c.value, index, column) for index, column in enumerate(columns)}
 
 
@@ -103,6 +111,6 @@ def among(first: Column[Any], *others: Column[Any]) -> ColumnElement[bool]:
 
 
 def insert_rows(table: Table, names: Sequence[str]) -> Insert:
-    """SQLite shares PostgreSQL's `ON CONFLICT`, and needs the `WHERE` to parse it."""
+    """Builds an insert of the given rows. SQLite accepts PostgreSQL's `ON CONFLICT`, but only after a `WHERE`."""
     fields = given(*(table.c[name] for name in names))
     return insert(table).from_select(list(names), select(*fields.values()).where(true()))

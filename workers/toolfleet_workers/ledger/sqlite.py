@@ -4,11 +4,13 @@ import contextlib
 import os
 import sqlite3
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from sqlalchemy import Executable, select
+from sqlalchemy.dialects.sqlite import dialect
 
-from toolfleet_workers.ledger.sql import Clock
+from toolfleet_workers.ledger.sql import ROWS, Clock
 from toolfleet_workers.ledger.tx import Tx
 
 _NOW = select(Clock())
@@ -32,9 +34,14 @@ class SqliteTx(Tx):
         self.driver.commit() if commit else self.driver.rollback()
 
     def _bulk(self, statement: Executable, rows: bytes, parameters: dict[str, Any]) -> Sequence[Any]:
-        result = self.connection.execute(statement, {**parameters, "rows": rows.decode()})
+        result = self.connection.execute(statement, {**parameters, _rows_parameter(statement): rows.decode()})
         return result.all() if result.returns_rows else ()
 
     def _write(self, statements: Sequence[Executable], rows: Sequence[bytes]) -> None:
         for statement, its_rows in zip(statements, rows, strict=True):
             self._bulk(statement, its_rows, {})
+
+
+@lru_cache(maxsize=256)
+def _rows_parameter(statement: Any) -> str:
+    return next(str(name) for name in statement.compile(dialect=dialect()).params if name.startswith(ROWS))

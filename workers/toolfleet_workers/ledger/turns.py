@@ -1,35 +1,29 @@
 """Locking, loading and saving turns with their calls and audit events."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
 from operator import attrgetter
 from typing import Any
 
 from sqlalchemy import bindparam, select, update
 
-from toolfleet_contracts import Effect, NotFound, Outcome, State
+from toolfleet_contracts import NotFound
 from toolfleet_contracts.identity import split_ref
+from toolfleet_workers.ledger import rows
 from toolfleet_workers.ledger.schema import calls, events, outputs, turns
 from toolfleet_workers.ledger.sql import among, given, insert_rows
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
+from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.tools.outputs import Whole
 
-_TURN = [field.name for field in fields(TurnRecord) if field.name in turns.c]
-_CALL = [field.name for field in fields(CallRecord) if field.name in calls.c]
-_NEW_TURN = [name for name in _TURN if name != "id"]
-_TURN_CHANGES = [*_TURN[_TURN.index("id") : _TURN.index("purged")], "fingerprint"]
-_CALL_AMENDMENTS = ["position", "queue", "digest", "key", "policy", "arguments", "masked"]
-_CALL_CHANGES = ["position", "effect", *_CALL[_CALL.index("state") :]]
+TURN_COLUMNS = [turns.c[name] for name in rows.TURN]
+CALL_COLUMNS = [calls.c[name] for name in rows.CALL]
 
+_NEW_TURN = [name for name in rows.TURN if name != "id"]
 _new_turn_row = attrgetter(*_NEW_TURN)
-_turn_changes = attrgetter(*_TURN_CHANGES)
-_new_call_row = attrgetter(*_CALL)
-_call_amendments = attrgetter(*_CALL_AMENDMENTS)
-_call_changes = attrgetter(*_CALL_CHANGES)
-
-TURN_COLUMNS = [turns.c[name] for name in _TURN]
-CALL_COLUMNS = [calls.c[name] for name in _CALL]
+_turn_changes = attrgetter("id", *rows.TURN_CHANGES)
+_NEW_CALL = rows.CallColumns(rows.CALL)
+_CHANGED_CALL = rows.CallColumns(["position", *rows.CALL_CHANGES])
+_AMENDED_CALL = rows.CallColumns(["position", *rows.CALL_AMENDMENTS])
 
 
 def _update(table: Any, keys: Sequence[str], names: Sequence[str]) -> Any:
@@ -39,12 +33,13 @@ def _update(table: Any, keys: Sequence[str], names: Sequence[str]) -> Any:
 
 
 _INSERT_TURNS = insert_rows(turns, _NEW_TURN).on_conflict_do_nothing().returning(turns.c.identity, turns.c.id)
-_INSERT_CALLS = insert_rows(calls, ["turn_id", *_CALL])
+_INSERT_CALLS = insert_rows(calls, _NEW_CALL.names)
 _INSERT_EVENTS = insert_rows(events, ["turn_id", "revision", "at", "entries"])
 _INSERT_OUTPUTS = insert_rows(outputs, ["turn_id", "position", "body", "cut"]).on_conflict_do_nothing()
-_UPDATE_TURNS = _update(turns, ["id"], _TURN_CHANGES)
-_UPDATE_CALLS = _update(calls, ["turn_id", "position"], ["turn_id", *_CALL_CHANGES])
-_AMEND_CALLS = _update(calls, ["turn_id", "position"], ["turn_id", *_CALL_AMENDMENTS])
+_UPDATE_TURNS = _update(turns, ["id"], ["id", *rows.TURN_CHANGES])
+_UPDATE_CALLS = _update(calls, ["turn_id", "position"], _CHANGED_CALL.names)
+_AMEND_CALLS = _update(calls, ["turn_id", "position"], _AMENDED_CALL.names)
+# Appending "" keeps the planner from choosing an index on the fleet over the one on the identity.
 _NAMED = among(turns.c.identity) & (turns.c.fleet.concat("") == bindparam("of_fleet"))
 _LOCK = select(turns.c.identity, turns.c.revision).where(_NAMED).order_by(turns.c.identity).with_for_update()
 _LOAD_TURNS = select(*TURN_COLUMNS).where(_NAMED)
@@ -69,36 +64,36 @@ _WHOLE_OUTPUT = select(outputs.c.body, outputs.c.cut).where(
 def create(tx: Tx, new: Iterable[TurnRecord]) -> set[str]:
     """Insert and lock the turns that the ledger lacks, without their calls. Returns their identities."""
     by_identity = {turn.identity: turn for turn in new}
-    rows = [_new_turn_row(by_identity[identity]) for identity in sorted(by_identity)]
+    ordered = [_new_turn_row(by_identity[identity]) for identity in sorted(by_identity)]
     created = set()
-    for identity, turn_id in tx.bulk(_INSERT_TURNS, rows):
+    for identity, turn_id in tx.bulk(_INSERT_TURNS, ordered):
         by_identity[identity].id = turn_id
         created.add(identity)
     return created
 
 
 def lock(tx: Tx, fleet: str, identities: Iterable[str]) -> dict[str, int]:
-    """The revisions of those turns that exist."""
+    """Locks those of the turns that exist, and returns their revisions."""
     return dict(tx.bulk(_LOCK, [(identity,) for identity in identities], of_fleet=fleet))
 
 
 def lock_waking(tx: Tx, fleet: str) -> dict[str, int]:
-    """Like `lock`, for turns whose timers have run out."""
+    """Locks some turns whose deadline or approval has run out, and returns their revisions."""
     return {identity: revision for identity, revision in tx.run(_WAKING, of_fleet=fleet, now=tx.now)}
 
 
 def load(tx: Tx, fleet: str, identities: Iterable[str]) -> list[TurnRecord]:
-    rows = tx.bulk(_LOAD_TURNS, [(identity,) for identity in identities], of_fleet=fleet)
-    by_id = {turn.id: turn for turn in map(_turn, rows)}
+    found = tx.bulk(_LOAD_TURNS, [(identity,) for identity in identities], of_fleet=fleet)
+    by_id = {turn.id: turn for turn in map(rows.to_turn, found)}
     for turn_id, *call in tx.bulk(_LOAD_CALLS, [(turn_id,) for turn_id in by_id]):
-        by_id[turn_id].calls.append(_call(call))
+        by_id[turn_id].calls.append(rows.to_call(tx.codec, call))
     return list(by_id.values())
 
 
 def load_call(tx: Tx, fleet: str, ref: str) -> tuple[TurnRecord, CallRecord]:
-    """One call, and its turn without the other calls."""
+    """Loads one call, and its turn without the other calls."""
     identity, position = split_ref(ref)
-    for turn, call in map(pair, tx.run(_ONE_CALL, identity=identity, position=position).all()):
+    for turn, call in pairs(tx, tx.run(_ONE_CALL, identity=identity, position=position)):
         if turn.fleet == fleet:
             return turn, call
     raise no_such_call(ref)
@@ -111,41 +106,28 @@ def no_such_call(ref: str) -> NotFound:
 def whole_output(tx: Tx, ref: str) -> Whole | None:
     identity, position = split_ref(ref)
     row = tx.run(_WHOLE_OUTPUT, identity=identity, position=position).first()
-    return Whole(*row) if row else None
+    return Whole(tx.codec.decode(row.body), row.cut) if row else None
 
 
 def mutable_state(turn: TurnRecord) -> Any:
-    """Equal before and after a transaction if the turn's own row need not be written."""
+    """Returns a value that changes whenever the turn's own row needs to be written."""
     return _turn_changes(turn)
 
 
 def save(tx: Tx, created: Sequence[TurnRecord], changed: Sequence[TurnRecord], rewritten: Sequence[TurnRecord]) -> None:
-    """`rewritten` are the turns whose own rows have changed since they were inserted or locked."""
-    both = [*created, *changed]
-    tx.write(_INSERT_CALLS, [(turn.id, *_new_call_row(call)) for turn in created for call in turn.calls])
-    tx.write(_UPDATE_CALLS, [(turn.id, *_call_changes(call)) for turn in changed for call in turn.changed.values()])
+    """Writes the calls and events of new and changed turns, and the own rows of the `rewritten` ones."""
+    both, codec = [*created, *changed], tx.codec
+    tx.write(_INSERT_CALLS, [_NEW_CALL.row(codec, turn, call) for turn in created for call in turn.calls])
+    tx.write(_UPDATE_CALLS, [_CHANGED_CALL.row(codec, t, call) for t in changed for call in t.changed.values()])
     tx.write(_UPDATE_TURNS, [_turn_changes(turn) for turn in rewritten])
     tx.write(_INSERT_EVENTS, [(t.id, t.revision, tx.now, t.events) for t in both if t.events])
-    tx.bulk(_AMEND_CALLS, [(turn.id, *_call_amendments(call)) for turn in changed for call in turn.amended.values()])
+    tx.bulk(_AMEND_CALLS, [_AMENDED_CALL.row(codec, t, call) for t in changed for call in t.amended.values()])
     for turn in both:
         for position, whole in turn.whole_outputs.items():
-            tx.bulk(_INSERT_OUTPUTS, [(turn.id, position, *whole)])
+            tx.bulk(_INSERT_OUTPUTS, [(turn.id, position, codec.encode(whole.body), whole.cut)])
 
 
-def pair(row: Sequence[Any]) -> tuple[TurnRecord, CallRecord]:
-    """The records in a row of `WITH_TURNS`."""
-    return _turn(row[: len(_TURN)]), _call(row[len(_TURN) :])
-
-
-def _turn(row: Sequence[Any]) -> TurnRecord:
-    turn = TurnRecord(*row)
-    turn.outcome = Outcome(turn.outcome)
-    return turn
-
-
-def _call(row: Sequence[Any]) -> CallRecord:
-    call = CallRecord(*row)
-    call.effect, call.state = Effect(call.effect), State(call.state)
-    call.reported = call.reported and State(call.reported)
-    call.step = call.step and Step(call.step)
-    return call
+def pairs(tx: Tx, found: Iterable[Sequence[Any]]) -> list[tuple[TurnRecord, CallRecord]]:
+    """Converts rows of `WITH_TURNS` to records. Each turn comes without its other calls."""
+    split = len(rows.TURN)
+    return [(rows.to_turn(row[:split]), rows.to_call(tx.codec, row[split:])) for row in found]

@@ -1,4 +1,4 @@
-"""A connection in use: what the ledger's queries are written against."""
+"""A connection in use. The ledger's queries are written against this interface."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,17 +7,20 @@ from typing import Any
 import orjson
 from sqlalchemy import Connection, CursorResult, Executable
 
+from toolfleet_workers.ledger.payloads import Codec
+
 Rows = Sequence[Sequence[Any]]
 
 
 class Tx(ABC):
     """Within `Database.transaction`, `now` is the database's clock at the start."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, codec: Codec) -> None:
+        self.codec = codec
         self.connection = connection
         self.driver: Any = connection.connection.driver_connection
         self.now = 0.0
-        self._writes: list[tuple[Executable, Rows]] = []
+        self._writes: dict[Executable, list[Sequence[Any]]] = {}
 
     def run(self, statement: Executable, **parameters: Any) -> CursorResult[*tuple[Any, ...]]:
         self.flush()
@@ -31,17 +34,17 @@ class Tx(ABC):
         return self._bulk(statement, orjson.dumps(rows), parameters)
 
     def write(self, statement: Executable, rows: Rows) -> None:
-        """`bulk`, put off until the next other statement or the commit.
+        """Like `bulk`, but deferred until the next other statement or the commit.
 
-        Writes that are put off together must touch different rows: PostgreSQL gets them as one statement.
+        Writes that are deferred together must touch different rows: PostgreSQL gets them as one statement.
         """
         if rows:
-            self._writes.append((statement, rows))
+            self._writes.setdefault(statement, []).extend(rows)
 
     def flush(self) -> None:
         if self._writes:
-            writes, self._writes = self._writes, []
-            self._write([statement for statement, _ in writes], [orjson.dumps(rows) for _, rows in writes])
+            writes, self._writes = self._writes, {}
+            self._write(list(writes), [orjson.dumps(rows) for rows in writes.values()])
 
     @abstractmethod
     def begin(self, large: bool, stall: float) -> None:

@@ -1,1 +1,1 @@
-"""Every decision about a turn and its calls, as functions of their records and the time. No I/O."""
+"""The rules of a call's life, as functions over records. Nothing here does I/O or reads a clock."""

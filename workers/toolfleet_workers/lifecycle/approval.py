@@ -1,7 +1,7 @@
 """What people decide: approvals, and the outcomes that nothing else could establish.
 
 `options` are those of the call's tool as it is deployed now, or None where it is not known. Where they differ from
-the call's terms, both must be met.
+the policy that was stored with the call, both must be met.
 """
 
 from toolfleet_contracts import Actor, NotAllowed, State
@@ -16,13 +16,17 @@ from toolfleet_workers.tools.options import Options
 DEFAULT_ROLE = "approver"
 
 
+class Forbidden(NotAllowed):
+    """The caller lacks the right to do this. A plain `NotAllowed` means that the call is in the wrong state."""
+
+
 def request(turn: TurnRecord, call: CallRecord, now: float) -> None:
     call.approval_expires_at = now + call.policy["approval_ttl"]
     turn.move(call, State.PENDING_APPROVAL, items=call.items)
 
 
 def request_late(turn: TurnRecord, call: CallRecord, asked: ApprovalRequest, now: float) -> None:
-    """For a call that was about to start, and that a deploy has made need an approval which it lacks."""
+    """Asks for approval of a call that was about to start, because a deploy has made its tool need one."""
     if turn.parent or Merge.parse(turn.merge).atomic:  # these have all their approvals before anything starts
         turn.end(call, State.REJECTED, problems.NOW_NEEDS_APPROVAL, now)
         return
@@ -43,7 +47,7 @@ def request_late(turn: TurnRecord, call: CallRecord, asked: ApprovalRequest, now
 
 
 def required_roles(policy: Policy, options: Options | None) -> list[list[str]]:
-    """Whoever decides on the call needs a role from each of these lists."""
+    """Returns lists of roles. Whoever decides on the call needs a role from each list."""
     named = {frozenset(roles) for roles in (policy.get("approvers"), options and options.approvers) if roles}
     if not named and ("approval_ttl" in policy or (options and options.may_need_approval)):
         return [[DEFAULT_ROLE]]
@@ -60,7 +64,7 @@ def still_stands(policy: Policy, options: Options) -> bool:
 
 
 def objection(person: Actor, turn: TurnRecord, call: CallRecord, options: Options | None) -> str | None:
-    """Why this person, of the call's tenant, may not approve, deny or resolve it."""
+    """Returns why this person of the call's tenant may not approve, deny or resolve it, or None if they may."""
     if person.id == turn.actor_id:
         return "Nobody may decide on their own call."
     for roles in required_roles(call.policy, options):
@@ -72,9 +76,9 @@ def objection(person: Actor, turn: TurnRecord, call: CallRecord, options: Option
 def decide(
     turn: TurnRecord, call: CallRecord, options: Options | None, approver: Actor, approve: bool, reason: str, now: float
 ) -> None:
-    """The same decision by the same person again changes nothing, and is no error."""
+    """Approves or denies a call. The same decision by the same person again changes nothing, and is no error."""
     if why := objection(approver, turn, call, options):
-        raise NotAllowed(why)
+        raise Forbidden(why)
     if call.approver == approver.id and approve == (call.code != problems.denied("").code):
         return
     if call.duplicate_of:
@@ -103,9 +107,9 @@ def resolve(
     note: str,
     now: float,
 ) -> None:
-    """A person has looked upstream and says whether the call's effect is there."""
+    """Settles an unknown call or undo. A person has looked upstream, and `stands` says whether the effect is there."""
     if why := objection(person, turn, call, options):
-        raise NotAllowed(why)
+        raise Forbidden(why)
     if call.duplicate_of:
         raise NotAllowed(f"This call repeats {call.duplicate_of}; resolve that one, and this follows.")
     if call.policy.get("bulk"):

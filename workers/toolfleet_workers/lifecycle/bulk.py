@@ -1,4 +1,4 @@
-"""What a bulk call comes to. It has no outcome of its own: it follows its items, until none is unknown."""
+"""A bulk call's result. It has no outcome of its own, and follows its items until none of them is unknown."""
 
 import orjson
 
@@ -11,7 +11,10 @@ _ITEMS_A_SECOND = 20_000
 
 
 def sum_up(turn: TurnRecord, call: CallRecord, progress: Progress | None, now: float, shown_bytes: int) -> None:
-    """progress: None while any item waits or runs. Items that were never admitted count as cancelled."""
+    """Gives a bulk call the result that its items' counts imply, or plans another look at them.
+
+    progress: None while any item waits or runs. Items that were never admitted count as cancelled.
+    """
     if progress and _take_counts(turn, call, progress, shown_bytes):
         turn.to_follow.append(call)
         _conclude(turn, call, progress, now)
@@ -24,7 +27,7 @@ def sum_up(turn: TurnRecord, call: CallRecord, progress: Progress | None, now: f
 
 
 def _take_counts(turn: TurnRecord, call: CallRecord, progress: Progress, shown_bytes: int) -> bool:
-    """Whether they have changed."""
+    """Writes the counts as the call's output, and returns whether they have changed."""
     summary = progress.model_dump(exclude={"remaining"}, exclude_none=True)
     summary["cancelled"] += progress.remaining
     call.mixed, call.unknown_items = 0 < progress.succeeded < (progress.total or 0), progress.unknown

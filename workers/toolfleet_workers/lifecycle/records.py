@@ -27,10 +27,12 @@ class Step(StrEnum):
 #: After this many lost workers a call is a suspect, and no worker runs two suspects at once.
 SUSPECT_AFTER = 2
 SUSPECT = "suspect"
+#: How many requests may wait for one turn's results. Beyond that, the oldest find out by asking again.
+MAX_WATCHERS = 16
 
 
 class Lane(NamedTuple):
-    """Calls that wait for the same things. Workers take turns between lanes, so none holds up another."""
+    """One tenant's due calls to one tool, in order. Workers take turns between lanes, so none holds up another."""
 
     fleet: str
     queue: str
@@ -49,7 +51,7 @@ CALLED_OFF = (Code.CANCELLED, Code.DEADLINE_PASSED)
 
 
 class Policy(TypedDict, total=False):
-    """What the tool's definition said at admission. Recovery follows these, whatever is deployed since."""
+    """The tool's options as they were at admission. Recovery follows these, whatever has been deployed since."""
 
     retries: int
     resource: str
@@ -58,20 +60,20 @@ class Policy(TypedDict, total=False):
     scopes: dict[str, str]
     #: The limits among those whose counts are named by a secret.
     secret_scopes: list[str]
-    #: Only for a key that the tool declared.
+    #: Present only if the tool declares a key.
     key_ttl: float
     repeatable: bool
     read_back: bool
     lands_within: float
     #: Present if the call needs approval.
     approval_ttl: float
-    #: Empty if the tool named none.
+    #: The roles that may approve. It is empty if the tool named none.
     approvers: list[str]
     #: The roles of the person who approved.
     approved_as: list[str]
     #: The paths of the arguments that the model left out, and whose defaults were filled in.
     defaults: list[list[str | int]]
-    #: Whether those are all of its defaults, as they are for an approver; and for a bulk call, its items' too.
+    #: Whether every default was filled in, as is done for an approver. For a bulk call this covers its items.
     all_defaults: bool
     #: For a bulk call's item: whether that call was approved, which stands for the item.
     covered: bool
@@ -83,37 +85,55 @@ class Policy(TypedDict, total=False):
 Event = tuple[int, str, dict[str, Any] | None]
 
 
-@dataclass(slots=True, eq=False)
-class CallRecord:
+# A call's fields are grouped by concern. `CallRecord` combines the groups, and `ledger.rows` names those that change.
+
+
+@dataclass(eq=False)
+class Admitted:
+    """What admission recorded. It changes seldom, and then only through `TurnRecord.amend`."""
+
+    __slots__ = ()
     position: int
     call_id: str
     tool: str
-    #: Equal for equal arguments. Empty once their secrets are erased, since those could be guessed from it.
+    #: Equal for equal arguments. It is emptied when their secrets are erased, since they could be guessed from it.
     digest: str
     policy: Policy
-    effect: Effect = Effect.READ
     queue: str = ""
-    #: What a repeat of this call would share with it.
+    #: The dedupe key: a later call with the same key is a duplicate of this one.
     key: str | None = None
     arguments: str | None = None
     #: The arguments with their secrets hidden, if they have any.
     masked: str | None = None
 
+
+@dataclass(eq=False)
+class Scheduling:
+    """Where the call stands, and when and where its next step runs."""
+
+    __slots__ = ()
+    effect: Effect = Effect.READ
     state: State = State.REQUESTED
-    #: The status in its current result; None while it has none.
-    reported: State | None = None
     step: Step | None = None
     lane: str | None = None
     due_at: float | None = None
-    #: A hold, a key or a ref. A change to that makes the call due early.
+    #: The name of a hold, a key or a call. A change to that makes this call due early.
     waits_for: str | None = None
+    #: The open claim's token and the lease that it was made under.
     token: str | None = None
     worker: str | None = None
+    #: The key of the batch that the call runs in, or must be retried in.
     batch: str | None = None
 
+
+@dataclass(eq=False)
+class Attempts:
+    """What is known of the attempts so far."""
+
+    __slots__ = ()
     attempts: int = 0
     retries: int = 0
-    #: Attempts that may have changed something.
+    #: How many attempts may have changed something.
     uncertain_attempts: int = 0
     worker_losses: int = 0
     read_backs: int = 0
@@ -122,12 +142,20 @@ class CallRecord:
     started_at: float | None = None
     #: When the last attempt is known to have stopped.
     stopped_at: float | None = None
-    #: The last attempt's token, by which its late ending is recognised.
+    #: The last attempt's token, by which its late result is recognised.
     last_token: str | None = None
-    #: Whether an earlier attempt in doubt was never heard to stop.
+    #: Whether an earlier attempt in doubt is not known to have stopped.
     maybe_running: bool = False
-    settled_at: float | None = None
 
+
+@dataclass(eq=False)
+class Result:
+    """What the model is told."""
+
+    __slots__ = ()
+    #: The status in the call's current result, or None while it has none.
+    reported: State | None = None
+    settled_at: float | None = None
     code: str | None = None
     message: str | None = None
     next_step: str | None = None
@@ -136,22 +164,38 @@ class CallRecord:
     unmasked: str | None = None
     truncated: bool = False
     images: list[dict[str, str]] | None = None
+    #: What `read_back` found upstream.
     evidence: str | None = None
     request_id: str | None = None
     duplicate_of: str | None = None
     undo: Undo | None = None
+
+
+@dataclass(eq=False)
+class Approval:
+    __slots__ = ()
     preview: str | None = None
     approver: str | None = None
     approval_expires_at: float | None = None
-    #: For a bulk call: the token of the expansion that was frozen, and its length.
+
+
+@dataclass(eq=False)
+class BulkList:
+    """These are set only for a bulk call."""
+
+    __slots__ = ()
+    #: The token of the claim under which its list of items was stored, and the length of that list.
     frozen: str | None = None
     items: int | None = None
-    #: For a bulk call: whether some of its items did not succeed.
+    #: Whether some of its items succeeded and some did not.
     mixed: bool = False
-    #: For a bulk call that has been summed up: how many of its items are unknown.
+    #: How many of its items were unknown when they were last counted.
     unknown_items: int = 0
 
-    #: Not stored: the arguments as admission loaded them, for the first attempt on the same worker.
+
+@dataclass(slots=True, eq=False)
+class CallRecord(BulkList, Approval, Result, Attempts, Scheduling, Admitted):
+    #: The arguments as admission loaded them, for the first attempt on the same worker. They are not stored.
     loaded: Any = None
 
     @property
@@ -164,7 +208,7 @@ class CallRecord:
 
     @property
     def verifying(self) -> bool:
-        """An unknown call is not reported, and cancels nothing, until its first read-back has had its say."""
+        """Whether its first read-back is still to come. Until then an unknown call is not reported."""
         return self.step is Step.READ_BACK and not self.read_backs
 
     @property
@@ -228,21 +272,21 @@ class TurnRecord:
     wake_at: float | None = None
     #: Who is told of new results: pairs of a reply queue and a request id.
     watchers: list[list[str]] | None = None
-    #: When the last call that could change stopped being able to.
+    #: When the turn was closed: from then on none of its calls can change.
     closed_at: float | None = None
     purged: bool = False
 
-    # Not columns.
+    # The fields below are not columns of the turn.
     calls: list[CallRecord] = field(default_factory=list)
     known_actor: Actor | None = None
-    #: What this transaction has done so far.
+    #: The calls that the current transaction has changed, and the audit events that it has added.
     changed: dict[int, CallRecord] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     #: Calls with a new result.
     new_results: list[CallRecord] = field(default_factory=list)
-    #: Calls without one, but with a change that their duplicates should follow.
+    #: Calls without a new result, but with a change that their duplicates should follow.
     to_follow: list[CallRecord] = field(default_factory=list)
-    #: Calls with a change to what admission recorded: their queue, terms, arguments, digest or key.
+    #: Calls with a change to what admission recorded: their queue, policy, arguments, digest or key.
     amended: dict[int, CallRecord] = field(default_factory=dict)
     whole_outputs: dict[int, Whole] = field(default_factory=dict)
 
@@ -258,6 +302,10 @@ class TurnRecord:
     def repeats_own(self, call: CallRecord) -> bool:
         return (call.duplicate_of or "").startswith(self.identity)
 
+    def add_watcher(self, watcher: list[str] | None) -> None:
+        if watcher and self.closed_at is None and watcher not in (self.watchers or ()):
+            self.watchers = [*(self.watchers or ())[1 - MAX_WATCHERS :], watcher]
+
     def touch(self, call: CallRecord) -> None:
         self.changed[call.position] = call
 
@@ -265,7 +313,7 @@ class TurnRecord:
         self.changed[call.position] = self.amended[call.position] = call
 
     def forget_changes(self) -> None:
-        """Once they are committed."""
+        """Clears the record of the current transaction's changes, once they are committed."""
         self.changed, self.amended, self.whole_outputs = {}, {}, {}
         self.events, self.new_results, self.to_follow = [], [], []
 
@@ -299,9 +347,9 @@ class TurnRecord:
         self.changed[call.position] = call
 
     def watch(self, call: CallRecord, name: str | None, since: float, now: float) -> None:
-        """Plan a look at the calls that this one follows.
+        """Plans a look at the calls that this one follows: a duplicate's original, or a bulk call's items.
 
-        A change under `name` makes the look due. The timer, which slows down with age, covers one that was missed.
+        A change under `name` makes the look due at once. In case that is missed there is a timer, which slows with age.
         """
         self.plan(call, Step.JOIN, now + min(max((now - since) / 2, 0.1), 600), waits_for=name)
 

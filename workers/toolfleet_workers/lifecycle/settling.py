@@ -1,4 +1,4 @@
-"""Starting a claimed step, and what its ending means for the call.
+"""Starting a claimed step, and what its result means for the call.
 
 The rule behind every branch: once an attempt is in doubt, a call that changes things can end only
 `succeeded` or `unknown`, unless something proves that the attempt changed nothing.
@@ -11,7 +11,7 @@ from toolfleet_contracts import Code, Effect, State
 from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.results import Undo
 from toolfleet_contracts.states import FINAL, NO_EFFECT, WAITING
-from toolfleet_workers.lifecycle import approval, problems
+from toolfleet_workers.lifecycle import approval, deploys, problems
 from toolfleet_workers.lifecycle.advance import end_unknown
 from toolfleet_workers.lifecycle.attempts import HARMLESS, AttemptOutcome, AttemptResult
 from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
@@ -25,7 +25,7 @@ GATHER_BACKSTOP = 1.0
 
 @dataclass(slots=True)
 class ClaimToken:
-    """Which claim an ending belongs to."""
+    """Identifies the claim that a result belongs to, so that a late result is told from a current one."""
 
     value: str
     step: Step
@@ -33,8 +33,10 @@ class ClaimToken:
     claimed_at: float
 
 
-def start(turn: TurnRecord, call: CallRecord, value: str, worker: str, now: float) -> ClaimToken:
+def start(turn: TurnRecord, call: CallRecord, effect: Effect, value: str, worker: str, now: float) -> ClaimToken:
+    """Claims the call's next step for `worker`, under the token `value`. `effect` is its tool's, as deployed now."""
     assert call.step is not None
+    call.effect = deploys.stricter_effect(call.effect, effect)
     call.token, call.worker = value, worker
     call.due_at = call.waits_for = None
     turn.touch(call)
@@ -52,7 +54,7 @@ def start(turn: TurnRecord, call: CallRecord, value: str, worker: str, now: floa
 def settle(
     turn: TurnRecord, call: CallRecord, token: ClaimToken, result: AttemptResult, now: float, backoff: float
 ) -> None:
-    """Safe to apply twice, as happens when a commit succeeds and reports an error."""
+    """Applies a step's result. Doing so twice is safe, as happens when a commit succeeds but reports an error."""
     if call.token != token.value:
         _late(turn, call, token, result, now)
     elif result.approval:
@@ -66,6 +68,17 @@ def settle(
         _gather(turn, call, result, now)
     else:
         _attempt(turn, call, token, result, now, backoff)
+
+
+def recover(turn: TurnRecord, call: CallRecord, value: str, never_started: bool, now: float, backoff: float) -> None:
+    """Closes the claim `value`, which nobody is acting on, if it is still open.
+
+    never_started: the claim is this worker's own, from a commit that seemed to fail. Otherwise its worker was lost.
+    """
+    if call.token == value and call.step:
+        lost = AttemptResult(AttemptOutcome.LOST, problems.LOST)
+        result = AttemptResult(AttemptOutcome.NOT_ENTERED) if never_started else lost
+        settle(turn, call, ClaimToken(value, call.step, call.attempts, now), result, now, backoff)
 
 
 def _attempt(
@@ -90,17 +103,19 @@ def _attempt(
             turn.move(call, State.REQUESTED, items=call.items)
     elif outcome is AttemptOutcome.NOT_ENTERED:
         call.attempts -= 1
-        _again(turn, call, token.step, result, now)
+        _plan_retry(turn, call, token.step, result, now)
     else:
-        _setback(turn, call, token.step, result, now, backoff)
+        _no_success(turn, call, token.step, result, now, backoff)
 
 
-def _setback(turn: TurnRecord, call: CallRecord, step: Step, result: AttemptResult, now: float, backoff: float) -> None:
+def _no_success(
+    turn: TurnRecord, call: CallRecord, step: Step, result: AttemptResult, now: float, backoff: float
+) -> None:
     outcome, problem = result.outcome, result.problem or problems.CRASHED
     writes = call.writes and step is Step.RUN
     if writes and outcome not in HARMLESS:
         if call.batch and not call.uncertain_attempts:
-            call.retries = 0  # from here on, the batch's members spend their budgets in step
+            call.retries = 0  # from here on the batch is retried whole, so its calls need equal retry counts
         call.uncertain_attempts += 1
         call.checked = call.checked or outcome is not AttemptOutcome.LOST
         repeatable = call.effect is Effect.IDEMPOTENT and outcome is not AttemptOutcome.UNANSWERED
@@ -112,8 +127,8 @@ def _setback(turn: TurnRecord, call: CallRecord, step: Step, result: AttemptResu
             outcome in (AttemptOutcome.TIMED_OUT, AttemptOutcome.LOST, AttemptOutcome.UNANSWERED) or result.transient
         )
     call.worker_losses += outcome is AttemptOutcome.LOST
-    if repeatable and _spend(call, outcome):
-        _again(turn, call, step, result, now + _pause(turn, call, result, backoff))
+    if repeatable and _count_retry(call, outcome):
+        _plan_retry(turn, call, step, result, now + _retry_delay(turn, call, result, backoff))
     elif call.uncertain_attempts:
         end_unknown(turn, call, problem.code, now, error=result.error, request_id=result.request_id)
     else:
@@ -123,8 +138,8 @@ def _setback(turn: TurnRecord, call: CallRecord, step: Step, result: AttemptResu
         call.message += f"\n{result.traceback}"
 
 
-def _spend(call: CallRecord, outcome: AttemptOutcome) -> bool:
-    """Whether the budget allows another try. A lost worker is seldom the call's fault, so it costs no retry."""
+def _count_retry(call: CallRecord, outcome: AttemptOutcome) -> bool:
+    """Counts a retry, and returns whether it is allowed. A lost worker is seldom the call's fault, and costs none."""
     budget = call.policy.get("retries", 0)
     if outcome is AttemptOutcome.LOST:
         return budget > 0 and call.worker_losses < MAX_LOSSES
@@ -132,17 +147,17 @@ def _spend(call: CallRecord, outcome: AttemptOutcome) -> bool:
     return call.retries <= budget
 
 
-def _pause(turn: TurnRecord, call: CallRecord, result: AttemptResult, backoff: float) -> float:
+def _retry_delay(turn: TurnRecord, call: CallRecord, result: AttemptResult, backoff: float) -> float:
     if result.outcome is AttemptOutcome.LOST:
         return 0.0
     if result.after is not None:
         return result.after
-    # The jitter comes from the batch, if there is one, so that its members fall due together.
+    # The jitter comes from the batch, if there is one, so that its calls fall due together.
     jitter = zlib.crc32(f"{call.batch or turn.ref(call)}/{call.retries}".encode()) / 2**32
     return min(backoff * 2.0 ** min(call.retries - 1, 30), LONGEST_BACKOFF) * (0.5 + jitter / 2)
 
 
-def _again(turn: TurnRecord, call: CallRecord, step: Step, result: AttemptResult, at: float) -> None:
+def _plan_retry(turn: TurnRecord, call: CallRecord, step: Step, result: AttemptResult, at: float) -> None:
     if not call.uncertain_attempts:
         call.batch = None
     state = State.APPROVED if call.approver else State.REQUESTED
@@ -173,12 +188,12 @@ def _keep_output(turn: TurnRecord, call: CallRecord, result: AttemptResult) -> N
 
 
 def _late(turn: TurnRecord, call: CallRecord, token: ClaimToken, result: AttemptResult, now: float) -> None:
-    """The claim was closed without this ending: by a timeout, a lost lease or a cancellation."""
+    """Applies a result whose claim was already closed, by a timeout, a lost lease or a cancellation."""
     outcome = result.outcome
     if token.step is Step.UNDO and outcome is AttemptOutcome.SUCCEEDED:
         if call.undo == "unknown":
             _undone(turn, call, "done", result)
-        elif call.undo == "failed":  # as a person said, too soon
+        elif call.undo == "failed":  # a person resolved it as failed while it still ran
             turn.note(call, "contradicted", step="undo")
     if token.step is not Step.RUN or outcome in (AttemptOutcome.TIMED_OUT, AttemptOutcome.LOST):
         return
@@ -186,7 +201,7 @@ def _late(turn: TurnRecord, call: CallRecord, token: ClaimToken, result: Attempt
         if call.state is State.UNKNOWN or (call.state in WAITING and not call.batch):
             _succeed(turn, call, result, now, by="late_result", attempt=token.attempt)
         elif call.writes and call.state is State.RUNNING and not call.batch:
-            _keep_output(turn, call, result)  # it stands, whatever the attempt that now runs comes to
+            _keep_output(turn, call, result)  # this success stands, however the current attempt ends
             turn.note(call, "late_success", attempt=token.attempt, request_id=result.request_id)
         elif call.writes and call.state in NO_EFFECT:
             turn.note(call, "contradicted", attempt=token.attempt, request_id=result.request_id)
@@ -210,10 +225,10 @@ def _late(turn: TurnRecord, call: CallRecord, token: ClaimToken, result: Attempt
 
 
 def _landed_by(call: CallRecord) -> float | None:
-    """When the write must have shown, if it happened.
+    """Returns the time by which the write must be visible upstream if it happened, or None if there is none.
 
-    A lost worker may be only paused, and a thread outlives its timeout, so this takes word from
-    every attempt in doubt that it has stopped.
+    A lost worker may be only paused, and a thread outlives its timeout, so there is such a time only when
+    every attempt in doubt is known to have stopped.
     """
     if call.stopped_at is None or call.maybe_running or "lands_within" not in call.policy:
         return None
@@ -253,9 +268,9 @@ def _undo(turn: TurnRecord, call: CallRecord, result: AttemptResult, now: float,
         call.uncertain_attempts += outcome not in HARMLESS
         call.worker_losses += outcome is AttemptOutcome.LOST
         repeatable = outcome is AttemptOutcome.RETRY or (outcome not in HARMLESS and call.effect is Effect.IDEMPOTENT)
-        if repeatable and _spend(call, outcome):
+        if repeatable and _count_retry(call, outcome):
             turn.note(call, "undo_retried", after=outcome.value, error=result.error)
-            turn.plan(call, Step.UNDO, now + _pause(turn, call, result, backoff))
+            turn.plan(call, Step.UNDO, now + _retry_delay(turn, call, result, backoff))
         else:
             _undone(turn, call, "unknown" if call.uncertain_attempts else "failed", result)
 
@@ -265,10 +280,10 @@ def _undone(turn: TurnRecord, call: CallRecord, undo: Undo, result: AttemptResul
 
 
 def _gather(turn: TurnRecord, call: CallRecord, result: AttemptResult, now: float) -> None:
-    """Gathering keeps no state of its own, so after any mishap it simply starts again."""
+    """Admitting a bulk call's pages keeps no state of its own, so after any failure it simply starts again."""
     if result.outcome is AttemptOutcome.REFUSED:
         turn.end(call, State.REJECTED, result.problem, now)
-    elif result.problem and result.problem.code == Code.CHECK_UNAVAILABLE and not _spend(call, result.outcome):
+    elif result.problem and result.problem.code == Code.CHECK_UNAVAILABLE and not _count_retry(call, result.outcome):
         turn.end(call, State.FAILED, result.problem, now)  # `check` runs only while no item has been admitted
     elif result.outcome is AttemptOutcome.SUCCEEDED:
         turn.plan(call, Step.JOIN, now)

@@ -8,7 +8,7 @@ import base64
 import logging
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from mcp import MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
@@ -20,9 +20,6 @@ from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.signals import Retry, ToolError
 from toolfleet_workers.tools.tool import Tool
 
-if TYPE_CHECKING:
-    from toolfleet_workers.fleet import Fleet
-
 log = logging.getLogger("toolfleet")
 
 
@@ -31,7 +28,7 @@ class McpToolError(Exception):
 
 
 def mount(
-    fleet: "Fleet",
+    add_tool: Callable[..., Tool[..., Any]],
     server: Any,
     prefix: str,
     only: Collection[str] | None,
@@ -39,6 +36,7 @@ def mount(
     trust_errors: bool,
     options: Mapping[str, Any],
 ) -> dict[str, Tool[..., Any]]:
+    """Implements `Fleet.mount`. `add_tool` registers one tool, and takes the arguments of `Fleet.add_tool`."""
     if isinstance(only, str):
         raise TypeError("only= is a list of names, not one string.")
     if any(given.keys() & {"batch", "isolation"} for given in (options, *overrides.values())):
@@ -58,7 +56,7 @@ def mount(
             given = {"description": tool.description or tool.title, **options, **overrides.get(name, {})}
             reads = given.get("effect") == Effect.READ
             handler = _handler(connection, name, reads, trust_errors)
-            mounted[name] = fleet.add_tool(name=prefix + name, schema=tool.input_schema, handler=handler, **given)
+            mounted[name] = add_tool(name=prefix + name, schema=tool.input_schema, handler=handler, **given)
             mounted[name].prepare = partial(_connect, connection, name, probe=not reads)
     return mounted
 
@@ -93,7 +91,7 @@ def _handler(connection: Connection, name: str, reads: bool, trust_errors: bool)
 
 
 async def _connect(connection: Connection, name: str, probe: bool) -> None:
-    """probe: a write sent to a server that had already gone would be `unknown`, so ask it something first."""
+    """Connects before an attempt. `probe` also checks the connection, since a write to a dead one would be unknown."""
     client = None
     try:
         client = await connection.client()

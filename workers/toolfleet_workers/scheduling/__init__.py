@@ -1,1 +1,1 @@
-"""The worker's side of the ledger: one thread that admits, settles and claims in shared transactions."""
+"""Deciding what starts when: the scheduler's loop and its transaction, claims, lanes, limits, polling and leases."""

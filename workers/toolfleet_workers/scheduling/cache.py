@@ -1,27 +1,27 @@
-"""Open turns that this worker wrote last. A copy is good for as long as its revision is the ledger's."""
+"""Open turns that this worker wrote last, kept to save loading them. A copy is used only if its revision is current."""
 
 from collections import OrderedDict
 
 from toolfleet_contracts.input_limits import MIB
 from toolfleet_workers.lifecycle.records import TurnRecord
 
-_A_CALL = 2000
+_BYTES_PER_CALL = 2000
 
 
 class TurnCache:
     def __init__(self, concurrency: int = 0) -> None:
-        self._room = 16 * MIB + 2 * _A_CALL * concurrency
+        self._room = 16 * MIB + 2 * _BYTES_PER_CALL * concurrency
         self._turns: OrderedDict[str, tuple[TurnRecord, int]] = OrderedDict()
         self._size = 0
 
     def take(self, identity: str, revision: int) -> TurnRecord | None:
-        """Taken out, so that a transaction that fails leaves no changed copy behind."""
+        """Removes and returns the turn, so that a transaction that fails leaves no changed copy behind."""
         turn, size = self._turns.pop(identity, (None, 0))
         self._size -= size
         return turn if turn and turn.revision == revision else None
 
     def put(self, turn: TurnRecord) -> None:
-        size = sum(_A_CALL + 3 * len(call.arguments or "") + len(call.output or "") for call in turn.calls)
+        size = sum(_BYTES_PER_CALL + 3 * len(call.arguments or "") + len(call.output or "") for call in turn.calls)
         self.take(turn.identity, turn.revision)
         self._turns[turn.identity] = (turn, size)
         self._size += size

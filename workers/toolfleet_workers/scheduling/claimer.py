@@ -1,7 +1,7 @@
-"""Choosing what to start, within a round.
+"""Choosing which calls to start, inside the scheduler's transaction.
 
-Candidates are the calls that the round itself made due, and the first of each lane's backlog.
-Lanes take turns for the free slots. Each choice then has to pass the gates, and is claimed if it does.
+The candidates are the calls that the transaction itself made due, and the first calls of each lane's backlog.
+Lanes take turns for the free slots. A candidate is claimed if it then passes the limits.
 """
 
 import math
@@ -9,22 +9,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 
-from toolfleet_contracts import Effect
 from toolfleet_contracts.text import random_hex
 from toolfleet_workers.ledger import backlog
-from toolfleet_workers.lifecycle import settling, stranded
+from toolfleet_workers.lifecycle import deploys, settling
 from toolfleet_workers.lifecycle.advance import advance
 from toolfleet_workers.lifecycle.records import Step
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
 from toolfleet_workers.scheduling.lanes import Lanes, Load, Route
-from toolfleet_workers.scheduling.limits import Limits
-from toolfleet_workers.scheduling.rates import HORIZON
-from toolfleet_workers.scheduling.slots import Candidate, Pair
+from toolfleet_workers.scheduling.limits.check import Candidate, TurnAndCall
+from toolfleet_workers.scheduling.limits.checks import Limits
+from toolfleet_workers.scheduling.limits.rate_stores import HORIZON
 from toolfleet_workers.scheduling.transaction import Transaction
 from toolfleet_workers.tools.limit import count_name
 
-_LANES_A_TRANSACTION = 32
-_CALLS_A_LANE = 1000
+_LANES_PER_TRANSACTION = 32
+_CALLS_PER_LANE = 1000
 _WHOLE_BATCH = 10_000
 _LOOK_AGAIN = 0.02
 
@@ -36,29 +35,30 @@ class Claimer:
         self._limits = limits
         self._worker = worker
         self._now = transaction.now
-        #: Lanes that had fewer due calls than were asked for.
+        #: The lanes that had fewer due calls than were asked for.
         self._drained: set[str] = set()
-        #: Lanes whose calls are due, and wait for company.
-        self._gathering: dict[str, float] = {}
+        #: The lanes whose due calls wait for a batch to fill, each with the time at which it goes anyway.
+        self._filling: dict[str, float] = {}
 
-    def claim(self, strays: Mapping[str, str | None]) -> list[Claim]:
-        """strays: lanes that no worker serves, each with the queue that its tool has now, if it has one."""
+    def claim(self, stranded: Mapping[str, str | None]) -> list[Claim]:
+        """Returns the new claims. `stranded` are the lanes that no worker serves, as `Poller` found them."""
         transaction, lanes = self._transaction, self._lanes
         for hold in transaction.released:
             lanes.blocked.pop(hold.name, None)
         lanes.blocked |= transaction.pauses
         load = lanes.load(transaction.exited)
-        self._rescue(strays)
+        self._move_or_give_up(stranded)
         fresh = self._fresh()
-        if joins := [lane for lane in self._open(fresh, load) if lanes.route(lane).step is Step.JOIN]:
-            transaction.follow([pair for lane in joins for pair in self._due_calls(lane, fresh, _CALLS_A_LANE // 4)])
+        # Duplicates and bulk calls only look at other calls, so that step is done here and needs no slot.
+        if joins := [lane for lane in self._claimable_lanes(fresh, load) if lanes.route(lane).step is Step.JOIN]:
+            transaction.follow([pair for lane in joins for pair in self._due_calls(lane, fresh, _CALLS_PER_LANE // 4)])
             fresh = self._fresh()
-        open_lanes = [lane for lane in self._open(fresh, load) if lanes.route(lane).step is not Step.JOIN]
-        open_lanes = open_lanes[: min(_LANES_A_TRANSACTION, max(load.room, 0))]
+        open_lanes = [lane for lane in self._claimable_lanes(fresh, load) if lanes.route(lane).step is not Step.JOIN]
+        open_lanes = open_lanes[: min(_LANES_PER_TRANSACTION, max(load.room, 0))]
         share = math.ceil(load.room / len(open_lanes)) if open_lanes else 0
         queues = [list(self._candidates(lane, fresh, share)) for lane in open_lanes]
         candidates = []
-        for candidate in (candidate for turn in zip_longest(*queues) for candidate in turn if candidate):
+        for candidate in (candidate for row in zip_longest(*queues) for candidate in row if candidate):
             route = lanes.route(candidate.claim.lane)
             if load.admits(candidate.claim.lane, route):
                 load.add(candidate.claim.lane, route)
@@ -66,11 +66,11 @@ class Claimer:
         return [self._start(candidate) for candidate in self._limits.admit(transaction, candidates)]
 
     def next_due(self) -> dict[str, float | None]:
-        """After the round is saved: when the lanes that it drained are due again."""
+        """Reads when the drained lanes are due again. Call it after the transaction is saved."""
         return backlog.next_due(self._transaction.tx, self._drained)
 
     def update_hints(self, next_due: dict[str, float | None]) -> set[str]:
-        """After the commit. Returns the lanes in which it leaves calls due."""
+        """Tells `Lanes` what is due now that the transaction has committed. Returns the lanes with calls still due."""
         transaction, lanes, now = self._transaction, self._lanes, self._now
         for lane, at in next_due.items():
             if at is None:
@@ -86,10 +86,11 @@ class Claimer:
                         left.add(call.lane)
         for lane in transaction.woken:
             lanes.hint(lane, now)
-        lanes.due |= self._gathering
-        return left - self._gathering.keys()
+        lanes.due |= self._filling
+        return left - self._filling.keys()
 
-    def _fresh(self) -> dict[str, list[Pair]]:
+    def _fresh(self) -> dict[str, list[TurnAndCall]]:
+        """Returns, by lane, the calls that this transaction has made due."""
         fresh = defaultdict(list)
         for turn in self._transaction.turns.values():
             for call in turn.changed.values():
@@ -97,14 +98,14 @@ class Claimer:
                     fresh[call.lane].append((turn, call))
         return fresh
 
-    def _open(self, fresh: dict[str, list[Pair]], load: Load) -> list[str]:
+    def _claimable_lanes(self, fresh: dict[str, list[TurnAndCall]], load: Load) -> list[str]:
         due = [lane for lane, at in self._lanes.due.items() if at <= self._now and lane not in fresh]
         return self._lanes.in_turn([*due, *fresh], load, self._now)
 
-    def _due_calls(self, lane: str, fresh: dict[str, list[Pair]], count: int) -> list[Pair]:
-        """The lane's backlog goes before what has only just become due."""
+    def _due_calls(self, lane: str, fresh: dict[str, list[TurnAndCall]], count: int) -> list[TurnAndCall]:
+        """Returns the lane's due calls: up to `count` from its backlog, and then those that have just become due."""
         route = self._lanes.route(lane)
-        found: dict[int, Pair] = {}
+        found: dict[int, TurnAndCall] = {}
         if self._lanes.due.get(lane, math.inf) <= self._now or route.batch_size > 1 or route.batch:
             picked = backlog.pick(self._transaction.tx, lane, count)
             if len(picked) < count:
@@ -122,10 +123,10 @@ class Claimer:
             found.setdefault(id(call), (turn, call))
         return list(found.values())
 
-    def _candidates(self, lane: str, fresh: dict[str, list[Pair]], share: int) -> Iterator[Candidate]:
+    def _candidates(self, lane: str, fresh: dict[str, list[TurnAndCall]], share: int) -> Iterator[Candidate]:
         route = self._lanes.route(lane)
         if route.batch and not (route.tool and route.tool.options.batch):
-            self._rescue({lane: None})  # its tool no longer takes batches
+            self._move_or_give_up({lane: None})  # its tool no longer takes batches
             return
         if route.batch:
             calls = self._due_calls(lane, fresh, _WHOLE_BATCH)
@@ -133,7 +134,7 @@ class Claimer:
                 yield self._candidate(lane, route, calls, route.batch)
             return
         size, most = route.batch_size, _most_at_once(route)
-        count = min(share, most, max(_CALLS_A_LANE // size, 1)) * size
+        count = min(share, most, max(_CALLS_PER_LANE // size, 1)) * size
         due_calls = self._due_calls(lane, fresh, count)
         if not (route.tool and route.tool.options.batch and route.step is Step.RUN):
             yield from (self._candidate(lane, route, [pair]) for pair in due_calls[: self._lanes.capacity])
@@ -148,14 +149,14 @@ class Claimer:
                 if len(calls) == size or full_at <= self._now or any(call.waits_for for _, call in calls):
                     yield self._candidate(lane, route, calls, f"b{random_hex(16)}")
                 elif lane in self._drained or len(groups) > 1:
-                    self._gathering[lane] = min(full_at, self._gathering.get(lane, math.inf))
+                    self._filling[lane] = min(full_at, self._filling.get(lane, math.inf))
 
-    def _candidate(self, lane: str, route: Route, calls: list[Pair], batch: str | None = None) -> Candidate:
+    def _candidate(self, lane: str, route: Route, calls: list[TurnAndCall], batch: str | None = None) -> Candidate:
         assert route.tool is not None
         limits = route.wide
         if route.narrow:
             # A limit added since the call was admitted counts it with the rest of its tenant's.
-            scopes, fleet = calls[0][1].policy.get("scopes", {}), self._transaction.fleet.name
+            scopes, fleet = calls[0][1].policy.get("scopes", {}), self._transaction.registry.name
             limits += tuple(
                 (
                     limit,
@@ -168,33 +169,31 @@ class Claimer:
         return Candidate(claim, calls, whole=route.batch is not None)
 
     def _start(self, candidate: Candidate) -> Claim:
-        claim, effect = candidate.claim, candidate.claim.tool.options.effect
+        claim = candidate.claim
         for turn, call in candidate.calls:
-            if call.effect is not effect:  # redeployed since admission; the stricter holds
-                call.effect = max(call.effect, effect, key=list(Effect).index)
-            token = settling.start(turn, call, claim.token, claim.worker, self._now)
+            token = settling.start(turn, call, claim.tool.options.effect, claim.token, claim.worker, self._now)
             call.batch = claim.batch
             claim.calls.append(ClaimedCall(turn, call, token, claim.tool))
         self._lanes.served(claim.lane, self._now)
         return claim
 
-    def _rescue(self, strays: Mapping[str, str | None]) -> None:
-        for lane, queue in strays.items():
+    def _move_or_give_up(self, stranded: Mapping[str, str | None]) -> None:
+        for lane, queue in stranded.items():
             self._lanes.hint(lane, self._now)
-            found = self._due_calls(lane, {}, _CALLS_A_LANE)
+            found = self._due_calls(lane, {}, _CALLS_PER_LANE)
             for turn, call in found:
                 if call.lane != lane:  # its turn's deadline has passed
                     continue
                 if queue:
-                    stranded.move(turn, call, queue, self._now)
+                    deploys.move(turn, call, queue, self._now)
                 else:
-                    stranded.give_up(turn, call, self._now)
+                    deploys.give_up(turn, call, self._now)
             for turn in dict.fromkeys(turn for turn, _ in found):
                 advance(turn, self._now)
 
 
 def _most_at_once(route: Route) -> int:
-    """More than this would be locked only to be turned away by the lane's limits."""
+    """Returns how many calls the lane's limits could let start. Locking more would be wasted."""
     most = [limit.concurrency for limit, _ in route.wide if limit.concurrency]
     most += [limit.burst + int(HORIZON / limit.interval) + 1 for limit, _ in route.wide if limit.interval]
-    return min(most, default=_CALLS_A_LANE)
+    return min(most, default=_CALLS_PER_LANE)

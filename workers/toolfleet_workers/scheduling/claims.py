@@ -1,16 +1,16 @@
 """A claim: this worker's permission to take one step, for one call or one batch."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from toolfleet_contracts import Actor
 from toolfleet_workers.ledger.holds import Hold
 from toolfleet_workers.lifecycle.attempts import AttemptResult
 from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
 from toolfleet_workers.lifecycle.settling import ClaimToken
-from toolfleet_workers.scheduling.rates import Grant, Rate
+from toolfleet_workers.observing.events import code_name
 from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.limit import Limit
 from toolfleet_workers.tools.masking import NO_SECRETS, Secrets
@@ -18,13 +18,30 @@ from toolfleet_workers.tools.signatures import Arguments
 from toolfleet_workers.tools.tool import Tool
 
 
+class Rate(NamedTuple):
+    #: The name of one of a limit's counts.
+    name: str
+    interval: float
+    burst: int
+
+
+class Grant(Protocol):
+    """Permission for one entry of a handler under its rate limits."""
+
+    async def wait(self) -> None:
+        """Waits until it is time to enter. If the grant has expired by then, this may be called again."""
+
+    @property
+    def expired(self) -> bool: ...
+
+
 class ClaimedCall:
-    """A call as it was when claimed. A copy, since its record belongs to the recorder's thread."""
+    """A copy of a call as it was when claimed. Its record stays with the scheduler's thread."""
 
     __slots__ = (
         "actor", "admitted_here", "approved", "call_id", "checked", "conversation", "covered", "digest", "dry_run",
-        "frozen", "identity", "in_doubt", "loaded", "output", "policy", "position", "ref", "secrets", "stop", "stored",
-        "token", "trace", "truncated", "turn",
+        "frozen", "identity", "in_doubt", "loaded", "output", "policy", "position", "ref", "result", "secrets",
+        "stop", "stored", "token", "trace", "truncated", "turn",
     )  # fmt: skip
 
     def __init__(self, turn: TurnRecord, call: CallRecord, token: ClaimToken, tool: Tool[..., Any]) -> None:
@@ -32,7 +49,8 @@ class ClaimedCall:
         self.identity, self.position, self.ref = turn.identity, call.position, turn.ref(call)
         self.actor: Actor = turn.actor
         self.conversation, self.turn, self.call_id = turn.conversation, turn.turn, call.call_id
-        self.trace, self.dry_run, self.stop = turn.trace, turn.dry_run, turn.stop
+        self.trace: Mapping[str, str] = turn.trace or {}
+        self.dry_run, self.stop = turn.dry_run, turn.stop
         self.stored = Frozen(call.arguments or "{}", call.policy.get("defaults", []))
         # A handler may change what it is given, so a later attempt loads its own.
         self.loaded: Arguments | None = call.loaded
@@ -49,14 +67,28 @@ class ClaimedCall:
         )
         self.output, self.truncated = call.unmasked or call.output, call.truncated and not call.unmasked
         self.frozen, self.digest, self.policy = call.frozen, call.digest, call.policy.copy()
-        #: Whether it is an item that its bulk call's approval stands for.
+        #: Whether it is an item of a bulk call, and is covered by that call's approval.
         self.covered = turn.parent is not None and call.policy.get("covered", True)
+        #: How the step ended, once it has.
+        self.result: AttemptResult | None = None
+
+    @property
+    def attempt(self) -> int:
+        return self.token.attempt
+
+    @property
+    def outcome(self) -> str | None:
+        return self.result.outcome.value if self.result else None
+
+    @property
+    def code(self) -> str | None:
+        return code_name(self.result.problem.code) if self.result and self.result.problem else None
 
 
 @dataclass(slots=True, eq=False)
 class Claim:
     token: str
-    #: The lease that it stands under.
+    #: The id of the lease that it was made under.
     worker: str
     lane: str
     tenant: str
@@ -68,9 +100,13 @@ class Claim:
     holds: list[Hold] = field(default_factory=list)
     grant: Grant | None = None
     batch: str | None = None
-    #: For observers, once the step has ended.
-    results: Sequence[tuple[ClaimedCall, AttemptResult]] = ()
+    #: Whether the step has ended, so that only recording its results is left.
+    ended: bool = False
     made_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def tool_name(self) -> str:
+        return self.tool.name
 
     @property
     def rates(self) -> tuple[Rate, ...]:

@@ -1,4 +1,4 @@
-"""What this worker believes is due, and which lanes it could take from now.
+"""What this worker believes is due in each lane, and how its slots are shared between lanes.
 
 These are hints that save queries. A wrong one costs a little time, and never breaks a promise.
 """
@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.lifecycle.records import SUSPECT, Lane, Step
 from toolfleet_workers.scheduling.claims import Claim
 from toolfleet_workers.tools.limit import Limit, count_name
+from toolfleet_workers.tools.registry import Registry
 from toolfleet_workers.tools.tool import Tool
 
 _STEPS = {step.value: step for step in Step}
@@ -21,19 +21,20 @@ _LIMITED = (Step.RUN, Step.UNDO, Step.EXPAND)
 
 
 class Route(NamedTuple):
-    """What follows from a lane's name."""
+    """What a lane's name means on this worker."""
 
     queue: str
     tenant: str
     tool_name: str
-    #: None if this worker lacks it.
+    #: The tool, or None if this worker lacks it.
     tool: Tool[..., Any] | None
     step: Step
     suspect: bool
     #: The key of the batch that this lane's calls must be retried as.
     batch: str | None
-    #: The limits that hold all of the lane's calls alike, each with the name of its count.
+    #: The limits under which all of the lane's calls share one count, each with that count's name.
     wide: tuple[tuple[Limit, str], ...]
+    #: The limits that count the lane's calls apart, by actor or by argument.
     narrow: tuple[Limit, ...]
 
     @property
@@ -43,8 +44,8 @@ class Route(NamedTuple):
 
 
 class Lanes:
-    def __init__(self, fleet: Fleet, queues: Collection[str], capacity: int) -> None:
-        self._fleet = fleet
+    def __init__(self, registry: Registry, queues: Collection[str], capacity: int) -> None:
+        self._registry = registry
         self._queues = queues
         self.capacity = capacity
         #: Slots kept for lanes with nothing running, so that a backlog of slow calls cannot take them all.
@@ -53,7 +54,7 @@ class Lanes:
         self.due: dict[str, float] = {}
         #: Until when each of a limit's counts is known to be used up.
         self.blocked: dict[str, float] = {}
-        #: This worker's claims, from their commit until their ending's.
+        #: This worker's claims, by token, from their commit until their handler's exit is recorded.
         self.claims: dict[str, Claim] = {}
         self._served_at: dict[str, float] = {}
         self.route = lru_cache(maxsize=4096)(self._route)
@@ -78,14 +79,14 @@ class Lanes:
         return max((self.blocked.get(name, 0.0) for _, name in route.wide), default=0.0)
 
     def held(self, now: float) -> set[str]:
-        """The lanes that have lately waited for a limit."""
+        """Returns the lanes that have lately waited for a limit."""
         return {lane for lane in list(self.due) if self.opens_at(self.route(lane)) > now - 2}
 
     def load(self, exited: Collection[str] = ()) -> "Load":
         return Load(self, (claim for token, claim in self.claims.items() if token not in exited))
 
     def next_due(self) -> float:
-        """When this worker can next take something, as far as it knows."""
+        """Returns when this worker can next claim a call, as far as it knows."""
         if not self.due:
             return math.inf
         load, soonest = self.load(), math.inf
@@ -96,7 +97,7 @@ class Lanes:
         return soonest
 
     def in_turn(self, lanes: Iterable[str], load: "Load", now: float) -> list[str]:
-        """Those that can be taken from, fairest first: the tenant with least running, then the longest unserved."""
+        """Returns the claimable lanes, first those of tenants with least running, and then the longest unserved."""
         routes = {lane: self.route(lane) for lane in lanes}
         takeable = [
             lane
@@ -107,7 +108,7 @@ class Lanes:
 
     def _route(self, name: str) -> Route:
         lane = Lane.parse(name)
-        tool, step = self._fleet.tools.get(lane.tool), _STEPS.get(lane.kind, Step.RUN)
+        tool, step = self._registry.tools.get(lane.tool), _STEPS.get(lane.kind, Step.RUN)
         limits = tool.options.limits if tool and step in _LIMITED else ()
         wide = tuple(
             (limit, count_name(lane.fleet, limit.name, limit.scope_of_tenant(lane.tenant)))
@@ -135,7 +136,7 @@ class Load:
             self._has_suspect |= route.suspect
 
     def admits(self, lane: str, route: Route) -> bool:
-        if route.step is Step.JOIN:  # done within the transaction
+        if route.step is Step.JOIN:  # this step is done within the transaction, and takes no slot
             return True
         if route.suspect and self._has_suspect:
             return False

@@ -1,4 +1,7 @@
-"""This worker's lease, renewed from a thread of its own so that no handler can hold it up."""
+"""This worker's lease: a row in the ledger that says it is alive. Its claims are void once the lease has run out.
+
+The lease is renewed from a thread of its own, so that no handler can hold it up.
+"""
 
 import logging
 import secrets
@@ -6,14 +9,15 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
-from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import leases
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.ledger.leases import Peer
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.observer import Observer, Place
+from toolfleet_workers.observer import Place
+from toolfleet_workers.observing.observers import Observers
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools import catalog
+from toolfleet_workers.tools.registry import Registry
 
 log = logging.getLogger("toolfleet")
 
@@ -23,22 +27,22 @@ _WARN_EVERY = 60.0
 class Lease:
     def __init__(
         self,
-        fleet: Fleet,
+        registry: Registry,
         settings: Settings,
         database: Database,
-        observer: Observer,
+        observers: Observers,
         name: str,
         queues: Collection[str],
     ) -> None:
-        self._fleet = fleet
+        self._registry = registry
         self._settings = settings
         self._database = database
-        self._observer = observer
+        self._observers = observers
         self._queues = sorted(queues)
-        self._catalog = catalog.catalog_of(fleet)
+        self._catalog = catalog.catalog_of(registry)
         self._warn_at = 0.0
         self.name = name
-        #: The lease's id, and until when it certainly holds on the monotonic clock. Replaced as one.
+        #: The lease's id, and until when it certainly holds on the monotonic clock. One tuple, so both change at once.
         self._state = ("", 0.0)
         self._in_touch_since: float | None = None
         #: The other live workers.
@@ -65,11 +69,12 @@ class Lease:
         self._thread.start()
 
     def drain(self) -> None:
+        """Tells the other workers at once that this one claims nothing more."""
         self.draining = True
         self._nudge.set()
 
     def resign(self) -> None:
-        """Whatever is still claimed is then recovered at once, without waiting for the lease to run out."""
+        """Gives the lease up, so that other workers recover what is still claimed without waiting for it to run out."""
         self._stopping = True
         self._nudge.set()
         if self._thread:
@@ -82,7 +87,7 @@ class Lease:
             log.warning("%s", error)
 
     def refresh_peers(self, tx: Tx) -> list[Peer]:
-        self.peers = [peer for peer in leases.peers(tx, self._fleet.name) if peer.id != self.id]
+        self.peers = [peer for peer in leases.peers(tx, self._registry.name) if peer.id != self.id]
         return self.peers
 
     def _run(self, on_beat: Callable[[], None]) -> None:
@@ -99,7 +104,7 @@ class Lease:
             except Exception as error:
                 self._in_touch_since = None
                 if not isinstance(error, LedgerUnavailable):
-                    self._observer.raised(error, Place("lease"))
+                    self._observers.raised(error, Place("lease"))
 
     def beat(self) -> None:
         """Renew the lease, or take a new one, and learn of the other workers."""
@@ -109,16 +114,18 @@ class Lease:
             if not (worker and leases.renew(tx, worker, seconds, self.draining, self.held_lanes)):
                 if worker:
                     log.warning("This worker's lease ran out. Its calls have passed to others.")
-                worker = f"{self._fleet.name}|{self.name}|{secrets.token_hex(4)}"
-                me = Peer(worker, self._queues, sorted({*self._fleet.tools, *self._given_names()}), self._catalog)
-                leases.register(tx, self._fleet.name, me, self.name, self._settings.concurrency, seconds, self.draining)
+                worker = f"{self._registry.name}|{self.name}|{secrets.token_hex(4)}"
+                me = Peer(worker, self._queues, sorted({*self._registry.tools, *self._given_names()}), self._catalog)
+                leases.register(
+                    tx, self._registry.name, me, self.name, self._settings.concurrency, seconds, self.draining
+                )
             if began > self._state[1]:
                 self._in_touch_since = None
             self._state = (worker, began + seconds)
             self._in_touch_since = self._in_touch_since or began
             # After an outage every lease has run out. Live workers get the time to renew theirs.
             if began - self._in_touch_since >= seconds / 2:
-                leases.reap(tx, self._fleet.name)
+                leases.reap(tx, self._registry.name)
             self.refresh_peers(tx)
         self._warn_of_other_tools()
 
@@ -134,4 +141,4 @@ class Lease:
                 return
 
     def _given_names(self) -> list[str]:
-        return [tool.given_name for tool in self._fleet.tools.values()]
+        return [tool.given_name for tool in self._registry.tools.values()]

@@ -1,26 +1,20 @@
-"""The changes that are asked of the ledger."""
+"""The operations that the scheduler applies. The one that admits a submitted turn is in `service.submission`."""
 
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
-from toolfleet_contracts import CallView, FleetError
-from toolfleet_contracts.identity import split_ref
+from toolfleet_contracts import FleetError
 from toolfleet_workers.drafts import Draft
-from toolfleet_workers.fleet import Fleet
-from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.holds import Hold
 from toolfleet_workers.ledger.leases import OpenClaim
-from toolfleet_workers.ledger.turns import no_such_call
-from toolfleet_workers.lifecycle import problems, settling
-from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
-from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
-from toolfleet_workers.lifecycle.reports import view_of
-from toolfleet_workers.scheduling.cache import TurnCache
+from toolfleet_workers.lifecycle import settling
+from toolfleet_workers.lifecycle.attempts import AttemptResult
+from toolfleet_workers.lifecycle.records import TurnRecord
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
 from toolfleet_workers.scheduling.transaction import Operation, Transaction
-from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools.outputs import Output
+from toolfleet_workers.weight import weight
 
 T = TypeVar("T")
 
@@ -28,10 +22,11 @@ _UNSTORABLE = Output('"[the output could not be stored]"')
 
 
 class Settle(Operation):
-    """Endings for some of a claim's calls.
+    """Records the results of some or all of a claim's calls.
 
     exited: the handler is no longer running, so the claim's holds and its slot are free.
-    pauses: by the name of a limit's count, seconds for which the upstream asked to be left alone.
+    pauses: the seconds for which the upstream asked to be left alone, by the name of a limit's count.
+    done: gets a result once this is committed.
     """
 
     def __init__(
@@ -47,11 +42,8 @@ class Settle(Operation):
         self.exited = exited
         self._pauses = pauses
         self._done = done
-        identities, weight = [], 0
-        for claimed, result in results:
-            identities.append(claimed.identity)
-            weight += 1 + (result.output.size // 8192 if result.output else 0)
-        self.identities, self.weight = identities, weight
+        self.identities = [claimed.identity for claimed, _ in results]
+        self.weight = weight(len(results), sum([result.output.size for _, result in results if result.output]))
 
     def apply(self, transaction: Transaction) -> None:
         for claimed, result in self.results:
@@ -71,16 +63,17 @@ class Settle(Operation):
         if self._done:
             self._done.set_result(None)
 
-    def plainer(self) -> "Settle":
-        """The same endings without their payloads: a write that happened must be recorded, whatever it returned."""
+    def without_payloads(self) -> "Settle":
+        """Returns the same results without outputs. A write that happened must be recorded, whatever it returned."""
         results = [
-            (claimed, AttemptResult(e.outcome, e.problem, e.output and _UNSTORABLE)) for claimed, e in self.results
+            (claimed, AttemptResult(result.outcome, result.problem, result.output and _UNSTORABLE))
+            for claimed, result in self.results
         ]
         return Settle(self.claim, results, self.exited, None, self._done)
 
 
 class Recover(Operation):
-    """Close claims and holds that nobody is acting on: a dead worker's, or this worker's that it never learned of."""
+    """Closes claims and holds that nobody is acting on. `me` is the id of this worker's lease."""
 
     def __init__(self, claims: Sequence[OpenClaim], holds: Sequence[Hold], me: str) -> None:
         self._claims = claims
@@ -90,24 +83,17 @@ class Recover(Operation):
         self.weight = len(claims)
 
     def apply(self, transaction: Transaction) -> None:
-        for identity, position, value, worker in self._claims:
-            turn = transaction.turns[identity]
-            call = turn.calls[position]
-            if call.token == value and call.step:
-                result = (
-                    AttemptResult(AttemptOutcome.NOT_ENTERED)
-                    if worker == self._me
-                    else AttemptResult(AttemptOutcome.LOST, problems.LOST)
-                )
-                token = settling.ClaimToken(value, call.step, call.attempts, transaction.now)
-                settling.settle(turn, call, token, result, transaction.now, transaction.settings.backoff_seconds)
+        for identity, position, token, worker in self._claims:
+            turn, backoff = transaction.turns[identity], transaction.settings.backoff_seconds
+            settling.recover(turn, turn.calls[position], token, worker == self._me, transaction.now, backoff)
         transaction.released += self._holds
 
 
 class Change(Operation, Generic[T]):
-    """Lock some turns, and record a draft if there is one; `change` them; and after the commit, `answer`.
+    """A general operation. It locks some turns, inserts `draft` if there is one, and calls `change`.
 
-    A `FleetError` from `change`, which must then have changed nothing, becomes the outcome.
+    After the commit, `outcome` gets what `answer` returns. `change` may refuse by raising a `FleetError`, provided that
+    it has changed nothing; `outcome` then gets that error.
     """
 
     def __init__(
@@ -127,7 +113,7 @@ class Change(Operation, Generic[T]):
         self.weight = draft.weight if draft else 1
 
     def new_turn(self, transaction: Transaction) -> TurnRecord | None:
-        return self._draft.record(transaction.fleet, transaction.now) if self._draft else None
+        return self._draft.record(transaction.registry, transaction.now) if self._draft else None
 
     def apply(self, transaction: Transaction) -> None:
         self._refusal = None
@@ -145,37 +131,3 @@ class Change(Operation, Generic[T]):
     def failed(self, error: Exception) -> None:
         if not self.outcome.done():
             self.outcome.set_exception(error)
-
-
-def on_call(
-    ref: str,
-    tenant: str | None,
-    change: Callable[[TurnRecord, CallRecord, float], None],
-    answer: Callable[[CallView], T],
-) -> Change[T]:
-    """Change one call, of this tenant if one is given, and answer with its view."""
-
-    def find(transaction: Transaction) -> tuple[TurnRecord, CallRecord]:
-        found = transaction.find(ref)
-        if not found or tenant not in (None, found[0].tenant):
-            raise no_such_call(ref)
-        return found
-
-    return Change(
-        [split_ref(ref)[0]],
-        lambda transaction: change(*find(transaction), transaction.now),
-        lambda transaction: answer(view_of(*find(transaction))),
-    )
-
-
-def carry_out(database: Database, fleet: Fleet, settings: Settings, change: Change[T]) -> T:
-    """Make a change from a process that is not a worker. Workers find what follows from it in the ledger."""
-    with database.transaction() as tx:
-        transaction = Transaction(tx, fleet, settings, TurnCache())
-        transaction.apply([change])
-        for turn in transaction.turns.values():
-            if turn.changed and turn.watchers:
-                turn.wake_at = transaction.now  # so that a worker tells them
-        transaction.save()
-    change.committed(transaction)
-    return change.outcome.result()

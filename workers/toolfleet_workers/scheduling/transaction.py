@@ -5,35 +5,35 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from toolfleet_contracts import Progress, State
+from toolfleet_contracts import Progress
 from toolfleet_contracts.identity import split_ref
-from toolfleet_contracts.states import FINAL
-from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import backlog, bulk, holds, keys, notices, turns
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle import approval, duplicates, erasure, repeated_failures
+from toolfleet_workers.lifecycle import admitting, duplicates, erasure, repeated_failures
+from toolfleet_workers.lifecycle import keys as key_rules
+from toolfleet_workers.lifecycle import notices as notice_rules
 from toolfleet_workers.lifecycle.advance import advance
 from toolfleet_workers.lifecycle.bulk import sum_up
-from toolfleet_workers.lifecycle.order import in_order
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.scheduling.cache import TurnCache
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools.limit import count_name
+from toolfleet_workers.tools.registry import Registry
 
 _EVERY_WAITER = 1000
 
 
 class Operation:
-    """A change to the ledger. It may be applied more than once, in transactions that fail or only seem to."""
+    """A change to the ledger. `apply` may run more than once, since a transaction may fail, or only seem to."""
 
     #: The turns to lock.
     identities: Collection[str] = ()
-    #: Roughly, in calls. It bounds the size of a transaction.
+    #: How much of a transaction it takes up. See `weight.py` for the unit.
     weight = 1
 
     def new_turn(self, transaction: "Transaction") -> TurnRecord | None:
-        """A turn to record, unless the ledger has it."""
+        """Returns a turn to insert, unless the ledger already has one with its identity."""
         return None
 
     def apply(self, transaction: "Transaction") -> None:
@@ -43,35 +43,37 @@ class Operation:
         pass
 
     def failed(self, error: Exception) -> None:
-        """Even alone, it could not be recorded."""
+        """Is called if the operation could not be committed, even in a transaction of its own."""
 
 
 class Transaction:
-    def __init__(self, tx: Tx, fleet: Fleet, settings: Settings, cache: TurnCache) -> None:
+    def __init__(self, tx: Tx, registry: Registry, settings: Settings, cache: TurnCache) -> None:
         self.tx = tx
         self.now = tx.now
-        #: `now`, on the monotonic clock.
+        #: The same moment as `now`, on the monotonic clock.
         self.began = time.monotonic()
-        self.fleet = fleet
+        self.registry = registry
         self.settings = settings
         self._cache = cache
         #: The turns that are locked.
         self.turns: dict[str, TurnRecord] = {}
         self.created: set[str] = set()
-        #: Turns whose watchers hear of them even if no call has news.
+        #: The turns whose watchers get a report even if no call has a new result.
         self.announce: set[str] = set()
         self.released: list[holds.Hold] = []
         #: Slots that pass straight from a released hold to a new claim.
         self.handed_over: list[holds.Hold] = []
+        #: Until when upstreams have asked for a pause, by the name of a limit's count.
         self.pauses: dict[str, float] = {}
         #: The tokens of this worker's claims that are over.
         self.exited: set[str] = set()
-        #: After `save`: the lanes of the calls that it woke, and whether it left notices.
+        #: Set by `save`: the lanes of the waiting calls that it made due, and the kinds of notice that it added.
         self.woken: Sequence[str] = ()
-        self.has_notices = False
+        self.notice_kinds: set[str] = set()
         self._as_locked: dict[str, Any] = {}
 
     def apply(self, operations: Sequence[Operation], timers: bool = False) -> None:
+        """Inserts or locks the operations' turns and changes them in memory. `timers` adds turns whose time is up."""
         new: dict[str, TurnRecord] = {}
         for operation in operations:
             if turn := operation.new_turn(self):
@@ -81,20 +83,21 @@ class Transaction:
             if identity in self.created:
                 self._add(turn)
         named = {identity for operation in operations for identity in operation.identities}
-        self.adopt(turns.lock(self.tx, self.fleet.name, named - self.created))
+        self.adopt(turns.lock(self.tx, self.registry.name, named - self.created))
         if timers:
-            waking = turns.lock_waking(self.tx, self.fleet.name)
+            waking = turns.lock_waking(self.tx, self.registry.name)
             self.adopt(waking)
             self.announce.update(waking)
         for operation in operations:
             operation.apply(self)
-        self._admit([turn for turn in self.turns.values() if turn.identity in self.created])
+        if self.created:
+            self._admit([turn for turn in self.turns.values() if turn.identity in self.created])
         for turn in self.turns.values():
             advance(turn, self.now)
         self._count_failures()
 
     def adopt(self, revisions: Mapping[str, int]) -> None:
-        """Bring in turns that have just been locked."""
+        """Adds turns that have just been locked, from the cache or else from the ledger."""
         missing = []
         for identity, revision in revisions.items():
             if identity not in self.turns:
@@ -102,11 +105,11 @@ class Transaction:
                     self._add(turn)
                 else:
                     missing.append(identity)
-        for turn in turns.load(self.tx, self.fleet.name, missing):
+        for turn in turns.load(self.tx, self.registry.name, missing):
             self._add(turn)
 
     def find(self, ref: str) -> tuple[TurnRecord, CallRecord] | None:
-        """The call, if its turn is locked."""
+        """Returns the call and its turn, if that turn is locked."""
         identity, position = split_ref(ref)
         turn = self.turns.get(identity)
         return (turn, turn.calls[position]) if turn and position < len(turn.calls) else None
@@ -116,7 +119,7 @@ class Transaction:
         moved = {}
         for turn, call in due:
             if ref := call.duplicate_of:
-                first_turn, first = self.find(ref) or turns.load_call(self.tx, self.fleet.name, ref)
+                first_turn, first = self.find(ref) or turns.load_call(self.tx, self.registry.name, ref)
                 duplicates.follow(turn, call, first_turn, first, self.now, self.settings.duplicate_wait_seconds)
             else:
                 sum_up(turn, call, self._progress(turn.ref(call), call), self.now, self.settings.max_shown_bytes)
@@ -125,7 +128,7 @@ class Transaction:
             advance(turn, self.now)
 
     def _progress(self, ref: str, call: CallRecord) -> Progress | None:
-        """None while an item waits or runs, or has a change in this transaction that the ledger lacks so far."""
+        """Counts a bulk call's items. Returns None while one waits, runs or has a change that is not yet saved."""
         unsaved = any(turn.parent == ref and turn.changed for turn in self.turns.values())
         return None if unsaved or bulk.is_open(self.tx, ref) else bulk.progress(self.tx, ref, call.items)
 
@@ -144,15 +147,13 @@ class Transaction:
                 rewritten.append(turn)
         tx, saved = self.tx, created + changed
         holds.pause(tx, self.pauses)
-        to_wake = self._settle_keys(saved)
+        to_wake = dict.fromkeys(self._save_keys(saved), _EVERY_WAITER)
         closed = [turn for turn in rewritten if turn.closed_at]
         secret_counts = [count_name(turn.fleet, *count) for turn in closed for count in erasure.erase(turn)]
         turns.save(tx, created, changed, rewritten)
         holds.drop_pauses(tx, secret_counts)
         bulk.drop_lists(tx, [turn.ref(call) for turn in closed for call in turn.calls if "bulk" in call.policy])
-        if owed := [notice for turn in saved if turn.reply_queue or turn.listeners for notice in _notices(turn)]:
-            notices.add(tx, self.fleet.name, owed)
-            self.has_notices = True
+        self._save_notices(saved)
         to_wake |= {
             turn.parent: 1 for turn in changed if turn.parent and turn.new_results and (turn.ready or turn.stop)
         }
@@ -164,7 +165,7 @@ class Transaction:
         return saved
 
     def close(self) -> None:
-        """After the commit, and after everyone has seen what it did."""
+        """Puts the open turns back in the cache. Call it last, after the commit has been acted on."""
         for turn in self.turns.values():
             if not turn.ready:
                 turn.forget_changes()
@@ -175,64 +176,25 @@ class Transaction:
         self._as_locked[turn.identity] = turns.mutable_state(turn)
 
     def _admit(self, new: Sequence[TurnRecord]) -> None:
-        """The last steps of admission: duplicates, then approval."""
-        keyed = [(turn, call) for turn in new for call in in_order(turn.calls) if call.key]
-        firsts: dict[str, tuple[TurnRecord, CallRecord]] = {}
-        for turn, call in keyed:
-            if not turn.dry_run:
-                firsts.setdefault(call.key or "", (turn, call))
-        if keyed:
-            firsts |= keys.take(self.tx, {key: turn.identity for key, (turn, _) in firsts.items()})
-            firsts |= keys.find(self.tx, {call.key or "" for turn, call in keyed if turn.dry_run})
-            for turn in new:
-                duplicates.recognise(turn, firsts, self.now)
-        for turn in new:
-            for call in turn.calls:
-                asks = "approval_ttl" in call.policy and not (turn.dry_run or call.policy.get("bulk"))
-                if asks and call.state is State.REQUESTED and not call.duplicate_of:
-                    approval.request(turn, call, self.now)
-        # An all_or_nothing turn must know of an approval that it waits for before anything in it starts.
-        for turn, call in keyed:
-            if call.duplicate_of and not (turn.repeats_own(call) or turn.parent):
-                duplicates.share_approval(turn, call, firsts[call.key or ""][1])
+        """Takes the last steps of admission, which need the ledger: duplicates, and then approval."""
+        owners = admitting.first_with_each_key(new)
+        owners |= keys.take(self.tx, {key: turn.identity for key, (turn, _) in owners.items()})
+        owners |= keys.find(self.tx, {call.key for turn in new if turn.dry_run for call in turn.calls if call.key})
+        admitting.admit(new, owners, self.now)
 
     def _count_failures(self) -> None:
         failures = repeated_failures.new_failures(self.turns.values())
         counts = keys.count_failures(self.tx, {name for name, _, _ in failures})
         repeated_failures.warn(failures, counts, self.settings.max_repeated_failures)
 
-    def _settle_keys(self, saved: Sequence[TurnRecord]) -> dict[str, int]:
-        """Free keys and start their clocks. Returns the keys whose duplicates should look again."""
-        free, keep = [], []
-        to_wake: dict[str, int] = {}
-        for turn in saved:
-            to_wake |= {call.key: _EVERY_WAITER for call in turn.to_follow if call.key and not call.duplicate_of}
-            just_ended = turn.ready and turn.new_results and turn.merge == "all_or_nothing"
-            owners = [
-                call for call in (turn.calls if just_ended else turn.new_results) if call.key and not call.duplicate_of
-            ]
-            held = {call.key for call in turn.calls if call.holds_key} if owners else ()
-            for call in owners:
-                key = call.key or ""
-                to_wake[key] = _EVERY_WAITER
-                if key not in held:
-                    free.append((key, turn.identity))
-                elif call.state in FINAL and "key_ttl" in call.policy and not call.unknown_items:
-                    keep.append((key, turn.identity, (call.settled_at or self.now) + call.policy["key_ttl"]))
-        keys.free(self.tx, free)
-        keys.keep_until(self.tx, keep)
-        return to_wake
+    def _save_keys(self, saved: Sequence[TurnRecord]) -> set[str]:
+        """Frees keys and sets their expiry. Returns the keys whose duplicates should look again."""
+        changes = key_rules.changes(saved, self.now)
+        keys.free(self.tx, changes.freed)
+        keys.keep_until(self.tx, changes.expiring)
+        return changes.changed
 
-
-def _notices(turn: TurnRecord) -> Iterable[tuple[str, str, str | None]]:
-    listeners = turn.listeners or ()
-    for call in turn.new_results:
-        if turn.reply_queue:
-            yield notices.RESULT, turn.ref(call), turn.reply_queue
-        if notices.SETTLED in listeners and call.reported is not State.PENDING_APPROVAL:
-            yield notices.SETTLED, turn.ref(call), None
-    if notices.APPROVAL in listeners:
-        for position, what, _ in turn.events:
-            call = turn.calls[position]
-            if what == call.state == State.PENDING_APPROVAL and not call.duplicate_of:
-                yield notices.APPROVAL, turn.ref(call), None
+    def _save_notices(self, saved: Sequence[TurnRecord]) -> None:
+        owed = [notice for turn in saved if turn.reply_queue or turn.listeners for notice in notice_rules.owed(turn)]
+        notices.add(self.tx, self.registry.name, owed)
+        self.notice_kinds = {notice.kind for notice in owed}

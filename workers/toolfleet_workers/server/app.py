@@ -14,7 +14,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from toolfleet_workers.observer import describe
+from toolfleet_workers.observing.exceptions import describe
 from toolfleet_workers.server.access import Backend, backend_of
 from toolfleet_workers.server.api import gate
 from toolfleet_workers.server.api import routes as api

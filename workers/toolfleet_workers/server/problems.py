@@ -19,6 +19,7 @@ from toolfleet_contracts import (
     UnrecognisedResponse,
 )
 from toolfleet_workers.ledger.database import LedgerUnavailable
+from toolfleet_workers.lifecycle.approval import Forbidden
 
 log = logging.getLogger("toolfleet.server")
 
@@ -28,6 +29,7 @@ _OF_ERROR: dict[type[Exception], tuple[int, str]] = {
     InvalidRequest: (422, "INVALID_REQUEST"),
     UnrecognisedResponse: (422, "UNRECOGNISED_RESPONSE"),
     NotFound: (404, "NOT_FOUND"),
+    Forbidden: (403, "FORBIDDEN"),
     NotAllowed: (409, "WRONG_STATE"),
 }
 _OF_STATUS = {404: "NOT_FOUND", 405: "METHOD_NOT_ALLOWED"}
@@ -50,7 +52,7 @@ def forbidden(detail: str) -> Refusal:
 
 
 def refusal_of(error: Exception) -> Refusal | None:
-    """None for an error that is the server's own fault."""
+    """Returns the response for an error, or None if the error is the server's own fault."""
     match error:
         case Refusal():
             return error

@@ -1,102 +1,121 @@
-"""Requests that change the ledger, as operations that end in a reply."""
+"""The commands that change a call or a turn after its admission.
+
+Each returns a `Change`. A worker hands that to its scheduler, and any other process passes it to `run_outside_worker`.
+"""
 
 from collections.abc import Callable
+from typing import Any, TypeVar
 
-from toolfleet_contracts import NotFound, TurnConflict
-from toolfleet_contracts.calls import ProposedCall
-from toolfleet_contracts.identity import turn_identity
-from toolfleet_contracts.messages import AboutTurn, Cancel, Decide, Failure, Reply, Watch
-from toolfleet_workers.drafts import Draft
-from toolfleet_workers.fleet import Fleet
+from toolfleet_contracts import CallView, NotAllowed, NotFound
+from toolfleet_contracts.identity import split_ref
+from toolfleet_contracts.messages import TurnReport
+from toolfleet_workers.ledger import notices
+from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.ledger.tokens import Purpose
+from toolfleet_workers.ledger.turns import no_such_call
 from toolfleet_workers.lifecycle import advance, approval
+from toolfleet_workers.lifecycle.notices import outside_change
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
-from toolfleet_workers.lifecycle.reports import report_of
-from toolfleet_workers.scheduling.operations import Change, on_call
-from toolfleet_workers.scheduling.transaction import Operation, Transaction
+from toolfleet_workers.lifecycle.reports import report_of, view_of
+from toolfleet_workers.scheduling.cache import TurnCache
+from toolfleet_workers.scheduling.operations import Change
+from toolfleet_workers.scheduling.transaction import Transaction
+from toolfleet_workers.service.caller import Caller
+from toolfleet_workers.settings import Settings
+from toolfleet_workers.tools.masking import Secrets
+from toolfleet_workers.tools.outputs import encode
+from toolfleet_workers.tools.registry import Registry
 
-#: Beyond this many, the oldest find out by asking again.
-_WATCHERS = 16
-
-Answer = Reply | Exception | None
-Done = Callable[[Answer], None]
-
-
-class Admit(Operation):
-    """Record a turn, or join the one that the ledger has. Nearly every request is one of these."""
-
-    def __init__(self, draft: Draft, done: Done) -> None:
-        self._draft = draft
-        self._done = done
-        self._replayed = self._same = False
-        self.identities = (draft.identity,)
-        self.weight = draft.weight
-
-    def new_turn(self, transaction: Transaction) -> TurnRecord:
-        return self._draft.record(transaction.fleet, transaction.now)
-
-    def apply(self, transaction: Transaction) -> None:
-        turn = transaction.turns[self._draft.identity]
-        self._replayed = turn.ready and turn.request_id != self._draft.request.id
-        self._same = self._draft.is_resend_of(turn, transaction.settings)
-        if self._same:
-            _watch(turn, self._draft.watcher)
-
-    def committed(self, transaction: Transaction) -> None:
-        turn, request = transaction.turns[self._draft.identity], self._draft.request
-        first_time = turn.identity in transaction.created and turn.request_id == request.id
-        if not self._same:
-            self._done(_conflict(turn, self._draft))
-        elif first_time and (turn.ready or not request.confirm):
-            self._done(None)  # as a watcher, it is told when the results are ready
-        else:
-            self._done(Reply(id=request.id, report=report_of(turn, self._replayed)))
-
-    def failed(self, error: Exception) -> None:
-        self._done(error)
+T = TypeVar("T")
 
 
-def about_turn(fleet: str, request: Watch | Cancel, reply_to: str | None) -> Change[Reply]:
-    identity = turn_identity(fleet, request.actor.tenant, request.conversation, request.turn, request.dry_run)
+def decide(caller: Caller, ref: str, approve: bool, reason: str) -> Change[CallView]:
+    """Approves or denies a call that waits for approval."""
 
-    def change(transaction: Transaction) -> None:
-        turn = _own_turn(transaction, identity, request)
-        if isinstance(request, Cancel):
-            advance.cancel(turn, transaction.now)
-        elif reply_to:
-            _watch(turn, [reply_to, request.id])
+    def change(transaction: Transaction, turn: TurnRecord, call: CallRecord) -> None:
+        options = transaction.registry.options_of(call.tool)
+        approval.decide(turn, call, options, caller.as_person_of(turn), approve, reason, transaction.now)
+
+    return _decision_on(caller, ref, change)
+
+
+def resolve(caller: Caller, ref: str, happened: bool, output: Any, note: str) -> Change[CallView]:
+    """Settles an unknown call. The model sees `output`, unless it is None, masked and cut like a handler's."""
+
+    def change(transaction: Transaction, turn: TurnRecord, call: CallRecord) -> None:
+        tool, most = transaction.registry.find(call.tool), transaction.settings.max_shown_bytes
+        secrets = Secrets.of_call(tool.secrets if tool else frozenset(), call.arguments, call.masked)
+        shown = None if output is None else encode(output, secrets, most, most).shown
+        options, person = tool.options if tool else None, caller.as_person_of(turn)
+        approval.resolve(turn, call, options, person, happened, shown, secrets.safe_text(note), transaction.now)
+
+    return _decision_on(caller, ref, change)
+
+
+def cancel(caller: Caller, identity: str, named: str) -> Change[TurnReport]:
+    """Stops what has not started in a turn. `named` is how the caller named the turn, for an error message."""
+
+    def change(turn: TurnRecord, now: float) -> None:
+        if turn.parent:
+            raise NotAllowed("These are items of a bulk call; cancel the turn that holds that call.")
+        advance.cancel(turn, now)
+
+    return _change_turn(caller, identity, named, change)
+
+
+def watch(caller: Caller, identity: str, named: str, watcher: list[str] | None) -> Change[TurnReport]:
+    """Reports how a turn stands, and has its later results sent to `watcher`."""
+    return _change_turn(caller, identity, named, lambda turn, _: turn.add_watcher(watcher))
+
+
+def run_outside_worker(database: Database, registry: Registry, settings: Settings, change: Change[T]) -> T:
+    """Commits a change from a process that is not a worker.
+
+    A worker then finds in the ledger what follows from it: calls to start, watchers to answer, and observers to tell.
+    """
+    with database.transaction() as tx:
+        transaction = Transaction(tx, registry, settings, TurnCache())
+        transaction.apply([change])
+        for turn in transaction.turns.values():
+            if turn.changed and turn.watchers:
+                turn.wake_at = transaction.now  # a worker that fires this timer reports to the watchers
+        saved = transaction.save()
+        notices.add(tx, registry.name, [outside_change(turn) for turn in saved if turn.events])
+    change.committed(transaction)
+    return change.outcome.result()
+
+
+def _decision_on(
+    caller: Caller, ref: str, change: Callable[[Transaction, TurnRecord, CallRecord], None]
+) -> Change[CallView]:
+    caller.require(Purpose.APPROVE)
+
+    def find(transaction: Transaction) -> tuple[TurnRecord, CallRecord]:
+        found = transaction.find(ref)
+        if not found or not caller.covers(found[0].tenant):
+            raise no_such_call(ref)
+        return found
 
     return Change(
-        [identity], change, lambda transaction: Reply(id=request.id, report=report_of(transaction.turns[identity]))
+        [split_ref(ref)[0]],
+        lambda transaction: change(transaction, *find(transaction)),
+        lambda transaction: view_of(*find(transaction)),
     )
 
 
-def decision(fleet: Fleet, request: Decide) -> Change[Reply]:
-    def change(turn: TurnRecord, call: CallRecord, now: float) -> None:
-        approval.decide(turn, call, fleet.options_of(call.tool), request.actor, request.approve, request.reason, now)
+def _change_turn(
+    caller: Caller, identity: str, named: str, change: Callable[[TurnRecord, float], None]
+) -> Change[TurnReport]:
+    caller.require(Purpose.SUBMIT)
 
-    return on_call(request.ref, request.actor.tenant, change, lambda view: Reply(id=request.id, calls=[view]))
+    def find(transaction: Transaction) -> TurnRecord:
+        turn = transaction.turns.get(identity)
+        if turn is None or not caller.sees(turn):
+            raise NotFound(f"{'This actor has' if caller.own_turns_only else 'There is'} no turn {named}.")
+        return turn
 
-
-def _own_turn(transaction: Transaction, identity: str, request: AboutTurn) -> TurnRecord:
-    turn = transaction.turns.get(identity)
-    if turn is None or turn.actor_id != request.actor.id:
-        raise NotFound(f"This actor has no turn {request.turn!r} in conversation {request.conversation!r}.")
-    return turn
-
-
-def _watch(turn: TurnRecord, watcher: list[str] | None) -> None:
-    if watcher and turn.closed_at is None and watcher not in (turn.watchers or ()):
-        turn.watchers = [*(turn.watchers or ())[1 - _WATCHERS :], watcher]
-
-
-def _conflict(turn: TurnRecord, draft: Draft) -> Reply:
-    request = draft.request
-    failure = Failure(
-        error=TurnConflict.__name__,
-        message=f"Turn {request.turn!r} of conversation {request.conversation!r} was already sent with other "
-        "calls, another actor or another merge rule. Nothing new ran. Give each model turn an id of its own.",
+    return Change(
+        [identity],
+        lambda transaction: change(find(transaction), transaction.now),
+        lambda transaction: report_of(find(transaction)),
     )
-    if turn.actor_id != request.actor.id:
-        return Reply(id=request.id, failure=failure)
-    failure.calls = [ProposedCall(id=c.call_id, name=c.tool, arguments=c.shown_arguments or "") for c in turn.calls]
-    return Reply(id=request.id, failure=failure, report=report_of(turn, replayed=True))

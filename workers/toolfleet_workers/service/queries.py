@@ -1,97 +1,134 @@
-"""Requests that only read. An actor sees their own calls; another's look as if they did not exist."""
+"""The queries about turns and calls, each limited to what its caller may see. Every method blocks."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 
-from toolfleet_contracts import Item, NotAllowed, State
-from toolfleet_contracts.calls import ProposedCall
-from toolfleet_contracts.messages import (
-    AboutCall,
-    GetCall,
-    GetProgress,
-    ListApprovals,
-    ListItems,
-    Reply,
-    RetryFailed,
-    Submit,
-)
-from toolfleet_contracts.states import FINAL
-from toolfleet_producers.broker import envelope
-from toolfleet_workers.fleet import Fleet
+from toolfleet_contracts import CallView, Item, NotAllowed, NotFound, Progress, State
 from toolfleet_workers.ledger import audit, bulk, turns
-from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle import approval
+from toolfleet_workers.ledger.audit import Entry, Filter, Found
+from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of
-from toolfleet_workers.tools import defaults
-
-Lookup = ListApprovals | GetCall | GetProgress | ListItems
-
-
-def answer(tx: Tx, fleet: Fleet, request: Lookup) -> Reply:
-    if isinstance(request, ListApprovals):
-        found = (
-            view_of(turn, call)
-            for turn, call in audit.awaiting_approval(tx, fleet.name, request.actor.tenant, request.after)
-            if not approval.objection(request.actor, turn, call, fleet.options_of(call.tool))
-        )
-        return Reply(id=request.id, calls=list(islice(found, request.limit)))
-    if isinstance(request, GetCall):
-        return _with_whole_output(tx, request, *_own_call(tx, fleet.name, request))
-    turn, call = _bulk_call(tx, fleet.name, request)
-    if isinstance(request, GetProgress):
-        return Reply(id=request.id, progress=bulk.progress(tx, turn.ref(call), call.items))
-    page = bulk.items(tx, turn.ref(call), request.status, request.start, request.limit)
-    items = [Item(index=(t.first_item or 0) + c.position, call=view_of(t, c)) for t, c in page]
-    return Reply(id=request.id, items=items)
+from toolfleet_workers.service.caller import Caller
+from toolfleet_workers.tools.registry import Registry
 
 
-def retry_of(tx: Tx, fleet: str, request: RetryFailed) -> tuple[Submit, str]:
-    """The turn that retries a bulk call's failed items, and that call's ref."""
-    turn, call = _bulk_call(tx, fleet, request)
-    if call.state not in FINAL and call.state is not State.UNKNOWN:
-        raise NotAllowed("This bulk call has not ended yet.")
-    if turn.purged or call.arguments is None:
-        raise NotAllowed("The items of this bulk call are no longer kept.")
-    if call.output is None or not call.frozen or not (call.mixed or call.code):
-        raise NotAllowed("This bulk call has no failed items: either all succeeded, or it never ran.")
-    ref = turn.ref(call)
-    if not call.digest or bulk.has_erased_failures(tx, ref):
-        raise NotAllowed("This bulk call had secret arguments, which have been erased. Send its failed items anew.")
-    sent = defaults.text_as_sent(defaults.Frozen(call.arguments, call.policy.get("defaults", [])))
-    again = ProposedCall(id=call.call_id, name=call.tool, arguments=sent)
-    submit = Submit(
-        id=request.id,
-        actor=request.actor,
-        conversation=turn.conversation,
-        turn=f"retry:{ref}",
-        calls=[again],
-        format=turn.format,
-        reply_queue=turn.reply_queue,
-        trace=turn.trace or {},
-        confirm=True,
-    )
-    return submit, ref
+class Page(NamedTuple):
+    found: list[Found]
+    #: The `after` of the next page, if there is one.
+    next: str | None
 
 
-def _own_call(tx: Tx, fleet: str, request: AboutCall, ref: str | None = None) -> tuple[TurnRecord, CallRecord]:
-    turn, call = turns.load_call(tx, fleet, ref or request.ref)
-    if (turn.tenant, turn.actor_id) != (request.actor.tenant, request.actor.id):
-        raise turns.no_such_call(request.ref)
-    return turn, call
+def all_pages(page_after: Callable[[str | None], Page]) -> Iterator[Found]:
+    """Yields the calls of every page of a listing. `page_after` reads the page that follows a ref."""
+    page = page_after(None)
+    yield from page.found
+    while page.next:
+        page = page_after(page.next)
+        yield from page.found
 
 
-def _bulk_call(tx: Tx, fleet: str, request: AboutCall) -> tuple[TurnRecord, CallRecord]:
-    turn, call = _own_call(tx, fleet, request)
-    if not call.policy.get("bulk"):
-        raise NotAllowed(f"{request.ref} is not a bulk call that was admitted.")
-    return _own_call(tx, fleet, request, call.duplicate_of) if call.duplicate_of else (turn, call)
+class Queries:
+    def __init__(self, database: Database, registry: Registry, caller: Caller) -> None:
+        self._database = database
+        self._registry = registry
+        self._caller = caller
 
+    def turn(self, identity: str) -> TurnRecord:
+        """Loads a turn. Its calls are read after its own row, so they may be newer than its outcome, but not older."""
+        found = self._database.query(turns.load, self._registry.name, [identity])
+        if not found or not self._caller.sees(found[0]):
+            raise NotFound(f"There is no turn {identity}.")
+        return found[0]
 
-def _with_whole_output(tx: Tx, request: GetCall, turn: TurnRecord, call: CallRecord) -> Reply:
-    shown = view_of(turn, call)
-    if shown.result and call.truncated and (kept := turns.whole_output(tx, call.duplicate_of or shown.ref)):
-        whole = shown.result.model_copy(update={"output_json": kept.body, "truncated": kept.cut})
-        reply = Reply(id=request.id, calls=[shown.model_copy(update={"result": whole})])
-        if envelope.fits(reply.model_dump_json()):
-            return reply
-    return Reply(id=request.id, calls=[shown])
+    def has_changed(self, turn: TurnRecord) -> bool:
+        return self._database.query(audit.revision, turn) != turn.revision
+
+    def call(self, ref: str) -> Found:
+        turn, call = self._database.query(turns.load_call, self._registry.name, ref)
+        if not self._caller.sees(turn):
+            raise turns.no_such_call(ref)
+        return turn, call
+
+    def with_whole_output(self, turn: TurnRecord, call: CallRecord) -> CallView:
+        """Returns a view of the call with as much of its output as the ledger keeps."""
+        view = view_of(turn, call)
+        if view.result and call.truncated:
+            kept = self._database.query(turns.whole_output, call.duplicate_of or view.ref)
+            view.result.output_json, view.result.truncated = kept or (view.result.output_json, True)
+        return view
+
+    def history(self, turn: TurnRecord, call: CallRecord | None = None) -> list[Entry]:
+        """Returns the audit trail of a turn, or of one of its calls."""
+        entries = self._database.query(audit.history, turn)
+        return [entry for entry in entries if call is None or entry.position == call.position]
+
+    def bulk_call(self, ref: str) -> Found:
+        """Returns the bulk call under which the items run. For a duplicate, that is its original."""
+        turn, call = self.call(ref)
+        if not call.policy.get("bulk"):
+            raise NotAllowed(f"{ref} is not a bulk call that was admitted.")
+        return self.call(call.duplicate_of) if call.duplicate_of else (turn, call)
+
+    def progress(self, ref: str) -> Progress:
+        turn, call = self.bulk_call(ref)
+        return self._database.query(bulk.progress, turn.ref(call), call.items)
+
+    def items(self, ref: str, state: State | None, start: int, limit: int) -> list[Item]:
+        turn, call = self.bulk_call(ref)
+        found = self._database.query(bulk.items, turn.ref(call), state, start, limit)
+        return [Item(index=(page.first_item or 0) + item.position, call=view_of(page, item)) for page, item in found]
+
+    def has_erased_failures(self, ref: str) -> bool:
+        """Whether the secret arguments of any failed item of this bulk call have been erased."""
+        turn, call = self.bulk_call(ref)
+        return self._database.query(bulk.has_erased_failures, turn.ref(call))
+
+    def search(self, wanted: Filter, after: str | None, limit: int) -> Page:
+        """Lists calls, newest first."""
+        return self._page(wanted, after, limit, False, lambda turn, _: self._caller.sees(turn))
+
+    def unknown(self, after: str | None, limit: int) -> Page:
+        """Lists unknown calls, oldest first. Duplicates and bulk calls are left out, since they follow other calls."""
+
+        def keep(turn: TurnRecord, call: CallRecord) -> bool:
+            return self._caller.sees(turn) and not (call.duplicate_of or call.frozen)
+
+        return self._page(Filter(state=State.UNKNOWN), after, limit, True, keep)
+
+    def inbox(self, after: str | None, limit: int, tenant: str | None = None) -> Page:
+        """Lists the calls that the caller may approve, oldest first. A caller who only views gets all that wait."""
+        only_views = Purpose.APPROVE not in self._caller.purposes
+
+        def keep(turn: TurnRecord, call: CallRecord) -> bool:
+            return not call.duplicate_of and (only_views or not self.objection(turn, call))
+
+        return self._page(Filter(tenant=tenant, state=State.PENDING_APPROVAL), after, limit, True, keep)
+
+    def objection(self, turn: TurnRecord, call: CallRecord) -> str | None:
+        """Returns why the caller may not approve, deny or resolve this call, or None if they may."""
+        return self._caller.objection(self._registry, turn, call)
+
+    def _page(
+        self,
+        wanted: Filter,
+        after: str | None,
+        limit: int,
+        oldest_first: bool,
+        keep: Callable[[TurnRecord, CallRecord], bool],
+    ) -> Page:
+        caller, fleet = self._caller, self._registry.name
+        caller.require(Purpose.VIEW, Purpose.APPROVE)
+        with self._database.direct() as tx:
+            # Without this check, a page would tell whether another tenant has a call with that ref.
+            if after and not caller.covers(turns.load_call(tx, fleet, after)[0].tenant):
+                raise turns.no_such_call(after)
+            matches = audit.search(tx, fleet, replace(wanted, within=caller.tenants), after, oldest_first)
+            found = list(islice((pair for pair in matches if keep(*pair)), limit + 1))
+        if len(found) <= limit:
+            return Page(found, None)
+        turn, call = found[limit - 1]
+        return Page(found[:limit], turn.ref(call))

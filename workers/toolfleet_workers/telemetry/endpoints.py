@@ -11,20 +11,14 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.tracing import stop_tracing
-from toolfleet_workers.telemetry.gauges import Gauges
 from toolfleet_workers.telemetry.health import Health
 from toolfleet_workers.telemetry.metrics import Metrics
-from toolfleet_workers.worker import Worker
 
 log = logging.getLogger("toolfleet")
 
 
-def serve(worker: Worker, health: Health) -> None:
-    """Call it before the engine starts. The port stays open until the process ends, so through the drain."""
-    host, port = worker.settings.http_host, worker.settings.http_port or 0
-    metrics = Metrics(worker.fleet)
-    metrics.registry.register(Gauges(worker, health))
-    worker.observers.all.append(metrics)
+def serve(host: str, port: int, health: Health, metrics: Metrics) -> None:
+    """Starts to listen. The port stays open until the process ends, and so throughout a drain."""
     try:
         server = _Server(host, port, health, metrics)
     except OSError as error:
@@ -61,7 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
             case "/readyz":
                 self._verdict(health.why_not_ready())
             case "/metrics":
-                self._answer(200, generate_latest(self.server.metrics.registry), CONTENT_TYPE_PLAIN_0_0_4)
+                self._answer(200, generate_latest(self.server.metrics.collectors), CONTENT_TYPE_PLAIN_0_0_4)
             case _:
                 self._answer(404, b"There are /livez, /readyz and /metrics.\n")
 

@@ -2,37 +2,42 @@
 
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from toolfleet_workers.ledger import status
-from toolfleet_workers.ledger.database import LedgerUnavailable
+from toolfleet_workers.ledger.database import Database, LedgerUnavailable
+from toolfleet_workers.observing.status import WorkerState, WorkerStatus
 from toolfleet_workers.telemetry.health import Health
-from toolfleet_workers.worker import Worker
+from toolfleet_workers.tools.registry import Registry
 
 CACHE_SECONDS = 5.0
 
 
 class Gauges:
-    def __init__(self, worker: Worker, health: Health) -> None:
-        self._worker = worker
+    def __init__(
+        self, registry: Registry, database: Database, worker_status: Callable[[], WorkerStatus], health: Health
+    ) -> None:
+        self._registry = registry
+        self._database = database
+        self._worker_status = worker_status
         self._health = health
         self._lock = threading.Lock()
         self._read_at = -CACHE_SECONDS
         self._status: status.Status | None = None
 
     def collect(self) -> Iterator[Metric]:
-        worker, gauge = self._worker, self._gauge
+        worker, gauge = self._worker_status(), self._gauge
         yield gauge("worker_ready", "1 if /readyz passes.", "", {"": not self._health.why_not_ready()})
-        if not self._health.running:
+        if worker.state is WorkerState.STARTING:
             return
-        yield gauge("worker_slots", "Handlers that this worker can run at once.", "", {"": worker.lanes.capacity})
-        yield gauge("worker_slots_used", "Slots in use.", "", {"": len(worker.lanes.claims)})
+        yield gauge("worker_slots", "Handlers that this worker can run at once.", "", {"": worker.slots})
+        yield gauge("worker_slots_used", "Slots in use.", "", {"": len(worker.attempts)})
         if not (found := self._read()):
             return
-        queues = {name: found.queue(name) for name in sorted({*worker.fleet.queues, *found.queues})}
+        queues = {name: found.queue(name) for name in sorted({*self._registry.queues, *found.queues})}
         for name, meaning, field in (
             ("backlog_calls", "Calls that could start now, given a slot.", "ready"),
             ("backlog_age_seconds", "How long the oldest of those has been due.", "age"),
@@ -47,23 +52,23 @@ class Gauges:
             ("unknown_calls", "Calls whose outcome is unknown.", found.unknown),
         ):
             counts = {tool: entry.calls for tool, entry in waiting.items()}
-            yield gauge(name, meaning, "tool", dict.fromkeys(worker.fleet.tools, 0) | counts)
+            yield gauge(name, meaning, "tool", dict.fromkeys(self._registry.tools, 0) | counts)
         oldest = max((entry.age for entry in found.approvals.values()), default=0)
         yield gauge("pending_approval_age_seconds", "The age of the oldest call that waits for one.", "", {"": oldest})
 
     def _gauge(self, name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
         family = GaugeMetricFamily(f"toolfleet_{name}", meaning, labels=["fleet", label] if label else ["fleet"])
         for key, value in values.items():
-            family.add_metric([self._worker.fleet.name, key], float(value))
+            family.add_metric([self._registry.name, key], float(value))
         return family
 
     def _read(self) -> status.Status | None:
-        """None while the ledger is away: a gap is truer than an old figure."""
+        """Returns the fleet's figures, or None while the ledger is away: a gap is truer than an old figure."""
         with self._lock:
             if time.monotonic() - self._read_at >= CACHE_SECONDS:
                 try:
-                    with self._worker.database.direct(patience=3) as tx:
-                        self._status = status.read(tx, self._worker.fleet.name)
+                    with self._database.direct(patience=3) as tx:
+                        self._status = status.read(tx, self._registry.name)
                 except LedgerUnavailable:
                     self._status = None
                 self._read_at = time.monotonic()

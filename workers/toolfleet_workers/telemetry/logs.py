@@ -6,7 +6,8 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-from toolfleet_workers.observer import describe, ids, running
+from toolfleet_workers.observing.exceptions import describe
+from toolfleet_workers.observing.logs import current_attempt, ids
 from toolfleet_workers.settings import Settings
 
 #: Their warnings quote messages, rows and the text of exceptions.
@@ -16,7 +17,7 @@ _PLACEHOLDER = re.compile(r"%(?:\(\w+\))?[-#0 +]*[0-9.]*[a-z]")
 
 
 def start(level: str, settings: Settings, fleet: str) -> None:
-    """An application that has set logging up keeps its handlers. Libraries' records are made safe for those too."""
+    """Sets logging up. An application that has done so keeps its handlers. Libraries' records are made safe."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Json(fleet) if settings.log_format == "json" else _Text())
     logging.basicConfig(level="WARNING", handlers=[handler])
@@ -53,12 +54,12 @@ def _withhold(record: logging.LogRecord, exception_text: bool) -> None:
 
 
 def _ids(record: logging.LogRecord) -> dict[str, str]:
-    """The record's own, and else those of the call whose handler or hook wrote it."""
+    """Returns the record's own ids, and else those of the call whose handler or hook wrote it."""
     own = {name: str(getattr(record, name)) for name in _IDS if hasattr(record, name)}
-    if claim := running.get():
-        claimed = next((claimed for claimed in claim.calls if claimed.ref == own.get("call")), claim.calls[0])
-        if claimed.ref == own.get("call", claimed.ref):
-            return ids(claimed.ref, claim.tool.name, claim.tenant, claimed.trace) | own
+    if attempt := current_attempt.get():
+        call = next((call for call in attempt.calls if call.ref == own.get("call")), attempt.calls[0])
+        if call.ref == own.get("call", call.ref):
+            return ids(call.ref, attempt.tool_name, attempt.tenant, call.trace) | own
     return own
 
 

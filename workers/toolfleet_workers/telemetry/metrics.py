@@ -1,113 +1,84 @@
 """What this worker has done, as Prometheus counters and histograms.
 
-Labels come from the fleet's code alone: tools, limits and fixed words. What is counted for every call
-is kept in plain dicts, each written by one thread, and becomes metrics only when it is scraped.
+Label values come only from the fleet's code: the names of tools and limits, and fixed words.
 """
 
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Metric, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
-from toolfleet_workers.fleet import Fleet
-from toolfleet_workers.lifecycle.records import Step, TurnRecord
-from toolfleet_workers.observer import ALARMING, Observer, Place, Stopwatch, alarms, tool_name
-from toolfleet_workers.scheduling.claims import Claim
-from toolfleet_workers.telemetry.servers import limits_of
+from toolfleet_workers.observer import CallEvent, ObservedAttempt, Observer, Place
+from toolfleet_workers.observing.events import ALARMING_NOTES
+from toolfleet_workers.observing.observers import Stopwatch
+from toolfleet_workers.tools.registry import Registry
 
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0)
-_STATUSES = frozenset({"succeeded", "failed", "rejected", "cancelled", "unknown"})
-
-
-class _Histogram:
-    __slots__ = ("counts", "total")
-
-    def __init__(self) -> None:
-        self.counts, self.total = [0] * (len(BUCKETS) + 1), 0.0
-
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(BUCKETS, seconds)] += 1
-        self.total += seconds
+_STATUSES = ("cancelled", "failed", "rejected", "succeeded", "unknown")
 
 
 class Metrics(Observer):
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet.name
-        # Series start at zero, since Prometheus sees no increase in one that appears with its first count.
-        self._calls = defaultdict(int, {(tool, status): 0 for tool in fleet.tools for status in sorted(_STATUSES)})
-        self._duplicates = defaultdict(int, {(tool,): 0 for tool in fleet.tools})
-        self._retries = defaultdict(int, self._duplicates)
-        self._alarms = defaultdict(int, {(what,): 0 for what in ("unknown", *sorted(ALARMING))})
-        self._throttled = defaultdict(int, {(limit,): 0 for limit in limits_of(fleet)})
-        self._waits: dict[str, _Histogram] = defaultdict(_Histogram)
-        self._runs: dict[str, _Histogram] = defaultdict(_Histogram)
-        self.registry = registry = CollectorRegistry()
-        registry.register(self)
-        ProcessCollector(registry=registry)
-        self._exceptions = Counter(
-            "toolfleet_exceptions", "Exceptions that nothing expected.", ["fleet", "tool", "part"], registry=registry
-        )
-        self._dead_letters = Counter(
-            "toolfleet_messages_set_aside", "Messages that could not be used.", ["fleet"], registry=registry
-        ).labels(fleet.name)
+    def __init__(self, registry: Registry) -> None:
+        self._fleet = registry.name
+        self.collectors = CollectorRegistry()
+        ProcessCollector(registry=self.collectors)
+        tools = [(tool,) for tool in registry.tools]
+        statuses = [(tool, status) for tool in registry.tools for status in _STATUSES]
+        alarms = [(kind,) for kind in ("unknown", *sorted(ALARMING_NOTES))]
+        limits = [(limit,) for limit in registry.limits]
+        counter, histogram = self._counter, self._histogram
+        self._calls = counter("calls", "Calls that reached this status.", ["tool", "status"], statuses)
+        self._duplicates = counter("duplicates", "Calls that repeated an earlier one.", ["tool"], tools)
+        self._retries = counter("retries", "Attempts that are to be followed by another.", ["tool"], tools)
+        self._alarms = counter("alarms", "Outcomes that need a person.", ["kind"], alarms)
+        self._throttled = counter("throttled", "Times that a due call had to wait for a limit.", ["limit"], limits)
+        self._exceptions = counter("exceptions", "Exceptions that nothing expected.", ["tool", "part"], [])
+        self._dead_letters = counter("messages_set_aside", "Messages that could not be used.", [], [()])
+        self._waits = histogram("wait", "From admission to the first attempt, for calls that need no approval.")
+        self._runs = histogram("run", "One attempt, with its checks.")
 
-    def recorded(self, turns: Sequence[TurnRecord], now: float) -> None:
-        for turn in turns:
-            alarming = False
-            for position, what, detail in turn.events:
-                call = turn.calls[position]
-                if what in _STATUSES:
-                    self._calls[tool_name(call), what] += 1
-                elif what == "running":
-                    # The time that a person takes to approve says nothing about the fleet.
-                    if call.started_at == now and not call.approver:
-                        self._waits[call.tool].observe(now - turn.created_at)
-                elif what == "duplicate":
-                    self._duplicates[call.tool,] += 1
-                elif detail and detail.get("after") not in (None, "not_entered"):
-                    self._retries[call.tool,] += 1
-                alarming = alarming or what in ("unknown", "read_back") or what in ALARMING
-            if alarming:
-                for _, what in alarms(turn):
-                    self._alarms[what,] += 1
+    def call_changed(self, event: CallEvent) -> None:
+        if event.kind in _STATUSES:
+            self._calls(event.tool, event.kind).inc()
+        elif event.waited is not None:
+            self._waits(event.tool).observe(event.waited)
+        elif event.kind == "duplicate":
+            self._duplicates(event.tool).inc()
+        elif event.retry_reason not in (None, "not_entered"):
+            self._retries(event.tool).inc()
 
-    def attempting(self, claim: Claim) -> Stopwatch | None:
-        return Stopwatch(claim, self._ran) if claim.step is Step.RUN else None
+    def needs_attention(self, event: CallEvent) -> None:
+        self._alarms(event.kind).inc()
 
-    def _ran(self, claim: Claim, seconds: float) -> None:
-        self._runs[claim.tool.name].observe(seconds)
+    def attempting(self, attempt: ObservedAttempt) -> Stopwatch | None:
+        return Stopwatch(attempt, self._ran) if attempt.step == "run" else None
 
     def raised(self, error: BaseException, place: Place) -> None:
-        self._exceptions.labels(self._fleet, place.tool or "", place.part).inc()
+        self._exceptions(place.tool or "", place.part).inc()
 
     def throttled(self, limit: str) -> None:
-        self._throttled[limit,] += 1
+        self._throttled(limit).inc()
 
     def dead_letter(self, reason: str) -> None:
-        self._dead_letters.inc()
+        self._dead_letters().inc()
 
-    def collect(self) -> Iterator[Metric]:
-        counters: list[tuple[str, str, list[str], Sequence[tuple[Sequence[str], int]]]] = [
-            ("calls", "Calls that reached this status.", ["tool", "status"], list(self._calls.items())),
-            ("duplicates", "Calls that repeated an earlier one.", ["tool"], list(self._duplicates.items())),
-            ("retries", "Attempts that are to be followed by another.", ["tool"], list(self._retries.items())),
-            ("alarms", "Outcomes that need a person.", ["kind"], list(self._alarms.items())),
-            ("throttled", "Times that a due call had to wait for a limit.", ["limit"], list(self._throttled.items())),
-        ]
-        for name, meaning, labels, counts in counters:
-            counter = CounterMetricFamily(f"toolfleet_{name}", meaning, labels=["fleet", *labels])
-            for values, count in counts:
-                counter.add_metric([self._fleet, *values], count)
-            yield counter
-        for name, meaning, histograms in (
-            ("wait", "From admission to the first attempt, for calls that need no approval.", self._waits),
-            ("run", "One attempt, with its checks.", self._runs),
-        ):
-            family = HistogramMetricFamily(f"toolfleet_call_{name}_seconds", meaning, labels=["fleet", "tool"])
-            for tool, histogram in list(histograms.items()):
-                buckets = zip([*map(str, BUCKETS), "+Inf"], accumulate(list(histogram.counts)), strict=True)
-                family.add_metric([self._fleet, tool], list(buckets), histogram.total)
-            yield family
+    def _ran(self, attempt: ObservedAttempt, seconds: float) -> None:
+        self._runs(attempt.tool_name).observe(seconds)
+
+    def _counter(self, name: str, meaning: str, labels: list[str], known: Iterable[tuple[str, ...]]) -> Any:
+        """Returns a function from label values to their series.
+
+        The `known` series start at zero, since Prometheus sees no increase in one that appears with its first count.
+        """
+        series = self._series(Counter(f"toolfleet_{name}", meaning, ["fleet", *labels], registry=self.collectors))
+        for values in known:
+            series(*values)
+        return series
+
+    def _histogram(self, name: str, meaning: str) -> Any:
+        name = f"toolfleet_call_{name}_seconds"
+        return self._series(Histogram(name, meaning, ["fleet", "tool"], registry=self.collectors, buckets=BUCKETS))
+
+    def _series(self, metric: Counter | Histogram) -> Any:
+        return cache(lambda *values: metric.labels(self._fleet, *values))

@@ -9,7 +9,7 @@ import secrets
 import time
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,15 +19,17 @@ from sentry_sdk.scope import ScopeType, use_isolation_scope, use_scope
 from sentry_sdk.tracing_utils import has_tracing_enabled
 from sentry_sdk.utils import BadDsn, event_from_exception
 
-from toolfleet_contracts import ConfigurationError, State
+from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.tracing import TRACE_HEADERS, application_sentry
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome
-from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
-from toolfleet_workers.observer import Observer, Place, alarms, class_name, code_name, ids, running
-from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
+from toolfleet_workers.lifecycle.records import Step
+from toolfleet_workers.observer import CallEvent, ObservedAttempt, ObservedCall, Observer, Place, TurnEvent
+from toolfleet_workers.observing.events import code_name
+from toolfleet_workers.observing.exceptions import class_name
+from toolfleet_workers.observing.logs import current_attempt, ids
 from toolfleet_workers.settings import Settings
 
-#: Of one group, from one worker. Building an event takes milliseconds that a failing fleet cannot spare.
+#: The most events of one group that one worker sends. Building one takes milliseconds, which a failing fleet lacks.
 EVENTS_A_MINUTE = 60
 
 _WITHHELD = "(text withheld by toolfleet)"
@@ -69,26 +71,43 @@ class Sentry(Observer):
         if client := application_sentry():
             client.flush(timeout=2)
 
-    def recorded(self, turns: Sequence[TurnRecord], now: float) -> None:
-        if not (client := self._client):
-            return
-        tracing = has_tracing_enabled(client.options)
-        for turn in turns:
-            if tracing and turn.revision == 1 and self._sampled(turn.trace, client) is not False:
-                self._admitted(turn, now)
-            for call, what in alarms(turn):
-                self._alarm(turn, call, what)
+    @property
+    def event_kinds(self) -> Collection[str]:
+        return ()
 
-    def attempting(self, claim: Claim) -> AbstractContextManager[object] | None:
-        if claim.step is Step.GATHER:
+    def turn_admitted(self, event: TurnEvent) -> None:
+        client = self._client
+        if not client or not has_tracing_enabled(client.options) or self._sampled(event.trace, client) is False:
+            return
+        attributes: dict[str, Any] = {
+            "sentry.op": "queue.process",
+            "toolfleet.tenant": event.tenant,
+            "toolfleet.calls": event.calls,
+            "toolfleet.refused": event.rejected,
+        }
+        with self._scope(event.trace, {}):
+            began = min(event.at, time.time())
+            sentry_sdk.start_span(name="admit turn", attributes=attributes, start_timestamp=began).end()
+
+    def needs_attention(self, event: CallEvent) -> None:
+        cause = code_name(event.code) if event.kind == "unknown" else event.kind
+        if not self._may_send(group := (event.tool, event.kind, cause)):
+            return
+        with self._scope(event.trace, ids(event.ref, event.tool, event.tenant, None)) as scope:
+            scope.set_tag("cause", cause)
+            message = _TITLES[event.kind].format(event.tool)
+            scope.capture_event({"level": "error", "message": message, "fingerprint": ["toolfleet", *group]})
+
+    def attempting(self, attempt: ObservedAttempt) -> AbstractContextManager[object] | None:
+        if attempt.step == Step.GATHER:
             return None
         # An application's client needs the scopes even without a span, to keep its events stripped and apart.
-        if application_sentry() or any(self._sampled(claimed.trace, self._own) for claimed in claim.calls):
-            return self._attempt(claim)
+        if application_sentry() or any(self._sampled(call.trace, self._own) for call in attempt.calls):
+            return self._attempt(attempt)
         return None
 
     def _sampled(self, trace: Mapping[str, str] | None, client: object) -> bool | None:
-        """None if it is for the application's client to say. Asking the SDK costs as much as a whole call."""
+        """Whether a trace is sampled, or None if the application's client decides. Asking the SDK is slow."""
         trace = trace or {}
         if client is not self._own:
             return None
@@ -100,10 +119,10 @@ class Sentry(Observer):
         group = (place.tool or "worker", place.part, class_name(error))
         if not self._may_send(group):
             return
-        claim = running.get()
-        claimed = next((claimed for claimed in claim.calls if claimed.ref == place.ref), None) if claim else None
-        span = sentry_sdk.get_current_span() if claim and claimed is claim.calls[0] else None
-        trace = claimed.trace if claimed else None
+        attempt = current_attempt.get()
+        call = next((call for call in attempt.calls if call.ref == place.ref), None) if attempt else None
+        span = sentry_sdk.get_current_span() if attempt and call is attempt.calls[0] else None
+        trace = call.trace if call else None
         with self._scope(trace, ids(place.ref, place.tool, place.tenant, None)) as scope:
             scope.span = span
             event, hint = event_from_exception(error)
@@ -115,67 +134,46 @@ class Sentry(Observer):
             scope.set_tag("part", place.part)
             scope.capture_event(event, hint)
 
-    def _alarm(self, turn: TurnRecord, call: CallRecord, what: str) -> None:
-        cause = _cause(turn, call) if what == "unknown" else what
-        if not self._may_send(group := (call.tool, what, cause)):
-            return
-        with self._scope(turn.trace, ids(turn.ref(call), call.tool, turn.tenant, None)) as scope:
-            scope.set_tag("cause", cause)
-            message = _TITLES[what].format(call.tool)
-            scope.capture_event({"level": "error", "message": message, "fingerprint": ["toolfleet", *group]})
-
-    def _admitted(self, turn: TurnRecord, now: float) -> None:
-        attributes: dict[str, Any] = {
-            "sentry.op": "queue.process",
-            "toolfleet.tenant": turn.tenant,
-            "toolfleet.calls": len(turn.calls),
-            "toolfleet.refused": sum(call.state is State.REJECTED for call in turn.calls),
-        }
-        with self._scope(turn.trace, {}):
-            sentry_sdk.start_span(name="admit turn", attributes=attributes, start_timestamp=min(now, time.time())).end()
-
     @contextlib.contextmanager
-    def _attempt(self, claim: Claim) -> Iterator[None]:
+    def _attempt(self, attempt: ObservedAttempt) -> Iterator[None]:
         """Each call of a batch gets a span in its own trace. The handler runs under the first."""
-        first, *others = claim.calls
+        first, *others = attempt.calls
         spans = {}
-        for claimed in others:
-            if self._sampled(claimed.trace, self._client) is False:
+        for call in others:
+            if self._sampled(call.trace, self._client) is False:
                 continue
-            with self._scope(claimed.trace, {}):
-                spans[claimed] = self._span(claim, claimed)
-        with self._scope(first.trace, ids(first.ref, claim.tool.name, claim.tenant, None)):
+            with self._scope(call.trace, {}):
+                spans[call] = self._span(attempt, call)
+        with self._scope(first.trace, ids(first.ref, attempt.tool_name, attempt.tenant, None)):
             if self._sampled(first.trace, self._client) is not False:
-                spans[first] = self._span(claim, first)
+                spans[first] = self._span(attempt, first)
             try:
                 yield
             finally:
-                results = dict(claim.results)
-                for claimed, span in spans.items():
-                    result = results.get(claimed)
-                    span.set_attribute("toolfleet.ending", result.outcome.value if result else "none")
-                    if result and result.outcome in _ERRORS:
+                for call, span in spans.items():
+                    span.set_attribute("toolfleet.ending", call.outcome or "none")
+                    if call.outcome in _ERRORS:
                         span.status = "error"
-                        span.set_attribute("error.type", code_name(result.problem and result.problem.code))
+                        span.set_attribute("error.type", code_name(call.code))
                     span.end()
 
-    def _span(self, claim: Claim, claimed: ClaimedCall) -> Any:
+    def _span(self, attempt: ObservedAttempt, call: ObservedCall) -> Any:
         attributes: dict[str, Any] = {
-            "sentry.op": f"toolfleet.{claim.step}",
-            "gen_ai.tool.name": claim.tool.name,
-            "gen_ai.tool.call.id": claimed.call_id,
-            "toolfleet.call": claimed.ref,
-            "toolfleet.tenant": claim.tenant,
-            "toolfleet.attempt": claimed.token.attempt,
+            "sentry.op": f"toolfleet.{attempt.step}",
+            "gen_ai.tool.name": attempt.tool_name,
+            "gen_ai.tool.call.id": call.call_id,
+            "toolfleet.call": call.ref,
+            "toolfleet.tenant": attempt.tenant,
+            "toolfleet.attempt": call.attempt,
         }
-        if runs := claim.step in (Step.RUN, Step.EXPAND):
+        if runs := attempt.step in (Step.RUN, Step.EXPAND):
             attributes |= {"sentry.op": "gen_ai.execute_tool", "gen_ai.operation.name": "execute_tool"}
-        name = f"{'execute_tool' if runs else claim.step} {claim.tool.name}"
+        name = f"{'execute_tool' if runs else attempt.step} {attempt.tool_name}"
         return sentry_sdk.start_span(name=name, attributes=attributes)
 
     @contextlib.contextmanager
     def _scope(self, trace: Mapping[str, str] | None, tags: Mapping[str, str]) -> Iterator[Any]:
-        """Scopes in this trace, with no span or breadcrumb from whatever the thread did before."""
+        """Enters scopes in this trace, with no span or breadcrumb from whatever the thread did before."""
         isolation, current = sentry_sdk.get_isolation_scope().fork(), sentry_sdk.Scope(ty=ScopeType.CURRENT)
         isolation.clear_breadcrumbs()
         isolation.span, current.client = None, self._client
@@ -192,7 +190,7 @@ class Sentry(Observer):
             yield current
 
     def _strip(self, event: Any, hint: Any) -> Any:
-        """Also for the events that a handler or an integration captures during a call."""
+        """Removes what could quote arguments, also from events that a handler or an integration captures in a call."""
         event.pop("breadcrumbs", None)
         event.pop("request", None)
         event.get("extra", {}).pop("sys.argv", None)
@@ -215,7 +213,7 @@ class Sentry(Observer):
 
 
 def _own_client(dsn: str) -> Any:
-    """It is not made the process's client, so an application around an embedded worker is left as it was."""
+    """Makes a client that is not the process's own, so an application around an embedded worker is left as it was."""
     try:
         return sentry_sdk.Client(
             dsn=dsn,
@@ -226,11 +224,3 @@ def _own_client(dsn: str) -> Any:
         )
     except (BadDsn, ValueError):
         raise ConfigurationError("The Sentry DSN is not valid. It looks like https://key@host/project.") from None
-
-
-def _cause(turn: TurnRecord, call: CallRecord) -> str:
-    """A call whose `read_back` found nothing became unknown in an earlier transaction."""
-    for position, what, detail in turn.events:
-        if position == call.position and what == State.UNKNOWN and detail:
-            return code_name(detail.get("cause"))
-    return "NOT_CONFIRMED"

@@ -9,16 +9,6 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from toolfleet_producers.broker import Broker
-from toolfleet_workers.fleet import Fleet
-from toolfleet_workers.tools.limit import Limit
-
-
-def limits_of(fleet: Fleet) -> dict[str, Limit]:
-    return {limit.name: limit for tool in fleet.tools.values() for limit in tool.options.limits}
-
-
-def uses_rates(fleet: Fleet) -> bool:
-    return any(limit.rate for limit in limits_of(fleet).values())
 
 
 def rate_store(url: str, patience: float) -> redis.Redis:
@@ -35,7 +25,7 @@ def connected(broker: Broker) -> Iterator[Connection]:
 
 
 def intake_length(broker: Broker) -> int:
-    """Messages that no worker has taken. Each may hold many turns."""
+    """Counts the messages that no worker has taken. Each may hold many turns."""
     with connected(broker) as connection:
         try:
             return int(connection.channel().queue_declare(broker.intake().name, passive=True).message_count)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from toolfleet_contracts.text import digest
-from toolfleet_workers.fleet import Fleet
+from toolfleet_workers.tools.registry import Registry
 
 #: By tool: its queue, and a digest of how it is declared.
 Catalog = Mapping[str, Sequence[str]]
@@ -11,15 +11,15 @@ Catalog = Mapping[str, Sequence[str]]
 _NAMED = 10
 
 
-def catalog_of(fleet: Fleet) -> dict[str, list[str]]:
+def catalog_of(registry: Registry) -> dict[str, list[str]]:
     return {
         name: [tool.options.queue, digest(tool.spec().model_dump_json(), *sorted(tool.options.roles or ()))]
-        for name, tool in fleet.tools.items()
+        for name, tool in registry.tools.items()
     }
 
 
 def difference(one: Catalog, other: Catalog) -> str | None:
-    """The tools that only one of them has, or that they declare differently; None if there are none."""
+    """Names the tools that only one catalog has, or that the two declare differently. Returns None if they agree."""
     names = sorted(name for name in one.keys() | other.keys() if one.get(name) != other.get(name))
     more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
     return f"{', '.join(names[:_NAMED])}{more}" if names else None

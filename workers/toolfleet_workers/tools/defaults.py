@@ -17,9 +17,9 @@ from pydantic_core import to_jsonable_python
 from toolfleet_contracts import arguments
 from toolfleet_contracts.codes import Refused
 from toolfleet_contracts.text import digest
+from toolfleet_workers.tools.canonical import canonical
 from toolfleet_workers.tools.fields import Field, fields_of
 from toolfleet_workers.tools.signatures import Arguments, PlainSignature
-from toolfleet_workers.tools.templates import canonical
 
 Path = list[str | int]
 

@@ -10,7 +10,7 @@ from urllib.parse import quote, quote_plus
 
 from toolfleet_contracts.arguments import to_text
 from toolfleet_contracts.text import storable
-from toolfleet_workers.tools.templates import canonical
+from toolfleet_workers.tools.canonical import canonical
 
 MASK = "**********"
 #: A shorter value is masked only in its own field, since it would match all over ordinary text.

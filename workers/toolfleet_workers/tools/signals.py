@@ -5,12 +5,9 @@ import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING
 
 from toolfleet_contracts import NextStep
-
-if TYPE_CHECKING:
-    from toolfleet_workers.tools.limit import Limit
+from toolfleet_workers.tools.limit import Limit
 
 LONGEST_WAIT = 24 * 3600
 
@@ -32,7 +29,7 @@ class Retry(Exception):
     the tool's limits.
     """
 
-    def __init__(self, after: float | None = None, limit: "Limit | None" = None) -> None:
+    def __init__(self, after: float | None = None, limit: Limit | None = None) -> None:
         super().__init__(after)
         self.after = None if after is None or math.isnan(after) else min(max(after, 0), LONGEST_WAIT)
         self.limit = limit

@@ -6,7 +6,6 @@ from typing import Any
 from sqlalchemy import column, func, inspect, select, table
 
 from toolfleet_contracts import ConfigurationError
-from toolfleet_workers.ledger import tokens  # noqa: F401  (its tables are part of `schema.metadata`)
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.migrations import rows_0003
 from toolfleet_workers.ledger.tx import Tx

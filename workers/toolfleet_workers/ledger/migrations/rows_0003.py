@@ -9,9 +9,10 @@ released migration, so what it does must never change.
 """
 
 import json
-import time
 
-from sqlalchemy import Connection, text
+from sqlalchemy import Connection, select, text
+
+from toolfleet_workers.ledger.sql import Clock
 
 _CLOSED = "SELECT id FROM toolfleet_turns WHERE closed_at IS NOT NULL"
 _HAS_MASK = """COALESCE(masked, arguments) LIKE '%"**********"%'"""
@@ -42,7 +43,7 @@ def change_if_due(connection: Connection) -> bool:
 
 def _older_workers_are_up(connection: Connection) -> bool:
     older = text("SELECT 1 FROM toolfleet_workers WHERE catalog IS NULL AND expires_at > :now")
-    return connection.execute(older, {"now": time.time()}).first() is not None
+    return connection.execute(older, {"now": connection.execute(select(Clock())).scalar_one()}).first() is not None
 
 
 def _change(connection: Connection) -> None:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Response
 from toolfleet_contracts import Progress, State
 from toolfleet_workers.ledger.audit import Filter
 from toolfleet_workers.lifecycle.reports import view_of
-from toolfleet_workers.server.access import Granted, Page
+from toolfleet_workers.server.access import Granted
 from toolfleet_workers.server.api.gate import Json, TokenRoute
 from toolfleet_workers.server.api.shapes import (
     CallBody,
@@ -21,6 +21,8 @@ from toolfleet_workers.server.api.shapes import (
     Search,
     call_body,
 )
+from toolfleet_workers.service import commands
+from toolfleet_workers.service.queries import Page
 
 router = APIRouter(route_class=TokenRoute, tags=["calls"])
 
@@ -28,33 +30,34 @@ router = APIRouter(route_class=TokenRoute, tags=["calls"])
 @router.get("/approvals", response_model=CallPage)
 def list_approvals(access: Granted, query: Annotated[Paging, Query()]) -> Response:
     """The calls that the token's holder may decide on, oldest first. A token to view gets all that wait."""
-    return _listed(access.inbox(query.after, query.limit))
+    return _listed(access.queries.inbox(query.after, query.limit))
 
 
 @router.get("/calls", response_model=CallPage)
 def search_calls(access: Granted, query: Annotated[Search, Query()]) -> Response:
     """Calls, newest first."""
-    return _listed(access.search(Filter(**query.model_dump(exclude={"after", "limit"})), query.after, query.limit))
+    return _listed(
+        access.queries.search(Filter(**query.model_dump(exclude={"after", "limit"})), query.after, query.limit)
+    )
 
 
 @router.get("/calls/{ref}", response_model=CallBody)
 def get_call(access: Granted, ref: Ref) -> Response:
     """One call, with its whole output."""
-    return Json(call_body(access.whole_call(ref)))
+    return Json(call_body(access.queries.with_whole_output(*access.queries.call(ref))))
 
 
 @router.get("/calls/{ref}/history", response_model=History)
 def get_history(access: Granted, ref: Ref) -> Response:
     """A call's audit trail."""
-    turn, call = access.call(ref)
-    entries = (entry for entry in access.history(turn) if entry.position == call.position)
+    entries = access.queries.history(*access.queries.call(ref))
     return Json({"events": [{"at": e.at.isoformat(), "what": e.what, "detail": e.detail} for e in entries]})
 
 
 @router.get("/calls/{ref}/progress")
 def get_progress(access: Granted, ref: Ref) -> Progress:
     """How far a bulk call has come."""
-    return access.progress(ref)
+    return access.queries.progress(ref)
 
 
 @router.get("/calls/{ref}/items", response_model=ItemPage)
@@ -66,27 +69,27 @@ def list_items(
     limit: Annotated[int, Query(ge=1, le=200)] = 50,
 ) -> Response:
     """A bulk call's items, from the index `start`. An empty page is the end."""
-    found = access.items(ref, status, start, limit)
-    items = [{"index": (t.first_item or 0) + c.position, "call": call_body(view_of(t, c))} for t, c in found]
+    found = access.queries.items(ref, status, start, limit)
+    items = [{"index": item.index, "call": call_body(item.call)} for item in found]
     return Json({"items": items})
 
 
 @router.post("/calls/{ref}/approve", response_model=CallBody)
 def approve_call(access: Granted, ref: Ref, body: Decision | None = None) -> Response:
     """Let a call run. The approver is the token's holder. Sending it twice is safe."""
-    return Json(call_body(access.decide(ref, True, body.reason if body else "")))
+    return Json(call_body(access.run(commands.decide(access.caller, ref, True, body.reason if body else ""))))
 
 
 @router.post("/calls/{ref}/deny", response_model=CallBody)
 def deny_call(access: Granted, ref: Ref, body: Decision | None = None) -> Response:
     """Refuse a call. The model is shown the reason."""
-    return Json(call_body(access.decide(ref, False, body.reason if body else "")))
+    return Json(call_body(access.run(commands.decide(access.caller, ref, False, body.reason if body else ""))))
 
 
 @router.post("/calls/{ref}/resolve", response_model=CallBody)
 def resolve_call(access: Granted, ref: Ref, body: Resolution) -> Response:
     """Settle an unknown call, once you have looked upstream."""
-    return Json(call_body(access.resolve(ref, body.succeeded, body.output, body.note)))
+    return Json(call_body(access.run(commands.resolve(access.caller, ref, body.succeeded, body.output, body.note))))
 
 
 def _listed(page: Page) -> Response:

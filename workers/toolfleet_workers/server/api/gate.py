@@ -62,7 +62,7 @@ def _authenticate(backend: Backend, header: str) -> Access:
     detail = "Send a token, as Authorization: Bearer <token>. `toolfleet tokens create` makes one."
     if scheme.lower() == "bearer":
         with backend.database.direct() as tx:
-            if token := tokens.find(tx, backend.fleet.name, secret.strip()):
+            if token := tokens.find(tx, backend.registry.name, secret.strip()):
                 return Access(backend, token)
         detail = "This token is unknown, has expired or was revoked."
     raise Refusal(401, "UNAUTHENTICATED", detail, {"WWW-Authenticate": "Bearer"})

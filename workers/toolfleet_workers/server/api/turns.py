@@ -13,14 +13,15 @@ from toolfleet_contracts import Actor, Call, FleetUnavailable, InvalidRequest, O
 from toolfleet_contracts.formats import Proposal
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.input_limits import InputLimits
+from toolfleet_contracts.messages import TurnReport
 from toolfleet_contracts.text import Label
 from toolfleet_producers.handle import Until, still_open, to_turn
-from toolfleet_workers.lifecycle.records import TurnRecord
 from toolfleet_workers.lifecycle.reports import report_of
 from toolfleet_workers.server import exact_json
 from toolfleet_workers.server.access import Granted
 from toolfleet_workers.server.api.gate import Json, TokenRoute
 from toolfleet_workers.server.api.shapes import Strict, Submission, Tools, TurnBody, TurnId
+from toolfleet_workers.service import commands
 
 router = APIRouter(route_class=TokenRoute, tags=["turns"])
 
@@ -91,25 +92,25 @@ async def post_turn(access: Granted, body: Submission, query: Annotated[Posting,
 async def get_turn(access: Granted, id: TurnId, query: Annotated[Reading, Query()]) -> Response:
     """A turn as it stands, or once `until` holds."""
     give_up_at, pause = time.monotonic() + query.wait, _FIRST_LOOK
-    record = await run_in_threadpool(access.turn, id)
-    turn, refs = _stored(record)
+    record = await run_in_threadpool(access.queries.turn, id)
+    turn, refs = _stored(report_of(record))
     while not _holds(query.until, turn, refs) and (left := give_up_at - time.monotonic()) > 0:
         await asyncio.sleep(min(pause, left))
         pause = min(pause * 1.5, _SLOWEST_LOOK)
-        if await run_in_threadpool(access.has_changed, record):
-            record = await run_in_threadpool(access.turn, id)
-            turn, refs = _stored(record)
+        if await run_in_threadpool(access.queries.has_changed, record):
+            record = await run_in_threadpool(access.queries.turn, id)
+            turn, refs = _stored(report_of(record))
     return _answer(turn, refs, query)
 
 
 @router.post("/turns/{id}/cancel", response_model=TurnBody, responses=_NOT_YET)
 def cancel_turn(access: Granted, id: TurnId) -> Response:
     """Stop what has not started and interrupt reads. A write that is running runs on."""
-    return _answer(*_stored(access.cancel(id)), Reading())
+    return _answer(*_stored(access.run(commands.cancel(access.caller, id, id))), Reading())
 
 
 def _proposal(body: Submission, limits: InputLimits) -> Proposal:
-    """The calls with their arguments as text, so that each number keeps the digits that the model wrote."""
+    """Reads the calls, with their arguments as text so that each number keeps the digits that the model wrote."""
     if body.response == []:
         raise InvalidRequest("The response is a stream with no events.")
     plain = [Call(call.name, call.arguments, call.id) for call in body.calls or ()]
@@ -122,8 +123,7 @@ def _proposal(body: Submission, limits: InputLimits) -> Proposal:
     return replace(sent, calls=calls)
 
 
-def _stored(record: TurnRecord) -> tuple[Turn, list[str]]:
-    report = report_of(record)
+def _stored(report: TurnReport) -> tuple[Turn, list[str]]:
     return to_turn(report, None, ()), report.refs
 
 

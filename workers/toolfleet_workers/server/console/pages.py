@@ -18,6 +18,7 @@ from toolfleet_workers.server.access import Access, Granted
 from toolfleet_workers.server.api.shapes import Ref, TurnId
 from toolfleet_workers.server.console import sessions, timeline
 from toolfleet_workers.server.console.rendering import page
+from toolfleet_workers.service import commands
 
 router = APIRouter(route_class=sessions.SessionRoute)
 
@@ -52,13 +53,13 @@ class Search(BaseModel):
 
 @router.get("/")
 def approvals_page(request: Request, access: Granted, after: str | None = None) -> Response:
-    found, next = access.inbox(after, CARDS)
+    found, next = access.queries.inbox(after, CARDS)
     return page(request, "approvals", cards=_cards(access, found), next=next)
 
 
 @router.get("/unknown")
 def unknown_page(request: Request, access: Granted, after: str | None = None) -> Response:
-    found, next = access.unknown(after, CARDS)
+    found, next = access.queries.unknown(after, CARDS)
     return page(request, "unknown", cards=_cards(access, found), next=next)
 
 
@@ -66,30 +67,30 @@ def unknown_page(request: Request, access: Granted, after: str | None = None) ->
 def search_page(request: Request, access: Granted, query: Annotated[Search, Query()]) -> Response:
     since = datetime.combine(query.since, datetime.min.time(), UTC) if query.since else None
     wanted = Filter(**query.model_dump(exclude={"since", "after"}), since=since)
-    found, next = access.search(wanted, query.after, ROWS)
+    found, next = access.queries.search(wanted, query.after, ROWS)
     given = query.model_dump(mode="json", exclude={"after"}, exclude_none=True)
     return page(request, "search", calls=[view_of(*pair) for pair in found], next=next, given=given, states=State)
 
 
 @router.get("/bulk")
 def bulk_page(request: Request, access: Granted, after: str | None = None) -> Response:
-    found, next = access.search(Filter(bulk=True), after, CARDS)
-    runs = [(view_of(turn, call), access.progress(turn.ref(call))) for turn, call in found]
+    found, next = access.queries.search(Filter(bulk=True), after, CARDS)
+    runs = [(view_of(turn, call), access.queries.progress(turn.ref(call))) for turn, call in found]
     return page(request, "bulk", runs=runs, next=next)
 
 
 @router.get("/calls/{ref}")
 def call_page(request: Request, access: Granted, ref: Ref, status: State | None = None, start: Start = 0) -> Response:
-    turn, call = access.call(ref)
-    items = access.items(ref, status, start, ROWS + 1) if call.frozen else []
+    turn, call = access.queries.call(ref)
+    items = access.queries.items(ref, status, start, ROWS + 1) if call.frozen else []
     return page(
         request,
         "call",
         card=_cards(access, [(turn, call)])[0],
         turn=turn,
-        entries=[entry for entry in access.history(turn) if entry.position == call.position],
-        progress=access.progress(ref) if call.frozen else None,
-        items=[((of.first_item or 0) + item.position, view_of(of, item)) for of, item in items],
+        entries=access.queries.history(turn, call),
+        progress=access.queries.progress(ref) if call.frozen else None,
+        items=[(item.index, item.call) for item in items],
         item_status=status,
         rows=ROWS,
     )
@@ -97,8 +98,8 @@ def call_page(request: Request, access: Granted, ref: Ref, status: State | None 
 
 @router.get("/turns/{id}")
 def turn_page(request: Request, access: Granted, id: TurnId, start: Start = 0) -> Response:
-    turn = access.turn(id)
-    tracks, length = timeline.lay_out(turn, access.history(turn), time.time())
+    turn = access.queries.turn(id)
+    tracks, length = timeline.lay_out(turn, access.queries.history(turn), time.time())
     shown = [(view_of(turn, call), tracks[call.position]) for call in turn.calls[start : start + ROWS]]
     next = start + ROWS if start + ROWS < len(turn.calls) else None
     return page(request, "turn", turn=turn, tracks=shown, length=length, next=next)
@@ -107,9 +108,9 @@ def turn_page(request: Request, access: Granted, id: TurnId, start: Start = 0) -
 @router.post("/calls/{ref}/approve")
 def approve_form(access: Granted, ref: Ref, read: Annotated[bool, Form()] = False) -> Response:
     # Someone who may not decide on this call is told that, by `decide`.
-    if not read and not access.objection(*access.call(ref)):
+    if not read and not access.queries.objection(*access.queries.call(ref)):
         raise InvalidRequest('Go back and tick "I have read this": it keeps a stray tap from approving a call.')
-    access.decide(ref, True, "")
+    access.run(commands.decide(access.caller, ref, True, ""))
     return _decided(ref)
 
 
@@ -117,7 +118,7 @@ def approve_form(access: Granted, ref: Ref, read: Annotated[bool, Form()] = Fals
 def deny_form(access: Granted, ref: Ref, reason: Explanation = "") -> Response:
     if not reason:
         raise InvalidRequest("Go back and give a reason: it is passed on to the assistant that asked.")
-    access.decide(ref, False, reason)
+    access.run(commands.decide(access.caller, ref, False, reason))
     return _decided(ref)
 
 
@@ -127,7 +128,7 @@ def resolve_form(
 ) -> Response:
     if not note:
         raise InvalidRequest("Go back and say how you know: it is kept in the audit trail.")
-    access.resolve(ref, outcome == "succeeded", None, note)
+    access.run(commands.resolve(access.caller, ref, outcome == "succeeded", None, note))
     return _decided(ref)
 
 
@@ -146,4 +147,4 @@ def _decided(ref: str) -> Response:
 
 
 def _cards(access: Access, found: list[Found]) -> list[Card]:
-    return [Card(view_of(turn, call), access.objection(turn, call)) for turn, call in found]
+    return [Card(view_of(turn, call), access.queries.objection(turn, call)) for turn, call in found]

@@ -57,7 +57,7 @@ _templates.filters |= {
 def page(request: Request, template: str, status: int = 200, **values: Any) -> Response:
     access = getattr(request.state, "access", None)
     text = _templates.get_template(f"{template}.html").render(
-        fleet=backend_of(request).fleet.name,
+        fleet=backend_of(request).registry.name,
         token=access and access.token,
         csrf=getattr(request.state, "csrf", None),
         **values,

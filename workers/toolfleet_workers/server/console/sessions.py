@@ -52,7 +52,7 @@ def secret_of(request: Request) -> str:
 
 def _cookie_name(request: Request, secure: bool) -> str:
     # A sibling domain cannot set a __Host- cookie. Ports share cookies, so each fleet has its own.
-    return f"{'__Host-' if secure else ''}toolfleet-{backend_of(request).fleet.name}"
+    return f"{'__Host-' if secure else ''}toolfleet-{backend_of(request).registry.name}"
 
 
 def _is_loopback(url: str) -> bool:
@@ -104,7 +104,7 @@ def _admit(request: Request) -> bool:
     if not secret:
         return False
     with backend.database.direct() as tx:
-        token = tokens.of_session(tx, backend.fleet.name, secret)
+        token = tokens.of_session(tx, backend.registry.name, secret)
     if token:
         request.state.access = Access(backend, token)
         # Derived from the session, so every replica agrees on it without a shared key.

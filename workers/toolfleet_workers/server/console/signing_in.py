@@ -36,7 +36,7 @@ def sign_in(request: Request, token: Annotated[str, Form()] = "", next: Annotate
     sessions.is_secure(request)  # refuses plain HTTP before a session exists
     backend = backend_of(request)
     with backend.database.direct() as tx:
-        found = tokens.find(tx, backend.fleet.name, token.strip())
+        found = tokens.find(tx, backend.registry.name, token.strip())
     if not found or found.purpose == Purpose.SUBMIT:
         complaint = (
             "That token is for a program that submits calls. The console takes one to approve or to view."

@@ -1,12 +1,12 @@
-"""Rate limits: one interface over Redis, for a fleet, and aiolimiter, for one process.
+"""Counting rates: in Redis for a fleet, and with aiolimiter for one process.
 
-Each rate is counted twice. The gate lets calls be claimed, a moment ahead of their time, so that the
-rate is kept up whatever a transaction takes. The pacer spaces their entries, after their checks, and
-its permission expires quickly, so that late entries cannot bunch up. Since both run at one rate, a call
-waits at the pacer only for as long as it has caught up with the one before.
+Each rate is counted twice. The first count, the gate, lets calls be claimed slightly ahead of their time, so that the
+rate is kept up however long a transaction takes. The second, the pacer, spaces the handlers' entries just before they
+happen. Its permission expires quickly, so that late entries cannot bunch up.
 """
 
 import asyncio
+import contextlib
 import threading
 import time
 from collections.abc import Sequence
@@ -19,12 +19,15 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from toolfleet_producers.tracing import untraced
+from toolfleet_workers.scheduling.claims import Grant, Rate
 
 #: How far ahead entries are reserved, in seconds.
 HORIZON = 0.1
 #: How late a grant may still be used.
 GRACE = 0.06
-_WHILE_AWAY = 0.5
+#: How long Redis may take to answer, and how often it is tried again while it is away.
+_TIMEOUT = 0.5
+#: The longest that an entry waits at the pacer, in seconds.
 LONGEST_PACING = 10.0
 
 # The generic cell rate algorithm, on the server's clock. Each key holds the time at which its
@@ -56,20 +59,6 @@ return answer
 """
 
 
-class Rate(NamedTuple):
-    name: str
-    interval: float
-    burst: int
-
-
-class Grant(Protocol):
-    async def wait(self) -> None:
-        """Until the entry's time. If it has then expired, this may be tried again."""
-
-    @property
-    def expired(self) -> bool: ...
-
-
 class Reservation(NamedTuple):
     grants: Sequence[Grant]
     #: If there are fewer grants than were asked for: the rate in the way, and when to ask again.
@@ -79,7 +68,7 @@ class Reservation(NamedTuple):
 
 class Rates(Protocol):
     def reserve(self, rates: Sequence[Rate], count: int, horizon: float = HORIZON) -> Reservation:
-        """Blocks briefly, and never raises."""
+        """Reserves up to `count` entries that fall within `horizon` seconds. It blocks briefly, and never raises."""
 
     def close(self) -> None: ...
 
@@ -109,12 +98,13 @@ class _RedisGrant:
 
 class RedisRates:
     def __init__(self, url: str) -> None:
-        # Never retried: the script may have run.
+        # A command is never retried, since its script may already have run.
         self._redis = redis.Redis.from_url(
-            url, socket_timeout=_WHILE_AWAY, socket_connect_timeout=_WHILE_AWAY, retry=Retry(NoBackoff(), 0)
+            url, socket_timeout=_TIMEOUT, socket_connect_timeout=_TIMEOUT, retry=Retry(NoBackoff(), 0)
         )
         self._reserve = self._redis.register_script(_RESERVE)
-        self._away_until = 0.0
+        #: While Redis is away: when to look whether it is back.
+        self._probe_at: float | None = None
         self.threads = ThreadPoolExecutor(8, "toolfleet-rates")
 
     def reserve(self, rates: Sequence[Rate], count: int, horizon: float = HORIZON) -> Reservation:
@@ -122,19 +112,29 @@ class RedisRates:
         return Reservation([_RedisGrant(self, rates) for _ in offsets], slowest, max(wait - horizon / 2, 0.005))
 
     def count(self, at: str, rates: Sequence[Rate], count: int, horizon: float) -> tuple[list[float], str, float]:
-        """Seconds until each entry that fits the horizon; and if not all do, the slowest rate and its wait."""
-        if time.monotonic() >= self._away_until:
+        """Returns the seconds until each entry that fits the horizon, then the slowest rate and the wait for it."""
+        if (probe_at := self._probe_at) is None:
             numbers = [number for rate in rates for number in (rate.interval, (rate.burst - 1) * rate.interval)]
             keys = [f"toolfleet.{at}.{rate.name}" for rate in rates]
             try:
                 with untraced():
                     answer = self._reserve(keys, [count, horizon, *numbers])
             except redis.RedisError:
-                self._away_until = time.monotonic() + _WHILE_AWAY
+                self._probe_at = time.monotonic()
             else:
                 wait, slowest, *offsets = map(float, answer)
                 return offsets, rates[int(slowest)].name, wait
-        return [], rates[0].name, _WHILE_AWAY + horizon / 2
+        elif time.monotonic() >= probe_at:
+            self._probe_at = time.monotonic() + _TIMEOUT
+            with contextlib.suppress(RuntimeError):  # the worker is stopping
+                self.threads.submit(self._probe)
+        return [], rates[0].name, _TIMEOUT + horizon / 2
+
+    def _probe(self) -> None:
+        """Looks on another thread whether Redis is back, so that an outage stalls the scheduler only once."""
+        with contextlib.suppress(redis.RedisError), untraced():
+            self._reserve([], [0, 0])
+            self._probe_at = None
 
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
@@ -173,7 +173,7 @@ class _Paced:
 
 
 class LocalRates:
-    """aiolimiter belongs to one event loop. This has its own, which no handler can block."""
+    """Rates for an embedded worker. aiolimiter needs an event loop, so this runs one that no handler can block."""
 
     def __init__(self) -> None:
         self._buckets: dict[Rate, _Bucket] = {}

@@ -1,0 +1,65 @@
+"""Serving the requests on the broker that are not turns, by calling the service layer as the actor that they name."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from toolfleet_contracts import messages as wire
+from toolfleet_contracts.identity import turn_identity
+from toolfleet_contracts.messages import Reply
+from toolfleet_producers.broker import envelope
+from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.lifecycle.reports import view_of
+from toolfleet_workers.scheduling.operations import Change
+from toolfleet_workers.scheduling.transaction import Operation
+from toolfleet_workers.service import commands
+from toolfleet_workers.service.caller import Caller
+from toolfleet_workers.service.queries import Queries
+from toolfleet_workers.service.submission import Done
+from toolfleet_workers.tools.registry import Registry
+
+T = TypeVar("T")
+
+Command = wire.Watch | wire.Cancel | wire.Decide
+Query = wire.ListApprovals | wire.GetCall | wire.GetProgress | wire.ListItems
+
+
+def operation_for(fleet: str, request: Command, reply_to: str | None, done: Done) -> Operation:
+    """Returns the operation that carries out a command. `done` gets the reply once it is committed."""
+    caller = Caller.of_actor(request.actor)
+    if isinstance(request, wire.Decide):
+        decision = commands.decide(caller, request.ref, request.approve, request.reason)
+        return _replying(decision, lambda view: Reply(id=request.id, calls=[view]), done)
+    identity = turn_identity(fleet, request.actor.tenant, request.conversation, request.turn, request.dry_run)
+    named = f"{request.turn!r} in conversation {request.conversation!r}"
+    if isinstance(request, wire.Cancel):
+        change = commands.cancel(caller, identity, named)
+    else:
+        change = commands.watch(caller, identity, named, [reply_to, request.id] if reply_to else None)
+    return _replying(change, lambda report: Reply(id=request.id, report=report), done)
+
+
+def answer(database: Database, registry: Registry, request: Query) -> Reply:
+    """Runs a query. It blocks."""
+    queries = Queries(database, registry, Caller.of_actor(request.actor))
+    match request:
+        case wire.ListApprovals():
+            page = queries.inbox(request.after, request.limit)
+            return Reply(id=request.id, calls=[view_of(*found) for found in page.found])
+        case wire.GetCall():
+            found = queries.call(request.ref)
+            whole = Reply(id=request.id, calls=[queries.with_whole_output(*found)])
+            return whole if envelope.fits(whole.model_dump_json()) else Reply(id=request.id, calls=[view_of(*found)])
+        case wire.GetProgress():
+            return Reply(id=request.id, progress=queries.progress(request.ref))
+        case wire.ListItems():
+            return Reply(id=request.id, items=queries.items(request.ref, request.status, request.start, request.limit))
+
+
+def _replying(change: Change[T], reply: Callable[[T], Reply], done: Done) -> Operation:
+    def finish(outcome: Future[T]) -> None:
+        error = outcome.exception()
+        done(error if isinstance(error, Exception) else reply(outcome.result()))
+
+    change.outcome.add_done_callback(finish)
+    return change

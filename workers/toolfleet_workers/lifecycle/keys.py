@@ -1,0 +1,35 @@
+"""What becomes of a call's dedupe key when the call gets a result."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from toolfleet_contracts.states import FINAL
+from toolfleet_workers.lifecycle.records import TurnRecord
+
+
+class KeyChanges(NamedTuple):
+    #: The keys that another call may now take, each with the identity of the turn that had it.
+    freed: list[tuple[str, str]]
+    #: The keys of calls that succeeded, each with its turn's identity and the time at which it expires.
+    expiring: list[tuple[str, str, float]]
+    #: The keys whose duplicates should look at their original again.
+    changed: set[str]
+
+
+def changes(turns: Iterable[TurnRecord], now: float) -> KeyChanges:
+    """Works out what a transaction's changes to these turns mean for their keys."""
+    found = KeyChanges([], [], set())
+    for turn in turns:
+        found.changed.update(call.key for call in turn.to_follow if call.key and not call.duplicate_of)
+        # Until an all_or_nothing turn ends, any of its calls may yet be undone.
+        just_ended = turn.ready and turn.new_results and turn.merge == "all_or_nothing"
+        ended = turn.calls if just_ended else turn.new_results
+        owners = [(call.key, call) for call in ended if call.key and not call.duplicate_of]
+        held = {call.key for call in turn.calls if call.holds_key} if owners else ()
+        for key, call in owners:
+            found.changed.add(key)
+            if key not in held:
+                found.freed.append((key, turn.identity))
+            elif call.state in FINAL and "key_ttl" in call.policy and not call.unknown_items:
+                found.expiring.append((key, turn.identity, (call.settled_at or now) + call.policy["key_ttl"]))
+    return found

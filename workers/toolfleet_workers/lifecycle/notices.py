@@ -1,0 +1,50 @@
+"""Who must be told of a change to a turn. Notices are stored with the change, and delivered from the outbox."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from toolfleet_contracts import State
+from toolfleet_workers.lifecycle.records import TurnRecord
+
+#: The kinds of notice for the fleet's two kinds of listener, and for reply queues.
+APPROVAL, SETTLED, RESULT = "approval", "settled", "result"
+#: The kind that tells a worker's observers of a change made outside any worker, such as from the command line.
+OUTSIDE_CHANGE = "outside_change"
+
+
+class Owed(NamedTuple):
+    kind: str
+    #: A call's ref. For `OUTSIDE_CHANGE` it is a turn's identity and revision, as "identity@revision".
+    ref: str
+    #: The reply queue, for `RESULT`.
+    queue: str | None = None
+
+
+def kinds(listeners: Iterable[str]) -> tuple[str, ...]:
+    """Returns the kinds of notice that a worker with these kinds of listener delivers."""
+    return (RESULT, OUTSIDE_CHANGE, *listeners)
+
+
+def owed(turn: TurnRecord) -> Iterator[Owed]:
+    """Yields what the turn's reply queue and the fleet's listeners are owed for this transaction's changes."""
+    listeners = turn.listeners or ()
+    for call in turn.new_results:
+        if turn.reply_queue:
+            yield Owed(RESULT, turn.ref(call), turn.reply_queue)
+        if SETTLED in listeners and call.reported is not State.PENDING_APPROVAL:
+            yield Owed(SETTLED, turn.ref(call))
+    if APPROVAL in listeners:
+        for position, what, _ in turn.events:
+            call = turn.calls[position]
+            if what == call.state == State.PENDING_APPROVAL and not call.duplicate_of:
+                yield Owed(APPROVAL, turn.ref(call))
+
+
+def outside_change(turn: TurnRecord) -> Owed:
+    return Owed(OUTSIDE_CHANGE, f"{turn.identity}@{turn.revision}")
+
+
+def split_outside_change(ref: str) -> tuple[str, int]:
+    """Returns the turn's identity and the revision that the change made."""
+    identity, _, revision = ref.partition("@")
+    return identity, int(revision)

@@ -1,0 +1,1 @@
+"""How a worker feeds its observers. The interface that they implement is in `observer.py`."""

@@ -1,0 +1,39 @@
+"""A snapshot of how a worker stands, for probes, gauges and Flower."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class WorkerState(StrEnum):
+    #: The worker has claimed nothing yet. The fleet's lifespan may be running.
+    STARTING = "starting"
+    RUNNING = "running"
+    #: The worker claims nothing more, and finishes what it has.
+    DRAINING = "draining"
+    STOPPED = "stopped"
+
+
+class RunningAttempt(NamedTuple):
+    tool: str
+    refs: Sequence[str]
+    #: The seconds since it was claimed.
+    age: float
+    timeout: float
+    #: Whether its handler has exited, so that only recording its result is left.
+    ended: bool
+
+
+class WorkerStatus(NamedTuple):
+    state: WorkerState
+    #: How many attempts the worker can run at once, and how many of those slots a single lane cannot take.
+    slots: int
+    reserved_slots: int = 0
+    attempts: Sequence[RunningAttempt] = ()
+    #: Whether the last use of the ledger worked, and the worker's lease holds.
+    has_ledger: bool = False
+    #: The seconds since the scheduler's loop and the lease's loop last began a pass.
+    scheduler_silent_for: float = 0.0
+    lease_silent_for: float = 0.0
+    #: The seconds for which one task has kept the tool loop from running any other.
+    tool_loop_blocked_for: float = 0.0

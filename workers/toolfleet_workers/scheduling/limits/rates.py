@@ -1,0 +1,38 @@
+"""The check for rate limits. The counting itself is in `rate_stores`."""
+
+import time
+from collections import defaultdict
+
+from toolfleet_workers.scheduling.claims import Rate
+from toolfleet_workers.scheduling.limits.check import Candidate, Check
+from toolfleet_workers.scheduling.limits.rate_stores import Rates
+from toolfleet_workers.scheduling.limits.waiting import Waiting
+from toolfleet_workers.scheduling.transaction import Transaction
+
+
+class RateCheck(Check):
+    """It asks Redis while the transaction holds its row locks, once for each distinct set of rates.
+
+    RATE_MEASUREMENT
+    """
+
+    def __init__(self, waiting: Waiting, rates: Rates) -> None:
+        self._waiting = waiting
+        self._rates = rates
+
+    def admit(self, transaction: Transaction, candidates: list[Candidate]) -> list[Candidate]:
+        by_rates: dict[tuple[Rate, ...], list[Candidate]] = defaultdict(list)
+        for candidate in candidates:
+            by_rates[candidate.claim.rates].append(candidate)
+        passed = by_rates.pop((), [])
+        for rates, group in by_rates.items():
+            grants, slowest, retry_in = self._rates.reserve(rates, len(group))
+            for candidate, grant in zip(group, grants, strict=False):
+                candidate.claim.grant = grant
+                passed.append(candidate)
+            until = transaction.now + time.monotonic() - transaction.began + retry_in
+            for index, candidate in enumerate(group[len(grants) :]):
+                limit = next(limit for limit, name in candidate.claim.limits if name == slowest)
+                at = until + index * limit.interval if limit.narrow else until
+                self._waiting.until(transaction, candidate, limit, slowest, at)
+        return passed

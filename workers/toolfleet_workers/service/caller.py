@@ -1,0 +1,64 @@
+"""Who is asking, and what they may see and do."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from toolfleet_contracts import Actor
+from toolfleet_workers.ledger.tokens import Purpose, Token
+from toolfleet_workers.lifecycle import approval
+from toolfleet_workers.lifecycle.approval import Forbidden
+from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.tools.registry import Registry
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Whatever a caller may not see looks as if it did not exist."""
+
+    id: str
+    roles: frozenset[str]
+    purposes: frozenset[str]
+    #: The tenants whose calls it may see, or None for all.
+    tenants: Sequence[str] | None
+    #: Whether it may look up and cancel only its own turns. It may still decide on the calls of others.
+    own_turns_only: bool = False
+
+    @classmethod
+    def of_actor(cls, actor: Actor) -> "Caller":
+        """An actor whom a producer names in a request on the broker."""
+        return cls(actor.id, actor.roles, frozenset(Purpose), [actor.tenant], own_turns_only=True)
+
+    @classmethod
+    def of_token(cls, token: Token) -> "Caller":
+        """The holder of a token for the API or the console."""
+        return cls(token.holder, frozenset(token.roles), frozenset({token.purpose}), token.tenants)
+
+    @classmethod
+    def operator(cls, person: str | None = None, roles: Collection[str] = ()) -> "Caller":
+        """Someone at the command line, who has the ledger's own credentials. To decide, they must give their id."""
+        return cls(person or "", frozenset(roles), frozenset({Purpose.APPROVE if person else Purpose.VIEW}), None)
+
+    def require(self, *purposes: Purpose) -> None:
+        if self.purposes.isdisjoint(purposes):
+            raise Forbidden(f"This takes a token to {' or '.join(purposes)}; this one is to {min(self.purposes)}.")
+
+    def require_to_act_for(self, actor: Actor) -> None:
+        """Raises `Forbidden` unless the caller may list tools and submit turns for this actor."""
+        self.require(Purpose.SUBMIT)
+        if not self.covers(actor.tenant):
+            raise Forbidden(f"This token is not for the tenant {actor.tenant!r}.")
+
+    def covers(self, tenant: str) -> bool:
+        return self.tenants is None or tenant in self.tenants
+
+    def sees(self, turn: TurnRecord) -> bool:
+        return self.covers(turn.tenant) and (not self.own_turns_only or turn.actor_id == self.id)
+
+    def as_person_of(self, turn: TurnRecord) -> Actor:
+        return Actor(tenant=turn.tenant, id=self.id, roles=self.roles)
+
+    def objection(self, registry: Registry, turn: TurnRecord, call: CallRecord) -> str | None:
+        """Returns why the caller may not approve, deny or resolve this call, or None if they may."""
+        if Purpose.APPROVE not in self.purposes:
+            return "Your token is not for deciding."
+        return approval.objection(self.as_person_of(turn), turn, call, registry.options_of(call.tool))

@@ -1,0 +1,91 @@
+"""Recording a submitted turn. Nearly every request that a worker gets ends in this operation."""
+
+from collections.abc import Callable
+
+from toolfleet_contracts import NotAllowed, State, TurnConflict
+from toolfleet_contracts.calls import ProposedCall
+from toolfleet_contracts.messages import Failure, Reply, RetryFailed, Submit
+from toolfleet_contracts.states import FINAL
+from toolfleet_workers.drafts import Draft
+from toolfleet_workers.lifecycle.records import TurnRecord
+from toolfleet_workers.lifecycle.reports import report_of
+from toolfleet_workers.scheduling.transaction import Operation, Transaction
+from toolfleet_workers.service.queries import Queries
+from toolfleet_workers.tools import defaults
+
+#: How a request ended: with a reply to send, with an error, or with nothing to say for now.
+Answer = Reply | Exception | None
+Done = Callable[[Answer], None]
+
+
+class Admit(Operation):
+    """Records a turn. If the ledger already has it, the sender becomes a watcher of that one."""
+
+    def __init__(self, draft: Draft, done: Done) -> None:
+        self._draft = draft
+        self._done = done
+        self._replayed = self._same = False
+        self.identities = (draft.identity,)
+        self.weight = draft.weight
+
+    def new_turn(self, transaction: Transaction) -> TurnRecord:
+        return self._draft.record(transaction.registry, transaction.now)
+
+    def apply(self, transaction: Transaction) -> None:
+        turn = transaction.turns[self._draft.identity]
+        self._replayed = turn.ready and turn.request_id != self._draft.request.id
+        self._same = self._draft.is_resend_of(turn, transaction.settings)
+        if self._same:
+            turn.add_watcher(self._draft.watcher)
+
+    def committed(self, transaction: Transaction) -> None:
+        turn, request = transaction.turns[self._draft.identity], self._draft.request
+        first_time = turn.identity in transaction.created and turn.request_id == request.id
+        if not self._same:
+            self._done(_conflict(turn, request))
+        elif first_time and (turn.ready or not request.confirm):
+            self._done(None)  # the sender watches the turn, and gets a report once the results are ready
+        else:
+            self._done(Reply(id=request.id, report=report_of(turn, self._replayed)))
+
+    def failed(self, error: Exception) -> None:
+        self._done(error)
+
+
+def retry_of_failed_items(queries: Queries, request: RetryFailed) -> tuple[Submit, str]:
+    """Returns a turn that retries a bulk call's failed items, and that call's ref."""
+    turn, call = queries.bulk_call(request.ref)
+    if call.state not in FINAL and call.state is not State.UNKNOWN:
+        raise NotAllowed("This bulk call has not ended yet.")
+    if turn.purged or call.arguments is None:
+        raise NotAllowed("The items of this bulk call are no longer kept.")
+    if call.output is None or not call.frozen or not (call.mixed or call.code):
+        raise NotAllowed("This bulk call has no failed items: either all succeeded, or it never ran.")
+    ref = turn.ref(call)
+    if not call.digest or queries.has_erased_failures(ref):
+        raise NotAllowed("This bulk call had secret arguments, which have been erased. Send its failed items anew.")
+    sent = defaults.text_as_sent(defaults.Frozen(call.arguments, call.policy.get("defaults", [])))
+    submit = Submit(
+        id=request.id,
+        actor=request.actor,
+        conversation=turn.conversation,
+        turn=f"retry:{ref}",
+        calls=[ProposedCall(id=call.call_id, name=call.tool, arguments=sent)],
+        format=turn.format,
+        reply_queue=turn.reply_queue,
+        trace=turn.trace or {},
+        confirm=True,
+    )
+    return submit, ref
+
+
+def _conflict(turn: TurnRecord, request: Submit) -> Reply:
+    failure = Failure(
+        error=TurnConflict.__name__,
+        message=f"Turn {request.turn!r} of conversation {request.conversation!r} was already sent with other "
+        "calls, another actor or another merge rule. Nothing new ran. Give each model turn an id of its own.",
+    )
+    if turn.actor_id != request.actor.id:
+        return Reply(id=request.id, failure=failure)
+    failure.calls = [ProposedCall(id=c.call_id, name=c.tool, arguments=c.shown_arguments or "") for c in turn.calls]
+    return Reply(id=request.id, failure=failure, report=report_of(turn, replayed=True))

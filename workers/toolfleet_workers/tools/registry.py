@@ -1,0 +1,105 @@
+"""The tools and listeners of a fleet. `RegistryBuilder` collects them, and a worker runs on a frozen `Registry`."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+from toolfleet_contracts import CallView, ConfigurationError
+from toolfleet_workers.tools.limit import Limit
+from toolfleet_workers.tools.options import Options
+from toolfleet_workers.tools.tool import Tool
+
+Listener = Callable[[CallView], Any]
+
+
+@dataclass(frozen=True)
+class Registry:
+    #: The fleet's name.
+    name: str
+    #: The tools, by the names that models see.
+    tools: Mapping[str, Tool[..., Any]]
+    #: The listeners, by the kind of notice that they receive.
+    listeners: Mapping[str, Sequence[Listener]]
+
+    def find(self, name: str) -> Tool[..., Any] | None:
+        """Returns the tool that was registered under this name, or that models see under it."""
+        return self._by_any_name.get(name)
+
+    def options_of(self, name: str) -> Options | None:
+        return tool.options if (tool := self.find(name)) else None
+
+    @cached_property
+    def queues(self) -> frozenset[str]:
+        return frozenset(tool.options.queue for tool in self.tools.values())
+
+    @cached_property
+    def limits(self) -> Mapping[str, Limit]:
+        return {limit.name: limit for tool in self.tools.values() for limit in tool.options.limits}
+
+    @property
+    def uses_rates(self) -> bool:
+        return any(limit.rate for limit in self.limits.values())
+
+    @cached_property
+    def _by_any_name(self) -> Mapping[str, Tool[..., Any]]:
+        return {name: tool for tool in self.tools.values() for name in (tool.name, tool.given_name)}
+
+
+class RegistryBuilder:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._tools: dict[str, Tool[..., Any]] = {}
+        self._limits: dict[str, Limit] = {}
+        self._listeners: dict[str, tuple[Listener, ...]] = {}
+        self._built: Registry | None = None
+        self._running_workers = 0
+        self._lock = threading.RLock()
+
+    def add_tool(self, tool: Tool[..., Any]) -> None:
+        """Raises `ValueError` if the tool's name or one of its limits clashes with another tool's."""
+        with self._changing(f"the tool {tool.given_name!r}"):
+            if other := self._tools.get(tool.name):
+                raise ValueError(f"models would see it as {tool.name!r}, which is taken by {other.given_name!r}")
+            for limit in tool.options.limits:
+                if repr(self._limits.get(limit.name, limit)) != repr(limit):
+                    raise ValueError(f"another tool has a different limit named {limit.name!r}")
+            self._tools[tool.name] = tool
+            self._limits |= {limit.name: limit for limit in tool.options.limits}
+
+    def add_listener(self, kind: str, listener: Listener) -> None:
+        with self._changing("a listener"):
+            self._listeners[kind] = (*self._listeners.get(kind, ()), listener)
+
+    def build(self) -> Registry:
+        """Returns what has been added so far."""
+        with self._lock:
+            if self._built is None:
+                tools, listeners = MappingProxyType(dict(self._tools)), MappingProxyType(dict(self._listeners))
+                self._built = Registry(self._name, tools, listeners)
+            return self._built
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[Registry]:
+        """Gives a worker its registry, and refuses additions while it runs, since it would never see them."""
+        with self._lock:
+            self._running_workers += 1
+        try:
+            yield self.build()
+        finally:
+            with self._lock:
+                self._running_workers -= 1
+
+    @contextlib.contextmanager
+    def _changing(self, what: str) -> Iterator[None]:
+        with self._lock:
+            if self._running_workers:
+                raise ConfigurationError(
+                    f"Cannot add {what}: a worker of the fleet {self._name!r} has already started. "
+                    "Define tools and listeners before the worker starts, and not in its lifespan."
+                )
+            self._built = None
+            yield

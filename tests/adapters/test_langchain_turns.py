@@ -21,7 +21,7 @@ from tests.adapters.approving import APPROVER
 from tests.adapters.graphs import GO, THREAD, agent, answers, calls, scripted, shown
 from tests.support.turns import USER
 from toolfleet_contracts import InvalidRequest
-from toolfleet_producers.adapters import gathering
+from toolfleet_producers.adapters import collector
 from toolfleet_producers.adapters.langchain import FleetMiddleware
 
 either_order = pytest.mark.parametrize("order", [1, -1])
@@ -125,7 +125,7 @@ async def test_a_replay_that_groups_the_calls_otherwise_repeats_none(travel, eff
 
 
 async def test_a_guard_that_admits_one_call_at_a_time_does_not_hang(travel, effects, monkeypatch):
-    monkeypatch.setattr(gathering, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(collector, "MAX_WAIT_SECONDS", 0)
     lock = asyncio.Lock()
 
     class OneByOne(AgentMiddleware):

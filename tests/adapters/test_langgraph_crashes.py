@@ -19,7 +19,7 @@ from tests.support.turns import COLLEAGUE, USER
 from toolfleet_contracts import Call, ConfigurationError, FleetError, FleetUnavailable, ResultTimeout
 from toolfleet_producers.adapters import langgraph_step
 from toolfleet_producers.adapters.langchain import FleetMiddleware, fleet_node
-from toolfleet_producers.adapters.langgraph_internals import Run
+from toolfleet_producers.adapters.langgraph_internals import GraphRun
 
 PAY = ("pay", {"amount": 5})
 either = pytest.mark.parametrize("make", [agent, graph])
@@ -53,7 +53,7 @@ def around(inner, saver):
 @pytest.mark.parametrize("held", ["graph", "subgraph", "parent"])
 async def test_a_write_waits_for_its_checkpoint(client, effects, invoke, monkeypatch, make, held):
     saver, looks = HeldSaver(effects, held == "subgraph"), itertools.count()
-    is_stored, get = Run.is_stored, saver.get_tuple
+    is_stored, get = GraphRun.is_stored, saver.get_tuple
 
     def look(result):
         """The store catches up only once the adapter has been seen to wait for it."""
@@ -61,7 +61,7 @@ async def test_a_write_waits_for_its_checkpoint(client, effects, invoke, monkeyp
             saver.released.set()
         return result
 
-    monkeypatch.setattr(Run, "is_stored", lambda run: look(is_stored(run)))
+    monkeypatch.setattr(GraphRun, "is_stored", lambda run: look(is_stored(run)))
     monkeypatch.setattr(saver, "get_tuple", lambda config: look(get(config)))
     model = scripted(calls(PAY))
     if held == "graph":

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, Unpack
 
 from toolfleet_contracts import Actor, FleetError, InvalidRequest, Result, formats
-from toolfleet_producers.adapters.link import Link, OnApproval, missing_extra
+from toolfleet_producers.adapters.link import AdapterClient, OnApproval, missing_extra
 from toolfleet_producers.async_client import AsyncClient, TurnOptions
 from toolfleet_producers.client import Client, block_on
 
@@ -23,7 +23,7 @@ try:
     from langchain_core.tracers.context import register_configure_hook
     from langgraph.types import Command
 
-    from toolfleet_producers.adapters.langchain_agent import Route, StandIn
+    from toolfleet_producers.adapters.langchain_agent import PlaceholderTool, Route
     from toolfleet_producers.adapters.langchain_messages import ExactArguments, cut_off
     from toolfleet_producers.adapters.langgraph_step import ActorOf, Step, actor_of, pause, tool_message
 except ModuleNotFoundError as error:
@@ -45,10 +45,10 @@ def fleet_node(
     **options: Unpack[TurnOptions],
 ) -> Runnable[Any, dict[str, Any]]:
     """In place of `ToolNode`: answers the calls of the last `AIMessage` in the state's `messages`."""
-    link = Link(client, on_approval, **options)
+    link = AdapterClient(client, on_approval, **options)
 
     def finish(results: list[Result]) -> dict[str, Any]:
-        if waiting := link.pausing_for(results):
+        if waiting := link.calls_to_pause_for(results):
             pause(waiting)
         return {"messages": list(map(tool_message, results))}
 
@@ -63,7 +63,7 @@ def fleet_node(
     return RunnableLambda(node, async_node, name="tools")
 
 
-async def _run_message(link: Link, actor: Actor, step: Step) -> list[Result]:
+async def _run_message(link: AdapterClient, actor: Actor, step: Step) -> list[Result]:
     calls, name = step.unanswered_calls(), (step.conversation, step.turn)
     await step.wait_until_stored(link, actor, calls)
     try:
@@ -77,7 +77,7 @@ async def _run_message(link: Link, actor: Actor, step: Step) -> list[Result]:
         if step.run.saves and not step.run.nested:
             raise  # this ends the run, and resuming it sends the same turn
         # Nothing can resume this run, or it may be the tool of an agent whose middleware would try it again.
-        return link.without_answer(actor, calls, error)
+        return link.outage_results(actor, calls, error)
 
 
 class FleetMiddleware(AgentMiddleware[Any, Any]):
@@ -91,7 +91,7 @@ class FleetMiddleware(AgentMiddleware[Any, Any]):
         on_approval: OnApproval = "report",
         **options: Unpack[TurnOptions],
     ) -> None:
-        self._route = Route(Link(client, on_approval, **options), actor)
+        self._route = Route(AdapterClient(client, on_approval, **options), actor)
         self._number = next(_instances)
 
     @property
@@ -103,13 +103,13 @@ class FleetMiddleware(AgentMiddleware[Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
         with _keeping_arguments():
-            return self._noted(handler(block_on(self._with_tools(request))))
+            return self._remember_new(handler(block_on(self._with_tools(request))))
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
         with _keeping_arguments():
-            return self._noted(await handler(await self._with_tools(request)))
+            return self._remember_new(await handler(await self._with_tools(request)))
 
     def wrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], ToolMessage | Command[Any]]
@@ -142,7 +142,7 @@ class FleetMiddleware(AgentMiddleware[Any, Any]):
         declared = formats.named("openai-chat").declare(list(specs.values()), False)
         return request.override(tools=[*request.tools, *declared])
 
-    def _noted(self, response: ModelResponse[Any]) -> ModelResponse[Any]:
+    def _remember_new(self, response: ModelResponse[Any]) -> ModelResponse[Any]:
         """A message that was only just written has no turn yet, which saves searching the ledger for one."""
         new = self._route.new_messages
         if len(new) > 1000:
@@ -151,13 +151,15 @@ class FleetMiddleware(AgentMiddleware[Any, Any]):
         return response
 
     def _with_tool(self, request: ToolCallRequest) -> ToolCallRequest:
-        if isinstance(tool := request.tool, StandIn):
+        if isinstance(tool := request.tool, PlaceholderTool):
             return request.override(tool=tool.model_copy(update={"routes": (*tool.routes, self._route)}))
         if tool:
             return request
         name, routes = request.tool_call["name"], (self._route,)
         return request.override(
-            tool=StandIn(name=name, description="", request=request, routes=routes, maker=FleetMiddleware)
+            tool=PlaceholderTool(
+                name=name, description="", request=request, routes=routes, middleware_class=FleetMiddleware
+            )
         )
 
 

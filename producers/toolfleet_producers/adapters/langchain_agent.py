@@ -20,22 +20,22 @@ from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 
 from toolfleet_contracts import Actor, Call, Code, FleetError, InvalidRequest, NextStep, Result, State
-from toolfleet_producers.adapters.gathering import Gathering
+from toolfleet_producers.adapters.collector import CallCollector
 from toolfleet_producers.adapters.langchain_messages import cut_off
-from toolfleet_producers.adapters.langgraph_step import ActorOf, Step, Unsafe, actor_of, pause, tool_message
-from toolfleet_producers.adapters.link import Link, local_result, unanswered
-from toolfleet_producers.adapters.series import Rest, Series
+from toolfleet_producers.adapters.langgraph_step import ActorOf, Step, UnsafeRunError, actor_of, pause, tool_message
+from toolfleet_producers.adapters.link import AdapterClient, local_result, unanswered
+from toolfleet_producers.adapters.turn_series import Rest, TurnSeries
 from toolfleet_producers.client import block_on
 
 #: Stock middleware that hands every call on as it is, and acts only on what comes back.
-_PASSING = (ToolRetryMiddleware, ToolErrorMiddleware, PIIMiddleware)
+_PASS_THROUGH = (ToolRetryMiddleware, ToolErrorMiddleware, PIIMiddleware)
 
 
 @dataclass(eq=False)
 class Route:
     """The way to one fleet."""
 
-    link: Link
+    link: AdapterClient
     actor: ActorOf
     #: The ids of messages that the model wrote in this process, and whose calls have not been sent yet.
     new_messages: set[str | None] = field(default_factory=set)
@@ -49,25 +49,25 @@ class _Answer(NamedTuple):
 
 
 @dataclass
-class _Shared:
+class _StepState:
     """What the tasks of one step have in common."""
 
     checkpoint: str
-    gathering: Gathering[_Answer] = field(default_factory=Gathering)
-    series: dict[Route, Series] = field(default_factory=dict)
+    collector: CallCollector[_Answer] = field(default_factory=CallCollector)
+    series: dict[Route, TurnSeries] = field(default_factory=dict)
 
 
-_shared: WeakKeyDictionary[object, _Shared] = WeakKeyDictionary()
+_shared: WeakKeyDictionary[object, _StepState] = WeakKeyDictionary()
 _sharing = threading.Lock()
 
 
-class StandIn(BaseTool):
+class PlaceholderTool(BaseTool):
     """Takes the place of a tool that the agent does not have, so that all other middleware sees the call first."""
 
     request: Any
     routes: tuple[Any, ...]
     #: The exact class of the middleware that makes these, which changes no call.
-    maker: type
+    middleware_class: type
 
     def invoke(self, input: Any, config: Any = None, **kwargs: Any) -> ToolMessage:
         task = _Task(self, blocking=True)
@@ -82,27 +82,29 @@ class StandIn(BaseTool):
 
 
 class _Task:
-    """One call's task, and its view of the others as `gathering.Tasks`."""
+    """One call's task, and its view of the others as `collector.Tasks`."""
 
-    def __init__(self, tool: StandIn, blocking: bool) -> None:
+    def __init__(self, tool: PlaceholderTool, blocking: bool) -> None:
         self._request: ToolCallRequest = tool.request
-        self._maker = tool.maker
+        self._middleware_class = tool.middleware_class
         self._step = step = Step(self._request.state, blocking)
         try:
             self._actors: dict[Route, Actor] = {route: actor_of(route.actor, step.context) for route in tool.routes}
         except Exception as error:  # an attempt that had its context may have sent the calls already
-            raise Unsafe(f"The run's context gives no actor ({error!r}). Pass it when you resume, too.") from error
+            raise UnsafeRunError(
+                f"The run's context gives no actor ({error!r}). Pass it when you resume, too."
+            ) from error
         self._own = {each.name for each in self._request.runtime.tools}
         self._given = {n: call for n, call in enumerate(step.run.tool_calls()) if call["name"] not in self._own}
-        self.slots = step.run.slots
+        self.concurrency = step.run.concurrency
         with _sharing:
             shared = _shared.get(step.run.key)
             if not shared or shared.checkpoint != step.checkpoint:
-                shared = _shared[step.run.key] = _Shared(step.checkpoint)
+                shared = _shared[step.run.key] = _StepState(step.checkpoint)
         self._shared = shared
 
     async def answer(self, given: ToolCall) -> _Answer:
-        return await self._shared.gathering.answer(self._step.run.position, self._step.call(given), self, self._send)
+        return await self._shared.collector.answer(self._step.run.position, self._step.call(given), self, self._send)
 
     def finish(self, answer: _Answer) -> ToolMessage:
         if not answer.pausing:
@@ -116,14 +118,14 @@ class _Task:
     def unfinished(self) -> set[int]:
         return self._given.keys() - self._step.run.ended()
 
-    def certain(self) -> dict[int, Call]:
+    def unguarded(self) -> dict[int, Call]:
         calls = self._given
         for middleware in self._step.run.tool_middleware():
             if type(middleware) is HumanInTheLoopMiddleware and middleware.interrupt_mode == "batched":
                 calls = {position: self._as_edited(middleware, call) for position, call in calls.items()}
                 if any(call["name"] != self._given[position]["name"] for position, call in calls.items()):
                     return {}
-            elif type(middleware) not in (self._maker, *_PASSING):
+            elif type(middleware) not in (self._middleware_class, *_PASS_THROUGH):
                 return {}
         return {position: self._step.call(call) for position, call in calls.items()}
 
@@ -155,7 +157,9 @@ class _Task:
         everything = calls | {len(step.message.tool_calls) + n: call for n, call in enumerate(invalid)}
 
         owners, unreachable = await self._owners(list(everything.values()))
-        answers = {n: _Answer(_ownerless(call, unreachable)) for n, call in calls.items() if call.name not in owners}
+        answers = {
+            n: _Answer(_no_fleet_result(call, unreachable)) for n, call in calls.items() if call.name not in owners
+        }
         turns: dict[Route, dict[int, Call]] = {}
         for position, call in everything.items():
             if call.name in owners:
@@ -169,7 +173,9 @@ class _Task:
                 answers[position] = _Answer(result, route)
 
         await asyncio.gather(*(send(route, own) for route, own in turns.items()))
-        stopping = [n for n in calls if (owner := answers[n].route) and owner.link.pausing_for([answers[n].result])]
+        stopping = [
+            n for n in calls if (owner := answers[n].route) and owner.link.calls_to_pause_for([answers[n].result])
+        ]
         pausing = [answers[position].result for position in stopping]
         return {n: answers[n]._replace(pausing=pausing if n in stopping else ()) for n in calls}
 
@@ -182,13 +188,13 @@ class _Task:
             try:
                 specs = link.last_specs(actor) or await link.specs(actor)
             except FleetError as error:
-                return link.without_answer(actor, list(calls.values()), error)
+                return link.outage_results(actor, list(calls.values()), error)
             rest.absent = [call for call in absent if call.name in specs]
             rest.late = any(call.name in specs for call in coming)
         if route not in self._shared.series:
             new = step.message_id in route.new_messages
             route.new_messages.discard(step.message_id)
-            self._shared.series[route] = Series(link, actor, step.conversation, step.message_id, step.turn, new)
+            self._shared.series[route] = TurnSeries(link, actor, step.conversation, step.message_id, step.turn, new)
         return await self._shared.series[route].run(list(calls.values()), cut_off(step.message), rest)
 
     async def _owners(self, calls: list[Call]) -> tuple[dict[str, Route], bool]:
@@ -213,7 +219,7 @@ class _Task:
         return owners
 
 
-def _ownerless(call: Call, unreachable: bool) -> Result:
+def _no_fleet_result(call: Call, unreachable: bool) -> Result:
     if unreachable:  # an earlier attempt may have sent it to the fleet that does not answer now
         return unanswered(call.id or "", call.name)
     message = f"No tool is named {call.name!r}. Use only the tools that you were given."

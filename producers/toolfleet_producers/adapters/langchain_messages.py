@@ -17,7 +17,7 @@ from toolfleet_contracts import Call
 from toolfleet_contracts.formats.base import NO_FINISH
 from toolfleet_contracts.formats.openai_chat import CLEAN, NATIVE_CUTS
 
-_KEPT = "toolfleet_arguments"
+_RAW_ARGUMENTS_KEY = "toolfleet_arguments"
 _REASONS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
 #: LangChain joins the chunks' metadata, so a reason that came twice is there twice.
 _CLEAN = re.compile(f"({'|'.join([*sorted(CLEAN), 'tool_call', 'completed', 'complete'])})+", re.IGNORECASE)
@@ -45,12 +45,12 @@ class ExactArguments(BaseCallbackHandler):
             texts = [{"id": call["id"], "arguments": call["args"]} for call in whole.tool_call_chunks]
             for generation in response.generations[0]:
                 if message := getattr(generation, "message", None):
-                    message.response_metadata[_KEPT] = texts
+                    message.response_metadata[_RAW_ARGUMENTS_KEY] = texts
 
 
 def call_of(message: AIMessage, given: Mapping[str, Any]) -> Call:
     """With the model's own text, if that was kept and nobody has edited the call since."""
-    texts = (text for text in _written(message, given["id"]) if _lenient(text) == given["args"])
+    texts = (text for text in _raw_arguments(message, given["id"]) if _parse_like_langchain(text) == given["args"])
     return Call(given["name"], next(texts, given["args"]), given["id"])
 
 
@@ -64,10 +64,10 @@ def cut_off(message: AIMessage) -> str | None:
     return next((reason for reason in reasons if not _CLEAN.fullmatch(reason)), None)
 
 
-def _written(message: AIMessage, call_id: str | None) -> list[str]:
+def _raw_arguments(message: AIMessage, call_id: str | None) -> list[str]:
     """From `ExactArguments`, and from the places where some providers' packages leave it."""
     places = [
-        *message.response_metadata.get(_KEPT, ()),
+        *message.response_metadata.get(_RAW_ARGUMENTS_KEY, ()),
         *(item | (item.get("function") or {}) for item in message.additional_kwargs.get("tool_calls") or ()),
         *(block for block in message.content if isinstance(block, dict)),
     ]
@@ -75,6 +75,6 @@ def _written(message: AIMessage, call_id: str | None) -> list[str]:
     return [text for place in own if isinstance(text := place.get("partial_json") or place.get("arguments"), str)]
 
 
-def _lenient(text: str) -> object:
+def _parse_like_langchain(text: str) -> object:
     chunk = AIMessageChunk(content="", tool_call_chunks=[{"name": "", "args": text, "id": None, "index": 0}])
     return chunk.tool_calls[0]["args"] if chunk.tool_calls else None

@@ -16,7 +16,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 _RESUME = "__resume__"
 
 
-class Run:
+class GraphRun:
     """The graph's current step, as one of its tasks sees it."""
 
     def __init__(self, config: RunnableConfig) -> None:
@@ -55,7 +55,7 @@ class Run:
         return [task.id for task in self._tasks].index(self._task.id)
 
     @property
-    def slots(self) -> int | None:
+    def concurrency(self) -> int | None:
         """How many tasks run at once. A blocking invocation uses a thread pool of Python's default size."""
         if limit := self._loop.config.get("max_concurrency"):
             return int(limit)

@@ -15,8 +15,8 @@ from langgraph.types import interrupt
 from toolfleet_contracts import Actor, Call, ConfigurationError, InvalidRequest, Result
 from toolfleet_contracts.text import digest
 from toolfleet_producers.adapters.langchain_messages import call_of
-from toolfleet_producers.adapters.langgraph_internals import Run
-from toolfleet_producers.adapters.link import Link
+from toolfleet_producers.adapters.langgraph_internals import GraphRun
+from toolfleet_producers.adapters.link import AdapterClient
 
 #: An actor, or a function from the run's `context` to one.
 ActorOf = Actor | Callable[[Any], Actor]
@@ -25,7 +25,7 @@ ActorOf = Actor | Callable[[Any], Actor]
 PARENTS_SECONDS = 30.0
 
 
-class Unsafe(ConfigurationError, GraphBubbleUp):
+class UnsafeRunError(ConfigurationError, GraphBubbleUp):
     """Ends the run. Middleware lets a `GraphBubbleUp` through, where it would tell the model to try again."""
 
 
@@ -41,7 +41,7 @@ class Step:
         runtime = get_runtime()
         info = runtime.execution_info
         assert info is not None
-        self.run, self.context, self.checkpoint = Run(get_config()), runtime.context, info.checkpoint_id
+        self.run, self.context, self.checkpoint = GraphRun(get_config()), runtime.context, info.checkpoint_id
         self._blocking = blocking
         self.thread = info.thread_id
         # These are stored in the checkpoint, so they are the same however often it is resumed.
@@ -61,7 +61,7 @@ class Step:
         calls = [*map(self.call, self.message.tool_calls), *self.invalid_calls()]
         return [call for call in calls if call.id not in self.answered]
 
-    async def wait_until_stored(self, link: Link, actor: Actor, calls: Sequence[Call]) -> None:
+    async def wait_until_stored(self, link: AdapterClient, actor: Actor, calls: Sequence[Call]) -> None:
         """A write may be sent only once a restart would find the message that asked for it.
 
         Otherwise the model would be asked again after a crash, and its new message would be a new turn.
@@ -102,7 +102,7 @@ class Step:
 
 
 def _refuse(cause: str, remedy: str) -> NoReturn:
-    raise Unsafe(f"A write was not sent: {cause}, so a crash could repeat it. {remedy}.")
+    raise UnsafeRunError(f"A write was not sent: {cause}, so a crash could repeat it. {remedy}.")
 
 
 def actor_of(actor: ActorOf, context: Any) -> Actor:

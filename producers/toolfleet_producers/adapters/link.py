@@ -18,7 +18,7 @@ log = logging.getLogger("toolfleet.adapters")
 OnApproval = Literal["report", "wait", "pause"]
 
 
-class Link:
+class AdapterClient:
     def __init__(
         self,
         client: Client | AsyncClient,
@@ -80,7 +80,7 @@ class Link:
     async def results(self, handle: AsyncHandle) -> list[Result]:
         return (await handle.result(until="decided" if self._on_approval == "wait" else "ready")).results
 
-    def without_answer(self, actor: Actor, calls: Sequence[Call], error: Exception) -> list[Result]:
+    def outage_results(self, actor: Actor, calls: Sequence[Call], error: Exception) -> list[Result]:
         """Results in place of an error, which a framework might pass to the model as a reason to try again."""
         log.warning("The fleet %r did not answer for %d calls: %s", self.client.fleet, len(calls), error)
         reads = {name for name, spec in self.last_specs(actor).items() if spec.effect == "read"}
@@ -92,7 +92,7 @@ class Link:
             for call in calls
         ]
 
-    def pausing_for(self, results: Sequence[Result]) -> list[Result]:
+    def calls_to_pause_for(self, results: Sequence[Result]) -> list[Result]:
         """The calls for whose sake the run has to stop."""
         return [r for r in results if r.status is State.PENDING_APPROVAL] if self._on_approval == "pause" else []
 

@@ -55,7 +55,7 @@ def _agrees(given: Any, stored: Any) -> bool:
     return False
 
 
-def turn_of_call(scope: str | int, call: Call) -> str:
+def legacy_turn_name(scope: str | int, call: Call) -> str:
     """The name under which the first release sent each call as a turn of its own.
 
     Checkpoints and saved states from then must find those turns. Nothing new gets such a name, because a short

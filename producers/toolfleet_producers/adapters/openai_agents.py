@@ -12,9 +12,9 @@ from pydantic_core import from_json
 from toolfleet_contracts import Actor, Call, Result, ToolSpec
 from toolfleet_contracts.formats.base import data_url
 from toolfleet_contracts.text import digest
-from toolfleet_producers.adapters.gathering import Gathering
-from toolfleet_producers.adapters.link import Link, missing_extra
-from toolfleet_producers.adapters.series import Rest, Series
+from toolfleet_producers.adapters.collector import CallCollector
+from toolfleet_producers.adapters.link import AdapterClient, missing_extra
+from toolfleet_producers.adapters.turn_series import Rest, TurnSeries
 from toolfleet_producers.async_client import AsyncClient, TurnOptions
 from toolfleet_producers.client import Client
 
@@ -42,22 +42,22 @@ async def fleet_tools(
     run: names that run for good, such as by the id of the user's message that started it. Give the
         same again to resume it, and no effect is repeated.
     """
-    link = Link(client, on_approval, ("report", "wait"), **options)
+    link = AdapterClient(client, on_approval, ("report", "wait"), **options)
     specs = await link.specs(actor)
     # The actor is part of the name, because the agents of one run may act for different people.
-    series = Series(link, actor, conversation, run, digest("run", str(run), actor.id))
+    series = TurnSeries(link, actor, conversation, run, digest("run", str(run), actor.id))
     tools = _Tools(link, actor, specs, series)
     return [tools.make(spec) for spec in specs.values()]
 
 
 class _Tools:
-    def __init__(self, link: Link, actor: Actor, specs: dict[str, ToolSpec], series: Series) -> None:
+    def __init__(self, link: AdapterClient, actor: Actor, specs: dict[str, ToolSpec], series: TurnSeries) -> None:
         self._link = link
         self._actor = actor
         self._specs = specs
         self._series = series
         self._invokers: dict[str, object] = {}
-        self._gatherings: WeakKeyDictionary[object, Gathering[Result]] = WeakKeyDictionary()
+        self._collectors: WeakKeyDictionary[object, CallCollector[Result]] = WeakKeyDictionary()
 
     def make(self, spec: ToolSpec) -> FunctionTool:
         async def invoke(ctx: ToolContext[Any], arguments: str) -> str | list[ToolOutputText | ToolOutputImage]:
@@ -67,7 +67,7 @@ class _Tools:
 
         def timed_out(ctx: RunContextWrapper[Any], error: Exception) -> str:
             """For a `timeout_seconds` that the application sets. The SDK's own words would invite a second try."""
-            return self._link.without_answer(self._actor, [Call(spec.name)], error)[0].text()
+            return self._link.outage_results(self._actor, [Call(spec.name)], error)[0].text()
 
         self._invokers[spec.name] = invoke
         return FunctionTool(
@@ -92,7 +92,7 @@ class _Tools:
             rest = Rest(list(answered.values()), list(map(batch.call, absent)), bool(late))
             return dict(zip(calls, await self._series.run(list(calls.values()), cut_off, rest), strict=True))
 
-        return await self._gatherings.setdefault(batch.key, Gathering()).answer(position, call, batch, send)
+        return await self._collectors.setdefault(batch.key, CallCollector()).answer(position, call, batch, send)
 
     def _cut_off(self, ctx: ToolContext[Any], items: list[ResponseFunctionToolCall]) -> str | None:
         """The SDK drops a Chat Completions finish reason, so a cut is told by the marks that it leaves."""

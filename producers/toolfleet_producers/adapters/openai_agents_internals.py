@@ -15,7 +15,7 @@ from toolfleet_contracts import Call
 
 
 class Batch:
-    """The function calls of one response that the SDK is running, as `gathering.Tasks`."""
+    """The function calls of one response that the SDK is running, as `collector.Tasks`."""
 
     def __init__(self, executor: _FunctionToolBatchExecutor, invokers: Mapping[str, object]) -> None:
         """`invokers` has the `on_invoke_tool` of each of the fleet's tools, which an application may have wrapped."""
@@ -24,7 +24,7 @@ class Batch:
         self._runs = {place: run for place, run in enumerate(executor.tool_runs) if run.function_tool.name in invokers}
         #: Lives as long as the batch does.
         self.key: object = executor
-        self.slots = executor.max_function_tool_concurrency
+        self.concurrency = executor.max_function_tool_concurrency
         #: The agent's own calls too.
         self.items: list[ResponseFunctionToolCall] = [run.tool_call for run in executor.tool_runs]
 
@@ -38,10 +38,10 @@ class Batch:
     def unfinished(self) -> set[int]:
         return self._runs.keys() - self._ended().keys()
 
-    def certain(self) -> dict[int, Call]:
+    def unguarded(self) -> dict[int, Call]:
         """Only under a limit on concurrency is it worth sending a call before the SDK has started it."""
         executor = self._executor
-        if not self.slots or type(executor.hooks) is not RunHooksBase or executor.public_agent.hooks:
+        if not self.concurrency or type(executor.hooks) is not RunHooksBase or executor.public_agent.hooks:
             return {}
         tools = {place: run.function_tool for place, run in self._runs.items()}
         for tool in tools.values():

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from toolfleet_contracts import Actor, Call, FleetError, InvalidRequest, NotFound, Result, TurnConflict
 from toolfleet_contracts.formats.base import NO_FINISH
 from toolfleet_contracts.formats.openai_chat import NATIVE_CUTS
-from toolfleet_producers.adapters.link import Link, OnApproval, missing_extra
+from toolfleet_producers.adapters.link import AdapterClient, OnApproval, missing_extra
 from toolfleet_producers.async_client import AsyncClient, TurnOptions
 from toolfleet_producers.client import Client
 
@@ -28,15 +28,15 @@ try:
     )
     from pydantic_ai.capabilities import AbstractCapability
 
-    from toolfleet_producers.adapters.pydantic_ai_names import Name, Names, call_of, name_by_time, stem_of
+    from toolfleet_producers.adapters.pydantic_ai_names import TurnName, TurnNames, call_of, name_by_time, stem_of
 except ModuleNotFoundError as error:
     raise missing_extra("pydantic-ai") from error
 
 #: pydantic-ai's own offline models, which give no finish reason.
 _SCRIPTED = (None, "test", "function")
 #: Providers whose own finish reason pydantic-ai does not always keep, and for which it invents none.
-_WITHOUT_OWN_WORD = ("xai", "google")
-_LOST = (
+_NO_RAW_FINISH_REASON = ("xai", "google")
+_TURN_NOT_FOUND = (
     "No turn was found for the last response of these messages, and they no longer say whether it was sent. "
     "Nothing ran. Pass the conversation_id of the run that made them; with a UI adapter, it is the chat's id."
 )
@@ -53,10 +53,10 @@ class FleetTools(AbstractCapability[Any]):
         on_approval: OnApproval = "report",
         **options: Unpack[TurnOptions],
     ) -> None:
-        self._link = Link(client, on_approval, **options)
+        self._link = AdapterClient(client, on_approval, **options)
         self._actor = actor
         self._toolset = _Toolset(self._link, actor)
-        self._names = Names(self._link, actor)
+        self._names = TurnNames(self._link, actor)
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -71,7 +71,7 @@ class FleetTools(AbstractCapability[Any]):
         """Names the turn before the response is in any history that could be stored."""
         if any(call.tool_name in self._toolset.names for call in response.tool_calls):
             stem, conversation = stem_of(response, ctx.messages), ctx.conversation_id or "pydantic-ai"
-            name = Name(
+            name = TurnName(
                 conversation=conversation, stem=stem, cut_off=_cut_off(response), streamed=request_context.streaming
             )
             response = replace(response)
@@ -94,8 +94,8 @@ class FleetTools(AbstractCapability[Any]):
             if response.run_id and not (name and name.streamed):
                 raise  # resuming the run sends the same turn
             # A UI adapter would close the calls as interrupted, and the model would later take them for not done.
-            results = self._link.without_answer(self._actor, calls, error)
-        return None if self._link.pausing_for(results) else _answers(results)
+            results = self._link.outage_results(self._actor, calls, error)
+        return None if self._link.calls_to_pause_for(results) else _answers(results)
 
     async def resume(
         self, messages: Sequence[ModelMessage], *, conversation_id: str | None = None
@@ -110,13 +110,13 @@ class FleetTools(AbstractCapability[Any]):
             (name.conversation, name.turn) if name else await self._names.search(response, messages, conversation_id)
         )
         if not found:
-            raise NotFound(_LOST)
+            raise NotFound(_TURN_NOT_FOUND)
         handle = await self._link.client.attach(actor=self._actor, conversation=found[0], turn=found[1])
         results = (await handle.result()).results
-        return None if self._link.pausing_for(results) else _answers(results)
+        return None if self._link.calls_to_pause_for(results) else _answers(results)
 
     async def _run(
-        self, ctx: RunContext[Any], calls: list[Call], response: ModelResponse, name: Name | None
+        self, ctx: RunContext[Any], calls: list[Call], response: ModelResponse, name: TurnName | None
     ) -> list[Result]:
         link, actor, cut_off = self._link, self._actor, _cut_off(response)
         while name:
@@ -131,11 +131,11 @@ class FleetTools(AbstractCapability[Any]):
         is_new = response.run_id == ctx.run_id
         found = None if is_new else await self._names.search(response, ctx.messages, ctx.conversation_id)
         if not found and not response.run_id and await link.has_write(actor, calls):
-            raise NotFound(_LOST)
+            raise NotFound(_TURN_NOT_FOUND)
         return await link.run(calls, cut_off, actor, *(found or name_by_time(response)))
 
 
-class _Unjudged:
+class _AcceptAnyArguments:
     """Lets every call through, so that broken JSON is refused and audited like any other fault."""
 
     def validate_json(self, input: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -145,7 +145,7 @@ class _Unjudged:
 
 
 class _Toolset(ExternalToolset[Any]):
-    def __init__(self, link: Link, actor: Actor) -> None:
+    def __init__(self, link: AdapterClient, actor: Actor) -> None:
         super().__init__([], id="toolfleet")
         self._link = link
         self._actor = actor
@@ -159,7 +159,7 @@ class _Toolset(ExternalToolset[Any]):
         ]
         tools = await super().get_tools(ctx)
         self.names.update(tools)
-        return {name: replace(tool, args_validator=_Unjudged()) for name, tool in tools.items()}
+        return {name: replace(tool, args_validator=_AcceptAnyArguments()) for name, tool in tools.items()}
 
 
 def _last_response(messages: Sequence[ModelMessage]) -> ModelResponse:
@@ -180,7 +180,9 @@ def _cut_off(response: ModelResponse) -> str | None:
     own = (response.provider_details or {}).get("finish_reason")
     if own is None:
         return (
-            None if response.finish_reason and str(response.provider_name).startswith(_WITHOUT_OWN_WORD) else NO_FINISH
+            None
+            if response.finish_reason and str(response.provider_name).startswith(_NO_RAW_FINISH_REASON)
+            else NO_FINISH
         )
     return str(own) if response.finish_reason is None or str(own).lower() in NATIVE_CUTS else None
 

@@ -14,12 +14,12 @@ from pydantic_ai import ModelMessage, ModelResponse, ToolCallPart
 
 from toolfleet_contracts import Actor, Call
 from toolfleet_contracts.text import Label, digest
-from toolfleet_producers.adapters.link import Link
+from toolfleet_producers.adapters.link import AdapterClient
 from toolfleet_producers.adapters.matching import StoredCall
 from toolfleet_producers.handle import AsyncHandle
 
 
-class Name(BaseModel):
+class TurnName(BaseModel):
     conversation: Label
     #: A digest of the calls' ids and tools, a hyphen, and how many responses before this one have the same.
     stem: Label
@@ -33,13 +33,13 @@ class Name(BaseModel):
         return f"{self.stem}-{self.number}"
 
 
-class Names:
-    def __init__(self, link: Link, actor: Actor) -> None:
+class TurnNames:
+    def __init__(self, link: AdapterClient, actor: Actor) -> None:
         self._link = link
         self._actor = actor
         self._key = f"toolfleet.{link.client.fleet}"
 
-    async def unused(self, name: Name) -> Name:
+    async def unused(self, name: TurnName) -> TurnName:
         """The first name from `name` on that no turn has."""
         used, step = name.number - 1, 1
         while await self._find(name, used + step):
@@ -49,10 +49,10 @@ class Names:
                 used += step
         return name.model_copy(update={"number": used + 1})
 
-    def write(self, response: ModelResponse, name: Name) -> None:
+    def write(self, response: ModelResponse, name: TurnName) -> None:
         response.metadata = {**(response.metadata or {}), self._key: name.model_dump()}
 
-    def read(self, response: ModelResponse, messages: Sequence[ModelMessage]) -> Name | None:
+    def read(self, response: ModelResponse, messages: Sequence[ModelMessage]) -> TurnName | None:
         """A UI holds several responses as one message, and may give one's metadata back on another."""
         stem, own = stem_of(response, messages), self._written(response)
         if response.run_id or (own and own.stem.partition("-")[0] == stem.partition("-")[0]):
@@ -68,7 +68,7 @@ class Names:
         written = [name.conversation for name in map(self._written, reversed(messages)) if name]
         calls, stem = list(map(call_of, response.tool_calls)), stem_of(response, messages)
         for each in dict.fromkeys(filter(None, [response.conversation_id, conversation, *written])):
-            free = await self.unused(Name(conversation=each, stem=stem))
+            free = await self.unused(TurnName(conversation=each, stem=stem))
             for number in reversed(range(free.number)):
                 if handle := await self._find(free, number):
                     stored = map(StoredCall.of_view, await self._link.calls_of(self._actor, handle))
@@ -76,12 +76,12 @@ class Names:
                         return handle.conversation, handle.turn
         return None
 
-    async def _find(self, name: Name, number: int) -> AsyncHandle | None:
+    async def _find(self, name: TurnName, number: int) -> AsyncHandle | None:
         return await self._link.find(self._actor, name.conversation, name.model_copy(update={"number": number}).turn)
 
-    def _written(self, message: ModelMessage) -> Name | None:
+    def _written(self, message: ModelMessage) -> TurnName | None:
         try:
-            return Name.model_validate((message.metadata or {}).get(self._key))
+            return TurnName.model_validate((message.metadata or {}).get(self._key))
         except ValidationError:
             return None
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from toolfleet_contracts import Actor, Call, Code, InvalidRequest, NextStep, Result, State, TurnConflict
 from toolfleet_contracts.text import digest, storable
-from toolfleet_producers.adapters.link import Link, local_result
-from toolfleet_producers.adapters.matching import StoredCall, parsed, turn_of_call
+from toolfleet_producers.adapters.link import AdapterClient, local_result
+from toolfleet_producers.adapters.matching import StoredCall, legacy_turn_name, parsed
 
 
 @dataclass
@@ -26,9 +26,9 @@ class Rest:
     late: bool = False
 
 
-class Series:
+class TurnSeries:
     def __init__(
-        self, link: Link, actor: Actor, conversation: str | int, scope: str | int, name: str, new: bool = False
+        self, link: AdapterClient, actor: Actor, conversation: str | int, scope: str | int, name: str, new: bool = False
     ) -> None:
         """`name` is the first turn's. `new`: the scope has only just begun, so the ledger need not be searched."""
         self._link = link
@@ -48,7 +48,7 @@ class Series:
         except InvalidRequest:
             raise
         except Exception as error:
-            unknown = self._link.without_answer(self._actor, calls, error)
+            unknown = self._link.outage_results(self._actor, calls, error)
             results = dict(enumerate(unknown)) | results
         finally:
             self._new = False
@@ -91,7 +91,7 @@ class Series:
                 del free[where]
                 wanted.setdefault(self._turn(where[0]), {})[place] = where[1]
             else:
-                wanted.setdefault(turn_of_call(self._scope, call), {})[place] = 0
+                wanted.setdefault(legacy_turn_name(self._scope, call), {})[place] = 0
         handles = await asyncio.gather(*(link.find(actor, conversation, turn) for turn in wanted))
         found: dict[int, Result] = {}
         for handle, positions in zip(handles, wanted.values(), strict=True):

@@ -14,20 +14,20 @@ from toolfleet_contracts import Call
 T = TypeVar("T")
 
 #: How long to wait for another call, which a guard that admits one call at a time would hold back for ever.
-PATIENCE_SECONDS = 30.0
+MAX_WAIT_SECONDS = 30.0
 
 
 class Tasks(Protocol):
     """A framework's tasks for the calls of one response, by position."""
 
     @property
-    def slots(self) -> int | None:
+    def concurrency(self) -> int | None:
         """How many run at once."""
 
     def unfinished(self) -> set[int]:
         """Those that may be for a fleet, and have not ended."""
 
-    def certain(self) -> dict[int, Call]:
+    def unguarded(self) -> dict[int, Call]:
         """Those that nothing can stop or change on their way, and so need not be waited for."""
 
 
@@ -35,7 +35,7 @@ class Tasks(Protocol):
 Send = Callable[[dict[int, Call], dict[int, T], set[int]], Awaitable[dict[int, T]]]
 
 
-class Gathering(Generic[T]):
+class CallCollector(Generic[T]):
     """All of its callers use one event loop."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Gathering(Generic[T]):
         self._sent: dict[int, Call] = {}
         self._answers: dict[int, T] = {}
         self._sending: asyncio.Task[None] | None = None
-        self._out_of_patience = False
+        self._timed_out = False
 
     async def answer(self, position: int, call: Call, tasks: Tasks, send: Send[T]) -> T:
         self._waiting[position] = call
@@ -60,16 +60,16 @@ class Gathering(Generic[T]):
                 self._sending = None
 
     async def _send(self, tasks: Tasks, send: Send[T]) -> None:
-        certain, pause, until = tasks.certain(), 0.001, time.monotonic() + PATIENCE_SECONDS
+        unguarded, pause, until = tasks.unguarded(), 0.001, time.monotonic() + MAX_WAIT_SECONDS
         while True:
             unfinished = tasks.unfinished() - self._sent.keys()
             arrived = {position: call for position, call in self._waiting.items() if self._sent.get(position) != call}
-            calls = {position: call for position, call in certain.items() if position in unfinished} | arrived
+            calls = {position: call for position, call in unguarded.items() if position in unfinished} | arrived
             late = unfinished - calls.keys()
-            if not late or len(arrived) == tasks.slots or self._out_of_patience:
+            if not late or len(arrived) == tasks.concurrency or self._timed_out:
                 break
             await asyncio.sleep(pause)
             pause = min(pause * 2, 0.02)
-            self._out_of_patience = time.monotonic() > until
+            self._timed_out = time.monotonic() > until
         self._answers |= await send(dict(sorted(calls.items())), dict(self._answers), late)
         self._sent |= calls

@@ -41,3 +41,5 @@ class ToolSpec(BaseModel):
     parameters: dict[str, Any]
     effect: str = "write"
     destructive: bool = False
+    #: Whether identical calls in one response each run.
+    repeatable: bool = False

@@ -101,6 +101,7 @@ class Tool(Generic[P, R]):
             parameters=self.signature.schema.document,
             effect=self.options.effect.value,
             destructive=self.options.destructive,
+            repeatable=self.options.repeatable,
         )
 
     def _attach(self, name: HookName, hook: Hook) -> Hook:

@@ -2,8 +2,9 @@ import asyncio
 import os
 
 import pytest
+from pydantic import SecretStr
 
-from toolfleet_contracts import Image
+from toolfleet_contracts import FleetUnavailable, Image
 from toolfleet_workers import Context, Fleet, ToolError
 
 # Before the frameworks are imported: none of them may reach the network.
@@ -70,6 +71,51 @@ async def travel(effects):
 
     async with fleet.testing() as client:
         yield client
+
+
+@pytest.fixture
+async def bank(effects):
+    """A third fleet, whose stored arguments differ from those sent: it adds defaults and masks secrets."""
+    fleet = Fleet("bank")
+
+    @fleet.tool(approval=lambda args: args.amount > 1000)
+    def send(amount: int = 100, to: str = "card"):
+        """Send money."""
+        effects.append((amount, to))
+        return {"to": to}
+
+    @send.undo
+    def take_back(ctx, args, output):
+        effects.remove((args.amount, args.to))
+
+    @fleet.tool
+    def set_pin(pin: SecretStr):
+        """Set the PIN."""
+        effects.append(pin.get_secret_value())
+        return {"set": True}
+
+    @fleet.tool(repeatable=True)
+    def ring():
+        """Ring once."""
+        effects.append("ring")
+        return {}
+
+    async with fleet.testing() as client:
+        yield client
+
+
+@pytest.fixture
+def outage(client, monkeypatch):
+    """Call it, and no worker answers from then on."""
+
+    async def silent(*args, **options):
+        raise FleetUnavailable
+
+    def begin():
+        for method in ("specs", "attach", "run", "submit"):
+            monkeypatch.setattr(client, method, silent)
+
+    return begin
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import ToolErrorMiddleware, ToolRetryMiddleware
+from langchain.agents.middleware import ToolErrorMiddleware, ToolRetryMiddleware, before_model
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -17,9 +17,8 @@ from tests.adapters.approving import APPROVER
 from tests.adapters.graphs import GO, THREAD, agent, answers, calls, graph, scripted, shown
 from tests.support.turns import COLLEAGUE, USER
 from toolfleet_contracts import Call, ConfigurationError, FleetError, FleetUnavailable, ResultTimeout
-from toolfleet_producers.adapters import langgraph_step
 from toolfleet_producers.adapters.langchain import FleetMiddleware, fleet_node
-from toolfleet_producers.adapters.langgraph_internals import GraphRun
+from toolfleet_producers.adapters.langgraph_internals import GraphLoop
 
 PAY = ("pay", {"amount": 5})
 either = pytest.mark.parametrize("make", [agent, graph])
@@ -53,7 +52,7 @@ def around(inner, saver):
 @pytest.mark.parametrize("held", ["graph", "subgraph", "parent"])
 async def test_a_write_waits_for_its_checkpoint(client, effects, invoke, monkeypatch, make, held):
     saver, looks = HeldSaver(effects, held == "subgraph"), itertools.count()
-    is_stored, get = GraphRun.is_stored, saver.get_tuple
+    is_stored = GraphLoop.is_stored
 
     def look(result):
         """The store catches up only once the adapter has been seen to wait for it."""
@@ -61,8 +60,7 @@ async def test_a_write_waits_for_its_checkpoint(client, effects, invoke, monkeyp
             saver.released.set()
         return result
 
-    monkeypatch.setattr(GraphRun, "is_stored", lambda run: look(is_stored(run)))
-    monkeypatch.setattr(saver, "get_tuple", lambda config: look(get(config)))
+    monkeypatch.setattr(GraphLoop, "is_stored", lambda run: look(is_stored(run)))
     model = scripted(calls(PAY))
     if held == "graph":
         app = make(client, model, saver=lambda: saver)
@@ -104,15 +102,10 @@ async def test_a_subgraph_that_saves_nothing_refuses_writes(client, effects, inv
     assert effects == []
 
 
-async def test_a_parent_that_never_saves_refuses_writes(client, effects, monkeypatch):
-    monkeypatch.setattr(langgraph_step, "PARENTS_SECONDS", 0)
-
-    class Forgetful(InMemorySaver):
-        def put(self, config, *args):
-            return super().put(config, *args) if config["configurable"]["checkpoint_ns"] else config
-
-    with pytest.raises(ConfigurationError, match="a graph around"):
-        await around(agent(client, scripted(calls(PAY)), saver=lambda: None), Forgetful()).ainvoke(GO, THREAD)
+async def test_a_graph_in_between_that_saves_nothing_refuses_writes(client, effects):
+    app = around(around(agent(client, scripted(calls(PAY)), saver=lambda: None), False), InMemorySaver())
+    with pytest.raises(ConfigurationError, match="checkpointer=False"):
+        await app.ainvoke(GO, THREAD)
     assert effects == []
 
 
@@ -165,24 +158,29 @@ async def test_the_model_hears_of_the_doubt_though_the_fleet_stays_away(client):
         await app.ainvoke(GO, THREAD)
 
 
-async def test_the_node_raises_only_where_that_ends_the_run(client, effects, lose_replies, monkeypatch):
+@pytest.mark.parametrize("saver", [InMemorySaver, lambda: None], ids=["saved", "unsaved"])
+async def test_the_node_tells_the_model_of_an_outage(client, effects, lose_replies, saver):
     lose_replies(FleetUnavailable())
-    nested = around(graph(client, scripted(calls(PAY)), saver=lambda: None), None)
-    assert shown(await nested.ainvoke(GO))[0]["status"] == "unknown"
-    inner = graph(client, scripted(calls(("wire", {}))))
+    state = await graph(client, scripted(calls(PAY)), saver=saver).ainvoke(GO, THREAD)
+    assert (shown(state)[0]["status"], effects) == ("unknown", [("pay", 5)])
+
+
+async def test_an_outage_after_a_sub_agents_write_does_not_start_it_again(client, effects, invoke, outage):
+    @before_model
+    def fail_after_the_write(state, runtime):
+        if effects:
+            outage()
+
+    inner = create_agent(scripted(calls(PAY)), middleware=[fail_after_the_write, FleetMiddleware(client, USER)])
 
     @tool
-    async def delegate():
-        """Ask a graph that has a thread of its own."""
-        return answers(await inner.ainvoke(GO, {"configurable": {"thread_id": "d"}}))[0].content
+    def delegate():
+        """Ask the other agent."""
+        return answers(inner.invoke(GO))[0].content
 
-    outer = create_agent(scripted(calls(("delegate", {}))), [delegate], middleware=[ToolRetryMiddleware()])
-    assert shown(await outer.ainvoke(GO))[0]["status"] == "unknown"
-    app = graph(client, scripted(calls(PAY)))
-    with pytest.raises(FleetUnavailable):
-        await app.ainvoke(GO, THREAD)
-    monkeypatch.undo()
-    assert (shown(await app.ainvoke(None, THREAD))[0]["paid"], len(effects)) == (5, 3)
+    retry = ToolRetryMiddleware(initial_delay=0)
+    outer = create_agent(scripted(calls(("delegate", {}))), [delegate], middleware=[retry])
+    assert (shown(await invoke(outer, GO)), effects) == ([{"paid": 5, "by": "u-1"}], [("pay", 5)])
 
 
 async def test_retrying_middleware_hides_no_unsafe_set_up(client, effects, invoke):

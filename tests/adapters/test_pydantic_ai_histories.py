@@ -6,12 +6,17 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import ToolRetryMiddleware
+from langchain_core.tools import tool
 from pydantic_ai import Agent, DeferredToolRequests, ModelRequest, ModelResponse, TextPart, ToolCallPart, UserPromptPart
+from pydantic_ai.capabilities import AbstractCapability, PrefixTools
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from pydantic_ai.ui.vercel_ai import VercelAIAdapter
 
 from tests.adapters.approving import APPROVER
-from tests.adapters.test_pydantic_ai import agent_that_calls, drain, shown, stored
+from tests.adapters.graphs import GO, answers, calls, scripted
+from tests.adapters.test_pydantic_ai import agent_that_calls, drain, returns, shown, stored
 from tests.support.turns import USER
 from toolfleet_contracts import Call, FleetUnavailable, NotFound
 from toolfleet_producers.adapters.pydantic_ai import FleetTools
@@ -135,12 +140,75 @@ async def test_responses_that_share_their_ids_each_find_their_own_turn(client, e
     assert sorted(effects) == [("pay", amount) for amount in range(7)]
 
 
-async def test_an_outage_is_told_as_doubt_in_a_stream_and_is_raised_otherwise(client, lose_replies):
-    lose_replies(FleetUnavailable())
-    run = await paying().run("Pay.", capabilities=[FleetTools(client, USER)], event_stream_handler=drain)
-    assert [body["next_step"] for _, body in shown(run)] == ["do_not_retry"] * 2
+@pytest.mark.parametrize("handler", [None, drain], ids=["whole", "streamed"])
+@pytest.mark.parametrize(("when", "status"), [("naming", "failed"), ("sending", "unknown"), ("listing", "succeeded")])
+async def test_an_outage_is_told_to_the_model_and_ends_no_run(client, effects, outage, handler, when, status):
+    class Failing(AbstractCapability):
+        async def before_model_request(self, ctx, request_context):
+            if when == "naming":
+                outage()
+            return request_context
+
+        async def before_node_run(self, ctx, *, node):
+            if Agent.is_call_tools_node(node) if when == "sending" else effects:
+                outage()
+            return node
+
+    run = await paying().run("Pay.", capabilities=[Failing(), FleetTools(client, USER)], event_stream_handler=handler)
+    assert (shown(run)[0][1].get("status", "succeeded"), run.output) == (status, "Done.")
+    assert effects == [("pay", 5)] * (status == "succeeded")
     with pytest.raises(FleetUnavailable):
         await paying().run("Pay.", capabilities=[FleetTools(client, USER)])
+
+
+async def test_an_agent_within_another_frameworks_tool_pays_once_in_an_outage(client, effects, lose_replies):
+    lose_replies(FleetUnavailable())
+
+    @tool
+    async def delegate():
+        """Ask the other agent."""
+        run = await agent_that_calls([STEP[0]]).run("Pay.", capabilities=[FleetTools(client, USER)])
+        return shown(run)[0][1]["status"]
+
+    retry = ToolRetryMiddleware(initial_delay=0)
+    state = await create_agent(scripted(calls(("delegate", {}))), [delegate], middleware=[retry]).ainvoke(GO)
+    assert (answers(state)[0].content, effects) == ("unknown", [("pay", 5)])
+
+
+async def test_paused_histories_that_differ_by_an_optional_argument_each_get_their_own_result(bank):
+    histories = []
+    for arguments in ({"amount": 5000}, {"amount": 5000, "to": "credit"}):
+        agent = agent_that_calls([("send", arguments)])
+        run = await agent.run("Go.", capabilities=[pausing(bank)], conversation_id="chat")
+        histories.append(ag_ui(run.all_messages()))
+    await bank.approve((await bank.approvals(APPROVER))[1].ref, approver=APPROVER)
+    first, second = [await pausing(bank).resume(history, conversation_id="chat") for history in histories]
+    assert (first, json.loads(second.calls["c0"].return_value)) == (None, {"to": "credit"})
+
+
+async def test_a_history_found_only_by_its_calls_is_not_told_that_an_erased_secret_was_set(bank, effects):
+    options = {"capabilities": [pausing(bank)], "conversation_id": "chat"}
+    run = await agent_that_calls([("set_pin", {"pin": "1111"})]).run("Go.", **options)
+    other = bare([run.all_messages()[0], ModelResponse([ToolCallPart("set_pin", {"pin": "2222"}, "c0")])])
+    assert shown(await agent_that_calls().run(message_history=other, **options))[0][1]["status"] == "unknown"
+    assert "unknown" in (await pausing(bank).resume(other, conversation_id="chat")).calls["c0"].message
+    assert shown(await agent_that_calls().run(message_history=run.all_messages()[:2], **options)) == shown(run)
+    assert effects == ["1111"]
+
+
+@pytest.mark.parametrize("trip", [stored, ag_ui])
+async def test_tools_may_be_given_a_prefix(client, bank, effects, trip):
+    def options():
+        prefixed = [PrefixTools(pausing(client), "shop"), PrefixTools(pausing(bank), "bank")]
+        return {"capabilities": prefixed, "conversation_id": "chat"}
+
+    agent = agent_that_calls([("bank_ring", {}), ("shop_refund", {"amount": 9})])
+    history = trip((await agent.run("Go.", **options())).all_messages())
+    await approve(client)
+    results = await pausing(client).resume(history, conversation_id="chat")
+    run = await agent.run(message_history=history, deferred_tool_results=results, **options())
+    (refund,) = (part for part in returns(run) if part.tool_call_id == "c1")
+    assert (json.loads(refund.content), effects) == ({"refunded": 9}, ["ring", ("refund", 9)])
 
 
 async def test_a_response_stays_cut_off_after_a_ui_has_held_it(client, effects):

@@ -13,7 +13,7 @@ from toolfleet_contracts import Call
 
 T = TypeVar("T")
 
-#: How long to wait for another call, which a guard that admits one call at a time would hold back for ever.
+#: How long to wait for the other calls. Middleware that admits one call at a time would hold them back for ever.
 MAX_WAIT_SECONDS = 30.0
 
 
@@ -22,13 +22,13 @@ class Tasks(Protocol):
 
     @property
     def concurrency(self) -> int | None:
-        """How many run at once."""
+        """How many tasks run at once."""
 
     def unfinished(self) -> set[int]:
-        """Those that may be for a fleet, and have not ended."""
+        """The tasks that have not ended, and whose calls may be for a fleet."""
 
     def unguarded(self) -> dict[int, Call]:
-        """Those that nothing can stop or change on their way, and so need not be waited for."""
+        """The calls that no guardrail can stop or change, so that they can be sent before their tasks start."""
 
 
 #: Takes the calls, the answers given so far, and the positions that are still to come.
@@ -36,7 +36,7 @@ Send = Callable[[dict[int, Call], dict[int, T], set[int]], Awaitable[dict[int, T
 
 
 class CallCollector(Generic[T]):
-    """All of its callers use one event loop."""
+    """Collects one response's calls. All of its callers must use one event loop."""
 
     def __init__(self) -> None:
         self._waiting: dict[int, Call] = {}

@@ -8,16 +8,19 @@ import contextlib
 import itertools
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, Unpack
 
 from toolfleet_contracts import Actor, FleetError, InvalidRequest, Result, formats
 from toolfleet_producers.adapters.link import AdapterClient, OnApproval, missing_extra
+from toolfleet_producers.adapters.response import Response
+from toolfleet_producers.adapters.turn_series import TurnSeries
 from toolfleet_producers.async_client import AsyncClient, TurnOptions
 from toolfleet_producers.client import Client, block_on
 
 try:
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
-    from langchain_core.messages import BaseMessage, ToolMessage
+    from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
     from langchain_core.runnables import Runnable, RunnableLambda
     from langchain_core.tools import BaseTool
     from langchain_core.tracers.context import register_configure_hook
@@ -31,8 +34,8 @@ except ModuleNotFoundError as error:
 
 __all__ = ["ExactArguments", "FleetMiddleware", "fleet_node"]
 
-_exact: ContextVar[ExactArguments | None] = ContextVar("toolfleet_exact_arguments", default=None)
-register_configure_hook(_exact, inheritable=True)
+_exact_arguments: ContextVar[ExactArguments | None] = ContextVar("toolfleet_exact_arguments", default=None)
+register_configure_hook(_exact_arguments, inheritable=True)
 
 _instances = itertools.count(1)
 
@@ -64,20 +67,19 @@ def fleet_node(
 
 
 async def _run_message(link: AdapterClient, actor: Actor, step: Step) -> list[Result]:
-    calls, name = step.unanswered_calls(), (step.conversation, step.turn)
-    await step.wait_until_stored(link, actor, calls)
+    calls, scope = step.unanswered_calls(), step.scope
+    if not calls:
+        return []
+    await step.wait_until_safe(link, actor, calls)
     try:
         # The first release named a turn without a thread in this way, and the application may have kept its messages.
-        if calls and not step.thread and await link.find(actor, step.first_id, step.message_id):
-            name = (step.first_id, step.message_id)
-        return await link.run(calls, cut_off(step.message), actor, *name)
-    except InvalidRequest:
-        raise
+        if not step.thread and await link.find(actor, step.first_message_id, step.message_id):
+            scope = replace(scope, conversation=step.first_message_id, first_turn=step.message_id)
     except FleetError as error:
-        if step.run.saves and not step.run.nested:
-            raise  # this ends the run, and resuming it sends the same turn
-        # Nothing can resume this run, or it may be the tool of an agent whose middleware would try it again.
         return link.outage_results(actor, calls, error)
+    response = Response(dict(enumerate(calls)), set(range(len(calls))), cut_off(step.message))
+    series = TurnSeries(actor, scope, send_first=not step.run.state_was_edited)
+    return list((await series.run(link, response)).values())
 
 
 class FleetMiddleware(AgentMiddleware[Any, Any]):
@@ -123,12 +125,7 @@ class FleetMiddleware(AgentMiddleware[Any, Any]):
 
     async def _with_tools(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         link, actor = self._route.link, actor_of(self._route.actor, request.runtime.context)
-        try:
-            specs = await link.specs(actor)
-        except FleetError:
-            # The model still has to hear that the fleet did not answer its last calls.
-            if not (specs := link.last_specs(actor)) or not _ends_unanswered(request.messages):
-                raise
+        specs = await (link.specs_or_last(actor) if _has_called_tools(request.messages) else link.specs(actor))
         for tool in request.tools:
             if isinstance(tool, BaseTool) and tool.name in specs:
                 raise InvalidRequest(
@@ -163,16 +160,16 @@ class FleetMiddleware(AgentMiddleware[Any, Any]):
         )
 
 
-def _ends_unanswered(messages: Sequence[BaseMessage]) -> bool:
-    last = itertools.takewhile(lambda message: isinstance(message, ToolMessage), reversed(messages))
-    artifacts = (getattr(message, "artifact", None) for message in last)
-    return any(isinstance(artifact, dict) and artifact.get("ref") == "" for artifact in artifacts)
+def _has_called_tools(messages: Sequence[BaseMessage]) -> bool:
+    """Whether the model has called tools since its last final answer."""
+    last = next((message for message in reversed(messages) if isinstance(message, AIMessage)), None)
+    return bool(last and last.tool_calls)
 
 
 @contextlib.contextmanager
 def _keeping_arguments() -> Iterator[None]:
-    token = _exact.set(ExactArguments())
+    token = _exact_arguments.set(ExactArguments())
     try:
         yield
     finally:
-        _exact.reset(token)
+        _exact_arguments.reset(token)

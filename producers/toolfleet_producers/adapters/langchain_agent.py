@@ -19,12 +19,13 @@ from langchain_core.messages import ToolCall, ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 
-from toolfleet_contracts import Actor, Call, Code, FleetError, InvalidRequest, NextStep, Result, State
+from toolfleet_contracts import Actor, Call, Code, InvalidRequest, NextStep, Result, State
 from toolfleet_producers.adapters.collector import CallCollector
 from toolfleet_producers.adapters.langchain_messages import cut_off
 from toolfleet_producers.adapters.langgraph_step import ActorOf, Step, UnsafeRunError, actor_of, pause, tool_message
 from toolfleet_producers.adapters.link import AdapterClient, local_result, unanswered
-from toolfleet_producers.adapters.turn_series import Rest, TurnSeries
+from toolfleet_producers.adapters.response import Response
+from toolfleet_producers.adapters.turn_series import TurnSeries
 from toolfleet_producers.client import block_on
 
 #: Stock middleware that hands every call on as it is, and acts only on what comes back.
@@ -33,7 +34,7 @@ _PASS_THROUGH = (ToolRetryMiddleware, ToolErrorMiddleware, PIIMiddleware)
 
 @dataclass(eq=False)
 class Route:
-    """The way to one fleet."""
+    """One `FleetMiddleware`'s fleet and actor."""
 
     link: AdapterClient
     actor: ActorOf
@@ -42,9 +43,10 @@ class Route:
 
 
 class _Answer(NamedTuple):
+    call: Call
     result: Result
     route: Route | None = None
-    #: If the run has to stop for this call: every call that it stops for.
+    #: If the run pauses for this call, all the calls that it pauses for.
     pausing: Sequence[Result] = ()
 
 
@@ -57,8 +59,8 @@ class _StepState:
     series: dict[Route, TurnSeries] = field(default_factory=dict)
 
 
-_shared: WeakKeyDictionary[object, _StepState] = WeakKeyDictionary()
-_sharing = threading.Lock()
+_step_states: WeakKeyDictionary[object, _StepState] = WeakKeyDictionary()
+_step_states_lock = threading.Lock()
 
 
 class PlaceholderTool(BaseTool):
@@ -66,7 +68,7 @@ class PlaceholderTool(BaseTool):
 
     request: Any
     routes: tuple[Any, ...]
-    #: The exact class of the middleware that makes these, which changes no call.
+    #: `FleetMiddleware`, which this module cannot import. Unlike a subclass, it is known to change no call.
     middleware_class: type
 
     def invoke(self, input: Any, config: Any = None, **kwargs: Any) -> ToolMessage:
@@ -94,36 +96,40 @@ class _Task:
             raise UnsafeRunError(
                 f"The run's context gives no actor ({error!r}). Pass it when you resume, too."
             ) from error
-        self._own = {each.name for each in self._request.runtime.tools}
-        self._given = {n: call for n, call in enumerate(step.run.tool_calls()) if call["name"] not in self._own}
+        self._own_tools = {each.name for each in self._request.runtime.tools}
+        self._tool_calls = {
+            n: call for n, call in enumerate(step.run.tool_calls()) if call["name"] not in self._own_tools
+        }
         self.concurrency = step.run.concurrency
-        with _sharing:
-            shared = _shared.get(step.run.key)
+        with _step_states_lock:
+            shared = _step_states.get(step.run.key)
             if not shared or shared.checkpoint != step.checkpoint:
-                shared = _shared[step.run.key] = _StepState(step.checkpoint)
-        self._shared = shared
+                shared = _step_states[step.run.key] = _StepState(step.checkpoint)
+        self._step_state = shared
 
     async def answer(self, given: ToolCall) -> _Answer:
-        return await self._shared.collector.answer(self._step.run.position, self._step.call(given), self, self._send)
+        return await self._step_state.collector.answer(
+            self._step.run.position, self._step.call(given), self, self._send
+        )
 
     def finish(self, answer: _Answer) -> ToolMessage:
         if not answer.pausing:
             return tool_message(answer.result)
-        # One interrupt stands for the turn, so that `Command(resume=...)` needs no ids. A task that has had an
-        # answer from other middleware needs one of its own, or LangGraph would forget that answer.
+        # Only the first call raises an interrupt, so that `Command(resume=...)` needs no ids. A task that other
+        # middleware has already resumed must raise one too, or LangGraph would forget that resume value.
         if answer.result is answer.pausing[0] or self._step.run.position in self._step.run.resumed():
             pause(answer.pausing)
         raise GraphInterrupt
 
     def unfinished(self) -> set[int]:
-        return self._given.keys() - self._step.run.ended()
+        return self._tool_calls.keys() - self._step.run.ended()
 
     def unguarded(self) -> dict[int, Call]:
-        calls = self._given
+        calls = self._tool_calls
         for middleware in self._step.run.tool_middleware():
             if type(middleware) is HumanInTheLoopMiddleware and middleware.interrupt_mode == "batched":
                 calls = {position: self._as_edited(middleware, call) for position, call in calls.items()}
-                if any(call["name"] != self._given[position]["name"] for position, call in calls.items()):
+                if any(call["name"] != self._tool_calls[position]["name"] for position, call in calls.items()):
                     return {}
             elif type(middleware) not in (self._middleware_class, *_PASS_THROUGH):
                 return {}
@@ -144,61 +150,60 @@ class _Task:
         return seen[0]
 
     async def _send(self, calls: dict[int, Call], answered: dict[int, _Answer], late: set[int]) -> dict[int, _Answer]:
+        """Its arguments and its answers are keyed by the tasks' positions."""
         step, run = self._step, self._step.run
-        interrupted = (run.interrupted() & self._given.keys()) - calls.keys()
+        interrupted = (run.interrupted() & self._tool_calls.keys()) - calls.keys()
         if interrupted and run.resumed().isdisjoint(calls):
             raise GraphInterrupt  # the graph is stopping to ask about another call, so these wait to go with it
-        coming = [step.call(self._given[position]) for position in late | interrupted]
-        dropped = self._given.keys() - calls.keys() - answered.keys() - late - interrupted
-        absent = [step.call(self._given[position]) for position in sorted(dropped)]
-        absent += [step.call(call) for call in step.message.tool_calls if call["id"] in step.answered]
         # LangChain answers the calls that did not parse, but the fleet audits them and counts them in the merge.
-        invalid = [] if answered else [call for call in step.invalid_calls() if call.name not in self._own]
-        everything = calls | {len(step.message.tool_calls) + n: call for n, call in enumerate(invalid)}
+        invalid = [] if answered else [call for call in step.invalid_calls() if call.name not in self._own_tools]
+        # A `Response` is keyed by position in the message, which also holds the calls that got no task.
+        places = self._places_in_message()
+        known = {place: step.call(call) for place, call in enumerate(step.message.tool_calls)}
+        ready = {places[position]: call for position, call in calls.items()}
+        ready |= {len(known) + len(places) + n: call for n, call in enumerate(invalid)}
+        known |= {places[position]: answer.call for position, answer in answered.items()} | ready
+        coming = {places[position] for position in late | interrupted}
+        skipped = known.keys() - ready.keys() - coming - {places[position] for position in answered}
 
-        owners, unreachable = await self._owners(list(everything.values()))
-        answers = {
-            n: _Answer(_no_fleet_result(call, unreachable)) for n, call in calls.items() if call.name not in owners
-        }
-        turns: dict[Route, dict[int, Call]] = {}
-        for position, call in everything.items():
-            if call.name in owners:
-                turns.setdefault(owners[call.name], {})[position] = call
-        for route, own in turns.items():
-            await step.wait_until_stored(route.link, self._actors[route], list(own.values()))
+        owners, unreachable = await self._owners(list(ready.values()))
+        results = {n: _no_fleet_result(call, unreachable) for n, call in ready.items() if call.name not in owners}
+        responses: dict[Route, Response] = {}
+        for route in dict.fromkeys(owners[call.name] for call in ready.values() if call.name in owners):
+            own = {place for place, call in ready.items() if owners.get(call.name) is route}
+            earlier = {places[n]: answer.result for n, answer in answered.items() if answer.route is route}
+            responses[route] = Response(known, own, cut_off(step.message), earlier, skipped, coming)
+            await step.wait_until_safe(route.link, self._actors[route], [known[n] for n in own], from_state=True)
+        for sent in await asyncio.gather(*(self._series(r).run(r.link, each) for r, each in responses.items())):
+            results |= sent
 
-        async def send(route: Route, own: dict[int, Call]) -> None:
-            earlier = [answer.result for answer in answered.values() if answer.route is route]
-            for position, result in zip(own, await self._run(route, own, earlier, absent, coming), strict=True):
-                answers[position] = _Answer(result, route)
-
-        await asyncio.gather(*(send(route, own) for route, own in turns.items()))
+        answers = {n: _Answer(call, results[places[n]], owners.get(call.name)) for n, call in calls.items()}
         stopping = [
-            n for n in calls if (owner := answers[n].route) and owner.link.calls_to_pause_for([answers[n].result])
+            n for n, each in answers.items() if each.route and each.route.link.calls_to_pause_for([each.result])
         ]
         pausing = [answers[position].result for position in stopping]
-        return {n: answers[n]._replace(pausing=pausing if n in stopping else ()) for n in calls}
+        return answers | {n: answers[n]._replace(pausing=pausing) for n in stopping}
 
-    async def _run(
-        self, route: Route, calls: dict[int, Call], earlier: list[Result], absent: list[Call], coming: list[Call]
-    ) -> list[Result]:
-        step, link, actor = self._step, route.link, self._actors[route]
-        rest = Rest(earlier)
-        if link.merge.name != "collect" and (absent or coming):
-            try:
-                specs = link.last_specs(actor) or await link.specs(actor)
-            except FleetError as error:
-                return link.outage_results(actor, list(calls.values()), error)
-            rest.absent = [call for call in absent if call.name in specs]
-            rest.late = any(call.name in specs for call in coming)
-        if route not in self._shared.series:
-            new = step.message_id in route.new_messages
+    def _places_in_message(self) -> dict[int, int]:
+        """For each task's position, the position of its call in the message."""
+        free = dict(enumerate(self._step.message.tool_calls))
+        size = len(free)
+        places: dict[int, int] = {}
+        for position, call in self._tool_calls.items():
+            places[position] = next((n for n, each in free.items() if each["id"] == call["id"]), size + len(places))
+            free.pop(places[position], None)
+        return places
+
+    def _series(self, route: Route) -> TurnSeries:
+        step, series = self._step, self._step_state.series
+        if route not in series:
+            is_new = step.message_id in route.new_messages
             route.new_messages.discard(step.message_id)
-            self._shared.series[route] = TurnSeries(link, actor, step.conversation, step.message_id, step.turn, new)
-        return await self._shared.series[route].run(list(calls.values()), cut_off(step.message), rest)
+            series[route] = TurnSeries(self._actors[route], step.scope, send_first=is_new)
+        return series[route]
 
     async def _owners(self, calls: list[Call]) -> tuple[dict[str, Route], bool]:
-        """Each tool's fleet, and whether some fleet could not be asked. A lone fleet audits unknown names too."""
+        """Each tool's fleet, and whether some fleet could not be asked. A lone fleet gets unknown names too."""
         if len(self._actors) == 1:
             return {call.name: route for route in self._actors for call in calls}, False
         unreachable = False

@@ -1,7 +1,7 @@
 """Every use of LangGraph's internals.
 
 It has no public way for a node to learn whether its checkpoint is stored, or how the step's other tasks are doing.
-All of that is read from the loop that runs the graph, which is never changed.
+All of that is read from the loop that runs the graph, and nothing in the loop is changed.
 """
 
 import inspect
@@ -13,40 +13,60 @@ from langchain_core.messages import ToolCall
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
+#: The channel to which a `@task` writes its result.
+TASK_RESULT = "__return__"
 _RESUME = "__resume__"
 
 
-class GraphRun:
-    """The graph's current step, as one of its tasks sees it."""
+class GraphLoop:
+    """One invocation of a graph or an `@entrypoint`, and its current checkpoint."""
 
-    def __init__(self, config: RunnableConfig) -> None:
-        configurable = config["configurable"]
-        self._loop = loop = configurable["__pregel_call"].keywords["schedule_task"].__self__
-        self._task = loop.tasks[configurable["__pregel_task_id"]]
-        self._tasks = [task for task in loop.tasks.copy().values() if task.name == self._task.name]
-        #: Lives as long as this invocation of the graph does.
-        self.key: object = loop
-        #: This graph's checkpointer, or else that of a graph around it.
-        self.saver: BaseCheckpointSaver[Any] | None = configurable.get("__pregel_checkpointer") or None
-        self.saves = bool(loop.checkpointer)
+    def __init__(self, loop: Any) -> None:
+        self._loop = loop
+        self.saver: BaseCheckpointSaver[Any] | None = loop.checkpointer or None
         self.saves_only_on_exit: bool = loop.durability == "exit"
-        #: The current checkpoints of the graphs around this one, by namespace.
-        self.parents: dict[str, str] = {
-            namespace: checkpoint
-            for namespace, checkpoint in configurable["checkpoint_map"].items()
-            if configurable["checkpoint_ns"].startswith(namespace) and checkpoint != loop.checkpoint["id"]
-        }
-        #: Whether something else invoked this graph, such as another graph or a tool.
-        self.nested = bool(loop.is_nested or (loop.manager and loop.manager.parent_run_id))
+        self.checkpoint_config: RunnableConfig = loop.checkpoint_config
 
     def is_stored(self) -> bool:
-        """Whether this graph's current checkpoint is stored. Raises the checkpointer's error if that failed."""
+        """Whether the current checkpoint is stored. Raises the checkpointer's error if that failed."""
         if self.saves_only_on_exit:
             return bool(self._loop.checkpoint["id"] == self._loop.checkpoint_id_saved)
         storing = getattr(self._loop, "_put_checkpoint_fut", None)  # absent on the step that was resumed
         if storing and storing.done():
             storing.result()
         return not storing or storing.done()
+
+    def finished_tasks(self) -> set[str]:
+        """The ids of the `@task`s that have returned. Their results are stored apart from the checkpoint."""
+        return {task for task, channel, _ in list(self._loop.checkpoint_pending_writes) if channel == TASK_RESULT}
+
+    def checkpointed_values(self) -> list[object]:
+        """The state that the current step began with, and what its nodes were given."""
+        nodes = [task for task in self._loop.tasks.copy().values() if not _is_function_task(task)]
+        return [self._loop.checkpoint["channel_values"], *(task.input for task in nodes)]
+
+
+class GraphRun:
+    """The graph's current step, as one of its tasks sees it."""
+
+    def __init__(self, config: RunnableConfig) -> None:
+        self._loop = loop = _loop_of(config)
+        self._task = loop.tasks[config["configurable"]["__pregel_task_id"]]
+        self._tasks = [task for task in loop.tasks.copy().values() if task.name == self._task.name]
+        #: Lives as long as this invocation of the graph does.
+        self.key: object = loop
+        #: What the node or task was given.
+        self.input: object = self._task.input
+        self.in_function_task = _is_function_task(self._task)
+        loops = [loop]
+        while "__pregel_call" in loops[-1].config["configurable"]:
+            loops.append(_loop_of(loops[-1].config))
+        #: Whether `update_state` made the current checkpoint of this graph, or of one around it.
+        self.state_was_edited = any(each.checkpoint_metadata.get("source") == "update" for each in loops)
+        while loops and not loops[-1].checkpointer:
+            loops.pop()
+        #: This graph and those around it, out to the last that has a checkpointer.
+        self.resumable_loops = list(map(GraphLoop, loops))
 
     # The rest is for `create_agent`, whose tools node has one task for each call.
 
@@ -75,12 +95,21 @@ class GraphRun:
         return {place for place, task in enumerate(self._tasks) if task.id in written and not _has_outcome(task)}
 
     def resumed(self) -> set[int]:
-        """The tasks that have used up the answer to an interrupt."""
+        """The tasks whose `interrupt` call has returned a resume value."""
         return {place for place, task in enumerate(self._tasks) if _RESUME in dict(task.writes.copy())}
 
     def tool_middleware(self) -> list[object]:
         """The middleware that wraps tool calls, outermost first."""
         return list(_wrappers(self._loop.nodes[self._task.name].bound._wrap_tool_call))
+
+
+def _loop_of(config: RunnableConfig) -> Any:
+    """The loop that runs the task which has this config. A subgraph's loop keeps the config of its parent's task."""
+    return config["configurable"]["__pregel_call"].keywords["schedule_task"].__self__
+
+
+def _is_function_task(task: Any) -> bool:
+    return task.path[-1] is True
 
 
 def _has_outcome(task: Any) -> bool:

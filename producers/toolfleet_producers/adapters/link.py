@@ -2,10 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Literal, Unpack
 
-from toolfleet_contracts import Actor, Call, CallView, Code, InvalidRequest, NextStep, NotFound, Result, State, ToolSpec
+from toolfleet_contracts import (
+    Actor,
+    Call,
+    CallView,
+    Code,
+    FleetError,
+    InvalidRequest,
+    NextStep,
+    NotFound,
+    Result,
+    State,
+    ToolSpec,
+    Turn,
+)
 from toolfleet_contracts.formats import Proposal
 from toolfleet_contracts.merge import Merge
 from toolfleet_producers.async_client import AsyncClient, TurnOptions
@@ -19,6 +32,8 @@ OnApproval = Literal["report", "wait", "pause"]
 
 
 class AdapterClient:
+    """A client together with the options that an adapter was given."""
+
     def __init__(
         self,
         client: Client | AsyncClient,
@@ -32,8 +47,8 @@ class AdapterClient:
             raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
         self.client = client.aio if isinstance(client, Client) else client
         self.merge = Merge.parse(options.get("merge", "collect"))
-        self._on_approval = on_approval
-        self._options = options
+        self.on_approval = on_approval
+        self.options = options
         self._specs: dict[frozenset[str], dict[str, ToolSpec]] = {}
 
     async def specs(self, actor: Actor) -> dict[str, ToolSpec]:
@@ -48,24 +63,32 @@ class AdapterClient:
         """What `specs` last gave for these roles, if anything."""
         return self._specs.get(actor.roles, {})
 
-    async def specs_for(self, actor: Actor, calls: Iterable[Call]) -> dict[str, ToolSpec]:
-        """Asks the fleet only if a call names a tool that it did not list last time."""
-        known = self.last_specs(actor)
-        return known if all(call.name in known for call in calls) else await self.specs(actor)
+    async def specs_or_last(self, actor: Actor) -> dict[str, ToolSpec]:
+        """For a run that may have sent a write. An error would end it, and its caller might start it again."""
+        try:
+            return await self.specs(actor)
+        except FleetError as error:
+            log.warning("The fleet %r did not list its tools: %s", self.client.fleet, error)
+            return self.last_specs(actor)
 
     async def has_write(self, actor: Actor, calls: Sequence[Call]) -> bool:
-        specs = await self.specs_for(actor, calls)
+        """Asks the fleet only if a call names a tool that it did not list last time."""
+        specs = self.last_specs(actor)
+        if any(call.name not in specs for call in calls):
+            try:
+                specs = await self.specs(actor)
+            except FleetError:
+                return True
         return any(call.name in specs and specs[call.name].effect != "read" for call in calls)
 
     async def run(
         self, calls: list[Call], cut_off: str | None, actor: Actor, conversation: str | int, turn: str
-    ) -> list[Result]:
+    ) -> Turn:
         proposal = Proposal(None, calls, cut_off)
-        if self._on_approval != "wait":
-            ran = await self.client.run(proposal, actor=actor, conversation=conversation, turn=turn, **self._options)
-            return ran.results
-        handle = await self.client.submit(proposal, actor=actor, conversation=conversation, turn=turn, **self._options)
-        return await self.results(handle)
+        if self.on_approval != "wait":
+            return await self.client.run(proposal, actor=actor, conversation=conversation, turn=turn, **self.options)
+        handle = await self.client.submit(proposal, actor=actor, conversation=conversation, turn=turn, **self.options)
+        return await self.wait_for(handle)
 
     async def find(self, actor: Actor, conversation: str | int, turn: str) -> AsyncHandle | None:
         """The turn of that name, if this actor has sent one."""
@@ -77,24 +100,18 @@ class AdapterClient:
     async def calls_of(self, actor: Actor, handle: AsyncHandle) -> list[CallView]:
         return await asyncio.gather(*(self.client.call(ref, actor=actor) for ref in handle.refs))
 
-    async def results(self, handle: AsyncHandle) -> list[Result]:
-        return (await handle.result(until="decided" if self._on_approval == "wait" else "ready")).results
+    async def wait_for(self, handle: AsyncHandle) -> Turn:
+        return await handle.result(until="decided" if self.on_approval == "wait" else "ready")
 
     def outage_results(self, actor: Actor, calls: Sequence[Call], error: Exception) -> list[Result]:
         """Results in place of an error, which a framework might pass to the model as a reason to try again."""
         log.warning("The fleet %r did not answer for %d calls: %s", self.client.fleet, len(calls), error)
         reads = {name for name, spec in self.last_specs(actor).items() if spec.effect == "read"}
-        message = "The tools did not answer. This call changed nothing."
-        return [
-            local_result(call, State.FAILED, Code.TIMEOUT, message, NextStep.RETRY_LATER)
-            if call.name in reads
-            else unanswered(call.id or "", call.name)
-            for call in calls
-        ]
+        return [without_effect(call) if call.name in reads else unanswered(call.id or "", call.name) for call in calls]
 
     def calls_to_pause_for(self, results: Sequence[Result]) -> list[Result]:
-        """The calls for whose sake the run has to stop."""
-        return [r for r in results if r.status is State.PENDING_APPROVAL] if self._on_approval == "pause" else []
+        """The calls that await approval, if the run is to pause for them."""
+        return [r for r in results if r.status is State.PENDING_APPROVAL] if self.on_approval == "pause" else []
 
 
 def local_result(call: Call, status: State, code: Code, message: str, next_step: NextStep) -> Result:
@@ -107,6 +124,21 @@ def unanswered(call_id: str, tool: str) -> Result:
     message = (
         "The tools did not answer, and this call may still take effect. Do not repeat it. "
         "Tell the user that its outcome is not confirmed yet."
+    )
+    return local_result(Call(tool, id=call_id), State.UNKNOWN, Code.OUTCOME_UNKNOWN, message, NextStep.DO_NOT_RETRY)
+
+
+def without_effect(call: Call) -> Result:
+    """For a read that no worker answered, or for a write that was never published."""
+    message = "The tools did not answer. This call changed nothing."
+    return local_result(call, State.FAILED, Code.TIMEOUT, message, NextStep.RETRY_LATER)
+
+
+def unconfirmed(call_id: str, tool: str) -> Result:
+    """For a call that cannot be told apart from an earlier one."""
+    message = (
+        "A call like this one was sent earlier, and it cannot be confirmed that its arguments were the same. "
+        "It was not sent again. Do not repeat it. Tell the user that its outcome is not confirmed."
     )
     return local_result(Call(tool, id=call_id), State.UNKNOWN, Code.OUTCOME_UNKNOWN, message, NextStep.DO_NOT_RETRY)
 

@@ -1,13 +1,17 @@
 """A fleet's tools in a pydantic-ai agent. The fleet's calls in one model response are one turn."""
 
-from collections.abc import Sequence
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
-from toolfleet_contracts import Actor, Call, FleetError, InvalidRequest, NotFound, Result, TurnConflict
+from toolfleet_contracts import Actor, Call, FleetError, InvalidRequest, NotFound, Result, Turn, TurnConflict
 from toolfleet_contracts.formats.base import NO_FINISH
 from toolfleet_contracts.formats.openai_chat import NATIVE_CUTS
-from toolfleet_producers.adapters.link import AdapterClient, OnApproval, missing_extra
+from toolfleet_producers.adapters.link import AdapterClient, OnApproval, log, missing_extra, without_effect
+from toolfleet_producers.adapters.matching import StoredCall, unless_secret_differs
 from toolfleet_producers.async_client import AsyncClient, TurnOptions
 from toolfleet_producers.client import Client
 
@@ -28,13 +32,20 @@ try:
     )
     from pydantic_ai.capabilities import AbstractCapability
 
-    from toolfleet_producers.adapters.pydantic_ai_names import TurnName, TurnNames, call_of, name_by_time, stem_of
+    from toolfleet_producers.adapters.pydantic_ai_names import (
+        FoundTurn,
+        TurnName,
+        TurnNames,
+        call_of,
+        name_by_time,
+        prefix_of,
+    )
 except ModuleNotFoundError as error:
     raise missing_extra("pydantic-ai") from error
 
 #: pydantic-ai's own offline models, which give no finish reason.
 _SCRIPTED = (None, "test", "function")
-#: Providers whose own finish reason pydantic-ai does not always keep, and for which it invents none.
+#: Providers whose raw finish reason pydantic-ai may drop. It reports a finish reason for them only if one came.
 _NO_RAW_FINISH_REASON = ("xai", "google")
 _TURN_NOT_FOUND = (
     "No turn was found for the last response of these messages, and they no longer say whether it was sent. "
@@ -69,31 +80,26 @@ class FleetTools(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
         """Names the turn before the response is in any history that could be stored."""
-        if any(call.tool_name in self._toolset.names for call in response.tool_calls):
-            stem, conversation = stem_of(response, ctx.messages), ctx.conversation_id or "pydantic-ai"
-            name = TurnName(
-                conversation=conversation, stem=stem, cut_off=_cut_off(response), streamed=request_context.streaming
-            )
+        tools = self._toolset.fleet_names(request_context.model_request_parameters.function_tools)
+        if any(call.tool_name in tools for call in response.tool_calls):
             response = replace(response)
-            self._names.write(response, await self._names.unused(name))
+            with contextlib.suppress(FleetError):  # naming is tried again before the calls are sent
+                await self._name(ctx, response)
         return response
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
-        calls = [call_of(part) for part in requests.calls if part.tool_name in self._toolset.names]
+        tools = self._toolset.fleet_names(ctx.tools.values())
+        calls = [call_of(part, tools[part.tool_name]) for part in requests.calls if part.tool_name in tools]
         if not calls:
             return None
-        response = _last_response(ctx.messages)
-        name = self._names.read(response, ctx.messages)
         try:
-            results = await self._run(ctx, calls, response, name)
+            results = await self._run(ctx, calls, _last_response(ctx.messages))
         except (InvalidRequest, NotFound, TurnConflict):
             raise
         except FleetError as error:
-            if response.run_id and not (name and name.streamed):
-                raise  # resuming the run sends the same turn
-            # A UI adapter would close the calls as interrupted, and the model would later take them for not done.
+            # Raising would invite a repeat: this run may be another agent's tool, or a UI may show the calls as failed.
             results = self._link.outage_results(self._actor, calls, error)
         return None if self._link.calls_to_pause_for(results) else _answers(results)
 
@@ -105,34 +111,56 @@ class FleetTools(AbstractCapability[Any]):
         conversation_id: the run's, for messages that have lost it and their metadata, as AG-UI's have.
         """
         response = _last_response(messages)
-        name = self._names.read(response, messages)
-        found = (
-            (name.conversation, name.turn) if name else await self._names.search(response, messages, conversation_id)
-        )
-        if not found:
+        if name := self._names.read(response, messages):
+            handle = await self._link.client.attach(actor=self._actor, conversation=name.conversation, turn=name.turn)
+            found = FoundTurn(handle, is_certain=True)
+        elif searched := await self._names.search(response, messages, conversation_id):
+            found = searched
+        else:
             raise NotFound(_TURN_NOT_FOUND)
-        handle = await self._link.client.attach(actor=self._actor, conversation=found[0], turn=found[1])
-        results = (await handle.result()).results
+        results = await self._results(await found.handle.result(), found.is_certain)
         return None if self._link.calls_to_pause_for(results) else _answers(results)
 
-    async def _run(
-        self, ctx: RunContext[Any], calls: list[Call], response: ModelResponse, name: TurnName | None
-    ) -> list[Result]:
+    async def _name(self, ctx: RunContext[Any], response: ModelResponse, number: int = 0) -> TurnName:
+        """Gives a new response the first free name from `number` on."""
+        conversation, prefix = ctx.conversation_id or "pydantic-ai", prefix_of(response, ctx.messages)
+        name = TurnName(conversation=conversation, prefix=prefix, number=number, cut_off=_cut_off(response))
+        name = await self._names.unused(name)
+        self._names.write(response, name)
+        return name
+
+    async def _run(self, ctx: RunContext[Any], calls: list[Call], response: ModelResponse) -> list[Result]:
         link, actor, cut_off = self._link, self._actor, _cut_off(response)
+        name, is_new = self._names.read(response, ctx.messages), response.run_id == ctx.run_id
+        if is_new and not name:
+            try:
+                name = await self._name(ctx, response)
+            except FleetError as error:
+                log.warning("The fleet %r did not answer, so no call was sent: %s", link.client.fleet, error)
+                return list(map(without_effect, calls))
         while name:
             try:
-                return await link.run(calls, name.cut_off or cut_off, actor, name.conversation, name.turn)
+                turn = await link.run(calls, name.cut_off or cut_off, actor, name.conversation, name.turn)
             except TurnConflict:
-                if response.run_id != ctx.run_id:
+                if not is_new:
                     raise
-                # The response is new, so another run of the conversation has taken the name in the meantime.
-                name = await self._names.unused(name.model_copy(update={"number": name.number + 1}))
-                self._names.write(response, name)
-        is_new = response.run_id == ctx.run_id
-        found = None if is_new else await self._names.search(response, ctx.messages, ctx.conversation_id)
-        if not found and not response.run_id and await link.has_write(actor, calls):
+                # Another run of the conversation has taken the name in the meantime.
+                name = await self._name(ctx, response, name.number + 1)
+            else:
+                return await self._results(turn, is_certain=not (is_new and turn.replayed))
+        if found := await self._names.search(response, ctx.messages, ctx.conversation_id):
+            turn = await link.run(calls, cut_off, actor, found.handle.conversation, found.handle.turn)
+            return await self._results(turn, found.is_certain)
+        if not response.run_id and await link.has_write(actor, calls):
             raise NotFound(_TURN_NOT_FOUND)
-        return await link.run(calls, cut_off, actor, *(found or name_by_time(response)))
+        return (await link.run(calls, cut_off, actor, *name_by_time(response))).results
+
+    async def _results(self, turn: Turn, is_certain: bool) -> list[Result]:
+        """is_certain: the turn is known to be this response's, and not that of one which looks the same."""
+        if is_certain:
+            return turn.results
+        views = await asyncio.gather(*(self._link.client.call(r.ref, actor=self._actor) for r in turn.results))
+        return list(map(unless_secret_differs, turn.results, map(StoredCall.of_view, views)))
 
 
 class _AcceptAnyArguments:
@@ -149,17 +177,34 @@ class _Toolset(ExternalToolset[Any]):
         super().__init__([], id="toolfleet")
         self._link = link
         self._actor = actor
-        self.names: set[str] = set()
+        #: Marks this toolset's tools, which a wrapper such as `PrefixTools` may rename.
+        self._metadata_key = f"toolfleet.{uuid.uuid4().hex}"
+
+    def fleet_names(self, tools: Iterable[ToolDefinition]) -> dict[str, str]:
+        """For this toolset's tools among `tools`, the fleet's name by the name that the model sees."""
+        return {tool.name: name for tool in tools if (name := (tool.metadata or {}).get(self._metadata_key))}
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        link, actor = self._link, self._actor
+        # Without an earlier list, this process has sent nothing, and pydantic-ai would refuse a history's open calls.
+        may_have_sent = link.last_specs(actor) and (ctx.run_step > 1 or _ends_with_calls(ctx.messages))
         self.tool_defs = [
-            # Not strict: left unset, pydantic-ai would choose, and rewrite the schema.
-            ToolDefinition(name=s.name, description=s.description, parameters_json_schema=s.parameters, strict=False)
-            for s in (await self._link.specs(self._actor)).values()
+            ToolDefinition(
+                name=spec.name,
+                description=spec.description,
+                parameters_json_schema=spec.parameters,
+                strict=False,  # left unset, pydantic-ai would choose, and rewrite the schema
+                metadata={self._metadata_key: spec.name},
+            )
+            for spec in (await (link.specs_or_last(actor) if may_have_sent else link.specs(actor))).values()
         ]
         tools = await super().get_tools(ctx)
-        self.names.update(tools)
         return {name: replace(tool, args_validator=_AcceptAnyArguments()) for name, tool in tools.items()}
+
+
+def _ends_with_calls(messages: Sequence[ModelMessage]) -> bool:
+    responses = [message for message in messages if isinstance(message, ModelResponse)]
+    return bool(responses and responses[-1].tool_calls)
 
 
 def _last_response(messages: Sequence[ModelMessage]) -> ModelResponse:
@@ -176,7 +221,7 @@ def _cut_off(response: ModelResponse) -> str | None:
         return response.finish_reason
     if response.provider_name in _SCRIPTED:
         return None
-    # pydantic-ai says `stop` of a stream that just ended, so the provider's own word decides.
+    # pydantic-ai reports `stop` for a stream that broke off, so the provider's raw finish reason decides.
     own = (response.provider_details or {}).get("finish_reason")
     if own is None:
         return (

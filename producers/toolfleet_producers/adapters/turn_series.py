@@ -5,120 +5,159 @@ one scope (a message, or a run) are numbered from 0, and a call is looked for in
 """
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from toolfleet_contracts import Actor, Call, Code, InvalidRequest, NextStep, Result, State, TurnConflict
-from toolfleet_contracts.text import digest, storable
-from toolfleet_producers.adapters.link import AdapterClient, local_result
-from toolfleet_producers.adapters.matching import StoredCall, legacy_turn_name, parsed
+from toolfleet_contracts import Actor, Call, Code, InvalidRequest, Result, State, TurnConflict
+from toolfleet_contracts.text import digest
+from toolfleet_producers.adapters.link import AdapterClient, unconfirmed
+from toolfleet_producers.adapters.matching import StoredCall, legacy_turn_name, match, unless_secret_differs
+from toolfleet_producers.adapters.response import Response
+from toolfleet_producers.handle import AsyncHandle
 
 
-@dataclass
-class Rest:
-    """What became of the response's other calls to the fleet."""
+@dataclass(frozen=True)
+class Scope:
+    """The message or the run that a series of turns belongs to."""
 
-    #: The results of those that went in an earlier turn.
-    results: list[Result] = field(default_factory=list)
-    #: Those that the framework has finished with: a guardrail or a reviewer answered, or an earlier attempt did.
-    absent: list[Call] = field(default_factory=list)
-    #: Whether the framework has yet to hand some over.
-    late: bool = False
+    conversation: str | int
+    id: str | int
+    first_turn: str
+    #: True for a message, where a known id with other arguments is an edit. In a run it is another response's call.
+    is_message: bool = False
+    #: Whether a call that comes again under its id is sure to have the same secrets.
+    secrets_are_fixed: bool = False
+
+    def turn(self, number: int) -> str:
+        return digest(self.first_turn, str(number)) if number else self.first_turn
+
+
+class _StoredTurn(NamedTuple):
+    calls: list[StoredCall]
+    #: None for a turn that this process sent.
+    handle: AsyncHandle | None = None
 
 
 class TurnSeries:
-    def __init__(
-        self, link: AdapterClient, actor: Actor, conversation: str | int, scope: str | int, name: str, new: bool = False
-    ) -> None:
-        """`name` is the first turn's. `new`: the scope has only just begun, so the ledger need not be searched."""
-        self._link = link
-        self._actor = actor
-        self._conversation = conversation
-        self._scope = scope
-        self._name = name
-        self._new = new
-        #: The calls of each turn that is known to exist, in the turns' order.
-        self._turns: list[list[StoredCall]] = []
+    def __init__(self, actor: Actor, scope: Scope, send_first: bool = False) -> None:
+        """send_first: try the first turn's name without searching the ledger, which saves requests for a new message.
 
-    async def run(self, calls: list[Call], cut_off: str | None, rest: Rest) -> list[Result]:
-        """One result for each call. Raises only `InvalidRequest`, for a turn that was not accepted."""
-        results: dict[int, Result] = {}
+        It must be False if an earlier attempt may have sent the calls under another name.
+        """
+        self._actor = actor
+        self._scope = scope
+        self._send_first = send_first
+        #: The turns that are known to exist, in order.
+        self._turns: list[_StoredTurn] = []
+        #: The turns that this process is sending, by number. The ledger may not have them yet.
+        self._sending: dict[int, list[Call]] = {}
+
+    async def run(self, link: AdapterClient, response: Response) -> dict[int, Result]:
+        """A result for each ready call. Raises only `InvalidRequest`, for a turn that was not accepted."""
         try:
-            await self._run(calls, cut_off, rest, results)
+            await self._run(link, response)
         except InvalidRequest:
             raise
         except Exception as error:
-            unknown = self._link.outage_results(self._actor, calls, error)
-            results = dict(enumerate(unknown)) | results
-        finally:
-            self._new = False
-        return [results[place] for place in range(len(calls))]
+            calls = response.unanswered()
+            response.results |= zip(calls, link.outage_results(self._actor, list(calls.values()), error), strict=True)
+        return {place: response.results[place] for place in sorted(response.ready)}
 
-    async def _run(self, calls: list[Call], cut_off: str | None, rest: Rest, results: dict[int, Result]) -> None:
-        taken = None
+    async def _run(self, link: AdapterClient, response: Response) -> None:
+        search, self._send_first, conflicting = not self._send_first, False, None
         while True:
-            found = {} if self._new else await self._search([*calls, *rest.absent])
-            results |= {place: result for place, result in found.items() if place < len(calls)}
-            if not (unsent := {place: call for place, call in enumerate(calls) if place not in found}):
+            if search:
+                await self._list_turns(link)
+            number = len(self._turns)
+            await self._prepare(link, response, search)
+            search = True
+            if not (calls := response.unanswered()):
                 return
-            withheld = any(len(calls) + place not in found for place in range(len(rest.absent)))
-            if stop := self._reason_to_stop([*rest.results, *found.values()], withheld, rest.late):
-                results |= {place: local_result(call, State.CANCELLED, *stop) for place, call in unsent.items()}
-                return
-            number, sending = len(self._turns), list(unsent.values())
-            try:
-                sent = await self._link.run(sending, cut_off, self._actor, self._conversation, self._turn(number))
-            except TurnConflict as conflict:
-                if not conflict.calls:  # another actor's, who may have sent these very calls
-                    raise
-                if taken == number:  # a dry run, which a search does not find
-                    self._note(number, [])
-                taken, self._new = number, False
+            if number != len(self._turns) or number in self._sending:
+                await asyncio.sleep(0.005)  # another agent of the run has taken this number, perhaps for these calls
                 continue
-            self._note(number, [StoredCall(storable(c.id or ""), storable(c.name, 256), parsed(c)) for c in sending])
-            results |= zip(unsent, sent, strict=True)
+            self._sending[number] = sent = list(calls.values())
+            try:
+                name = (self._scope.conversation, self._scope.turn(number))
+                turn = await link.run(sent, response.cut_off, self._actor, *name)
+            except TurnConflict as conflict:
+                if not conflict.calls:  # the turn is another actor's, who may have sent these very calls
+                    raise
+                if conflicting == number:  # the turn is a dry run, which a search does not find
+                    self._add(number, _StoredTurn([]))
+                conflicting = number
+                continue
+            finally:
+                del self._sending[number]
+            self._add(number, _StoredTurn([] if link.options.get("dry_run") else list(map(StoredCall.of_call, sent))))
+            response.results |= zip(calls, turn.results, strict=True)
             return
 
-    async def _search(self, calls: list[Call]) -> dict[int, Result]:
-        """The results of those calls that the ledger has, by their place in `calls`."""
-        link, actor, conversation = self._link, self._actor, self._conversation
-        while handle := await link.find(actor, conversation, self._turn(number := len(self._turns))):
-            self._note(number, list(map(StoredCall.of_view, await link.calls_of(actor, handle))))
-        free = {(n, position): call for n, turn in enumerate(self._turns) for position, call in enumerate(turn)}
-        wanted: dict[str, dict[int, int]] = {}  # by turn, each call's position in it
-        for place, call in enumerate(calls):
-            if where := next((where for where, stored in free.items() if stored.is_same(call)), None):
-                del free[where]
-                wanted.setdefault(self._turn(where[0]), {})[place] = where[1]
+    async def _prepare(self, link: AdapterClient, response: Response, search: bool) -> None:
+        """Answers the calls that must not be sent."""
+        if search:
+            await self._find_results(link, response)
+        if response.unanswered() and (response.results or response.skipped or response.late):
+            specs = link.last_specs(self._actor) or await link.specs(self._actor)
+            response.answer_duplicates(specs)
+            response.cancel_if_stopped(link.merge, specs)
+
+    async def _list_turns(self, link: AdapterClient) -> None:
+        scope = self._scope
+        while handle := await link.find(self._actor, scope.conversation, scope.turn(number := len(self._turns))):
+            stored = list(map(StoredCall.of_view, await link.calls_of(self._actor, handle)))
+            sent = self._sending.get(number, [])
+            if len(sent) == len(stored) and all(map(StoredCall.may_be, stored, sent)):
+                stored = list(map(StoredCall.of_call, sent))
+            self._add(number, _StoredTurn(stored, handle))
+
+    async def _find_results(self, link: AdapterClient, response: Response) -> None:
+        """Newest turn first, because an edited call's turn comes after the one that it replaces."""
+        scope, results = self._scope, response.results
+        for number, turn in reversed(list(enumerate(self._turns))):
+            if not response.unanswered():
+                return
+            if any(stored.has_id_of(call) for stored in turn.calls for call in self._missing(response).values()):
+                name = scope.turn(number)
+                handle = turn.handle or await link.client.attach(
+                    actor=self._actor, conversation=scope.conversation, turn=name
+                )
+                await self._take_results(link, response, handle, turn.calls)
+        missing = self._missing(response)
+        legacy = (link.find(self._actor, scope.conversation, legacy_turn_name(scope.id, c)) for c in missing.values())
+        for place, found in zip(missing, await asyncio.gather(*legacy), strict=True):
+            if found:
+                results[place] = (await link.wait_for(found)).results[0]
+
+    async def _take_results(
+        self, link: AdapterClient, response: Response, handle: AsyncHandle, stored: list[StoredCall]
+    ) -> None:
+        found, missing = await match(link, self._actor, handle, stored, response.calls), self._missing(response)
+        # The version from before an edit must not stay open for approval. The calls that this cancels are sent anew.
+        edited = self._scope.is_message and bool(found.changed & response.ready)
+        if edited:
+            await handle.cancel()
+        if not (found.same | found.undecided).keys() & missing.keys():
+            return
+        results = (await link.wait_for(handle)).results
+        for place, call in missing.items():
+            position = found.same.get(place, found.undecided.get(place))
+            if position is None or (edited and _was_cancelled(results[position])):
+                continue
+            if place in found.undecided:
+                response.results[place] = unconfirmed(call.id or "", call.name)
+            elif self._scope.secrets_are_fixed:
+                response.results[place] = results[position]
             else:
-                wanted.setdefault(legacy_turn_name(self._scope, call), {})[place] = 0
-        handles = await asyncio.gather(*(link.find(actor, conversation, turn) for turn in wanted))
-        found: dict[int, Result] = {}
-        for handle, positions in zip(handles, wanted.values(), strict=True):
-            if handle:
-                results = await link.results(handle)
-                found |= {place: results[position] for place, position in positions.items()}
-        return found
+                response.results[place] = unless_secret_differs(results[position], stored[position])
 
-    def _reason_to_stop(
-        self, others: Sequence[Result], withheld: bool, late: bool
-    ) -> tuple[Code, str, NextStep] | None:
-        """The turn's rules, applied to calls of the same response that the fleet does not see in this turn."""
-        merge = self._link.merge
-        if any(result.status is State.UNKNOWN for result in others):
-            message = "It had to follow another call, whose outcome is unknown. This call changed nothing."
-            return Code.BEHIND_UNKNOWN, message, NextStep.ASK_USER
-        if (merge.atomic or merge.name == "fail_fast") and (withheld or any(result.is_error for result in others)):
-            message = "Another call of the same response did not go through. This call changed nothing."
-            return Code.SIBLING_FAILED, message, NextStep.ASK_USER
-        if merge.atomic and late:
-            message = "These calls must succeed together, but could not all be started. This call changed nothing."
-            return Code.CANCELLED, message, NextStep.ASK_USER
-        return None
+    def _missing(self, response: Response) -> dict[int, Call]:
+        return {place: call for place, call in response.calls.items() if place not in response.results}
 
-    def _turn(self, number: int) -> str:
-        return digest(self._name, str(number)) if number else self._name
+    def _add(self, number: int, turn: _StoredTurn) -> None:
+        if number == len(self._turns):  # another agent of the run may have added it meanwhile
+            self._turns.append(turn)
 
-    def _note(self, number: int, calls: list[StoredCall]) -> None:
-        if number == len(self._turns):  # an agent that shares the tools may have noted it meanwhile
-            self._turns.append(calls)
+
+def _was_cancelled(result: Result) -> bool:
+    return result.status is State.CANCELLED and result.code == Code.CANCELLED

@@ -21,7 +21,7 @@ BOSS = Actor(tenant="acme", id="boss", roles={"approver"})
         ("all_or_nothing", Effect.WRITE, False, False),
         ("all_or_nothing", Effect.WRITE, True, True),
         ("all_or_nothing", Effect.READ, False, True),
-        ("quorum:1", Effect.IDEMPOTENT, True, False),
+        ("quorum(1)", Effect.IDEMPOTENT, True, False),
     ],
 )
 def test_a_merge_rule_admits_only_calls_that_it_can_keep_its_promise_for(rule, effect, can_undo, allowed):

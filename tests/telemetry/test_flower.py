@@ -140,23 +140,25 @@ def test_malformed_commands_neither_kill_a_worker_nor_reach_its_log(deploy, brok
     ]
     with control_of(fleet) as app, broker.connect() as connection:
 
-        def answers():
-            assert worker.alive, worker.output()
-            return app.control.ping(limit=1, timeout=1)
+        def check_it_answers():
+            """One ping, never repeated: the worker must not miss the command that follows a malformed one."""
+            assert app.control.ping(limit=1, timeout=30), worker.output()
 
         exchange = Exchange(f"{broker.prefix}.pidbox", "fanout", durable=False)
+        if broker.is_redis:
+            with redis.Redis.from_url(broker_url) as server:
+                topic = f"/0.{exchange.name}"
+                wait_until(lambda: server.publish(topic, b"planted"), what="the worker to subscribe")
+                for junk in (b'"planted"', b'{"planted": 1}', b"\xff", b'{"properties": "planted"}'):
+                    assert server.publish(topic, junk) == 1
+                    check_it_answers()
         producer = Producer(connection.channel(), exchange)
         for body in bodies:
             producer.publish(body, content_type="application/json", content_encoding="utf-8")
-            wait_until(answers)
+            check_it_answers()
         producer.publish(b"planted", content_type="application/x-python-serialize", content_encoding="binary")
         producer.publish({"method": "ping"}, headers={"clock": "planted"})
-        if broker.is_redis:
-            with redis.Redis.from_url(broker_url) as server:
-                for junk in (b"planted", b'"planted"', b'{"planted": 1}', b"\xff", b'{"properties": "planted"}'):
-                    wait_until(answers)
-                    assert server.publish(f"/0.{exchange.name}", junk) == 1
-        wait_until(answers)
+        check_it_answers()
         (refusal,) = app.control.broadcast("revoke", {"task_id": "x"}, reply=True, limit=1, timeout=20)
         assert "does not take" in str(refusal)
     assert one(fleet.client(), call("report")).ok

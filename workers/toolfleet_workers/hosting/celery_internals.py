@@ -21,6 +21,7 @@ from celery.worker import control, state
 from celery.worker.consumer import Consumer
 from celery.worker.consumer.control import Control as CeleryControl
 from kombu.asynchronous import Hub
+from kombu.exceptions import OperationalError
 from kombu.pools import ProducerPool
 
 from toolfleet_contracts import ConfigurationError
@@ -197,20 +198,30 @@ class _Control(CeleryControl):  # type: ignore[misc]
     def __init__(self, consumer: Any, **options: Any) -> None:
         super().__init__(consumer, **options)
         self._callbacks: Callbacks = consumer.app.callbacks
-        self._dispatch, self.box.on_message = self.box.on_message, self._receive
+        self._clock = consumer.app.clock
+        self.box.on_message = self._receive
         handlers = {name: control.Panel.data[name] for name in CELERY_COMMANDS}
         self.box.node.handlers = _Commands(handlers, **self._callbacks.commands)
 
     def _receive(self, body: Any, message: Any) -> None:
-        """Celery answers a malformed command by closing the channel, and misses those that follow."""
+        """Replaces Celery's handler, which reopens its channel after any error and loses commands sent meanwhile."""
+        self._clock.forward()
+        try:
+            self._dispatch(body, message)
+        except OperationalError as error:
+            log.debug("Could not reply to a command (%s)", type(error).__name__)
+        except Exception:
+            self._callbacks.dead_letter("malformed command", message.body)
+
+    def _dispatch(self, body: Any, message: Any) -> None:
         match body:
             case {"method": str(), **rest} if all(
                 isinstance(rest.get(name) or kind(), kind)
                 for name, kind in (("arguments", dict), ("destination", list), ("reply_to", dict))
             ):
-                self._dispatch(body, message)
+                self.box.node.handle_message(body, message)
             case _:
-                self._callbacks.dead_letter("malformed command", message.body)
+                raise ValueError("not a command")
 
 
 class _Steps(bootsteps.Blueprint):  # type: ignore[misc]

@@ -23,7 +23,7 @@ def test_every_bfcl_call_is_run_or_refused_as_its_label_says():
     succeeded, repeats = [], []
     with fleet.testing() as client:
         for number, case in enumerate(cases):
-            tools = [fleet.find(f"{number}.{call['name']}") for call in case["calls"]]
+            tools = [fleet.registry.find(f"{number}.{call['name']}") for call in case["calls"]]
             calls = [
                 Call(tool.name, json.dumps(call["arguments"])) for tool, call in zip(tools, case["calls"], strict=True)
             ]

@@ -142,7 +142,7 @@ def test_the_ledger_holds_no_secret(site):
 
 
 def test_logs_hold_nothing_that_a_caller_sent_even_when_the_server_fails(new_site, caplog, monkeypatch):
-    def broken(self, ref):
+    def broken(self, turn, call):
         raise RuntimeError(sent)
 
     sent = "hunter2"

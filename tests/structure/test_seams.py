@@ -2,6 +2,7 @@
 
 import base64
 from functools import partial
+from itertools import pairwise
 
 import pytest
 
@@ -10,8 +11,8 @@ from tests.support.turns import BOSS, USER, call, one, run, submit
 from toolfleet_contracts import ConfigurationError, Image
 from toolfleet_workers import Fleet, Limit, ToolError, worker
 from toolfleet_workers.ledger.database import Database
-from toolfleet_workers.scheduling.limits.check import Check
-from toolfleet_workers.scheduling.limits.checks import Limits
+from toolfleet_workers.scheduling.limits.base import LimitCheck
+from toolfleet_workers.scheduling.limits.chain import Limits
 
 PNG = base64.b64decode("iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg==")
 
@@ -40,18 +41,18 @@ def test_a_tool_added_by_the_lifespan_stops_the_start():
 
 
 def test_a_new_kind_of_limit_is_one_more_check(fleet, monkeypatch):
-    limit, asked = Limit("budget", concurrency=1), []
+    limit, asked = Limit("one", concurrency=1), []
 
-    class ThirdTime(Check):
+    class ThirdTime(LimitCheck):
         def __init__(self, waiting):
             self.waiting = waiting
 
         def admit(self, transaction, candidates):
-            asked.append(len(candidates))
+            asked.append(transaction.now)
             if len(asked) >= 3:
                 return candidates
             for candidate in candidates:
-                self.waiting.until(transaction, candidate, *candidate.claim.limits[0], transaction.now + 0.01)
+                self.waiting.until(transaction, candidate, "budget", "budget:acme", transaction.now + 0.1)
             return []
 
     default = worker.default_limits
@@ -64,7 +65,8 @@ def test_a_new_kind_of_limit_is_one_more_check(fleet, monkeypatch):
     with fleet.testing() as client:
         result = one(client, call("pay"))
     # The only slot was given back each time that the new check said no.
-    assert (result.output, result.attempts, asked) == ("paid", 1, [1, 1, 1])
+    assert (result.output, result.attempts, len(asked)) == ("paid", 1, 3)
+    assert all(later >= earlier + 0.1 for earlier, later in pairwise(asked))
 
 
 class Hex:

@@ -1,14 +1,17 @@
 """`Fleet(observers=)`."""
 
+import asyncio
 import contextlib
 import threading
 
 import pytest
+from pydantic import BaseModel
 
 from tests.support.ledger import resolve
 from tests.support.servers import wait_until
-from tests.support.turns import BOSS, call, one
-from toolfleet_workers import Fleet, Observer, ToolError
+from tests.support.turns import BOSS, USER, call, one, run, submit
+from toolfleet_contracts.identity import split_ref
+from toolfleet_workers import Batch, BatchItem, Context, Fleet, Observer, ToolError
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.observing import background
 from toolfleet_workers.service import commands
@@ -34,6 +37,7 @@ class Recorder(Observer):
     @contextlib.contextmanager
     def attempting(self, attempt):
         yield
+        assert not any(hasattr(each, "stored") for each in attempt.calls)
         self.attempts += [(attempt.tool_name, attempt.step, each.attempt, each.outcome) for each in attempt.calls]
 
     def kinds(self, ref):
@@ -90,16 +94,44 @@ def test_changes_made_outside_a_worker_reach_its_observers_once(fleet, seen, sta
     assert (denied.code, denied.approver) == ("APPROVAL_DENIED", BOSS.id)
 
 
-def test_only_the_kinds_that_an_observer_names_reach_it(fleet):
-    class OnlySuccesses(Recorder):
-        event_kinds = ("succeeded",)
+def test_a_cancel_outside_a_worker_that_leaves_a_call_unknown_is_an_alarm(fleet, seen, start, database_url):
+    fleet.tool(name="put", description="Put.", effect="idempotent")(lambda: 1 / 0)
+    (ref,) = submit(start(backoff_seconds=60), call("put")).refs
+    wait_until(lambda: seen.kinds(ref) == ["requested", "running", "requested"])
+    cancel = commands.cancel(Caller.of_actor(USER), split_ref(ref)[0], "it")
+    with contextlib.closing(Database(database_url)) as database:
+        commands.run_outside_worker(database, fleet.registry, fleet.settings(), cancel)
+    wait_until(lambda: seen.alarms)
+    assert [(alarm.kind, alarm.ref) for alarm in seen.alarms] == [("unknown", ref)]
 
-    with with_tools(Fleet(fleet.name, observers=[only := OnlySuccesses()])).testing() as client:
+
+def test_each_call_of_a_batch_has_an_outcome(fleet, seen):
+    class Number(BaseModel):
+        n: int
+
+    @fleet.tool(description="Tag.", effect="read", batch=Batch(2, wait=30))
+    def tag(ctx: Context, items: list[BatchItem[Number]]):
+        for item in items:
+            item.succeed("tagged")
+
+    tag.check(lambda ctx, args: args.n == 1)
+    with fleet.testing() as client:
+        run(client, call("tag", n=1), call("tag", n=2))
+    assert [outcome for *_, outcome in seen.attempts] == ["succeeded", "refused"]
+
+
+def test_only_the_kinds_that_an_observer_names_reach_it(fleet):
+    only = Recorder()
+    only.event_kinds = {"success"}
+    with pytest.raises(ValueError, match="no kind of event 'success'"):
+        Fleet(fleet.name, observers=[only])
+    only.event_kinds = {"succeeded"}
+    with with_tools(Fleet(fleet.name, observers=[only])).testing() as client:
         result = one(client, call("pay", note="small"))
     assert only.kinds(result.ref) == ["succeeded"]
 
 
-@pytest.mark.parametrize("error", [RuntimeError, SystemExit])
+@pytest.mark.parametrize("error", [RuntimeError, SystemExit, asyncio.CancelledError])
 def test_a_faulty_observer_harms_no_call_and_no_other_observer(fleet, seen, error):
     class Faulty(Observer):
         def __enter__(self):

@@ -53,7 +53,7 @@ def test_a_tool_stays_callable_and_has_safe_defaults(fleet):
 def test_a_name_that_providers_refuse_gets_an_alias(fleet, name, alias):
     tool = add(fleet, name)
     assert tool.spec().name == alias
-    assert fleet.find(name) is fleet.find(alias) is tool
+    assert fleet.registry.find(name) is fleet.registry.find(alias) is tool
 
 
 def test_long_names_stay_apart(fleet):

@@ -50,6 +50,8 @@ class TurnEvent(NamedTuple):
     #: How many of its calls were rejected at admission.
     rejected: int
     at: float
+    #: For a page of a bulk call's items: that call's ref.
+    parent: str | None
     trace: Mapping[str, str]
 
 
@@ -82,7 +84,7 @@ class ObservedAttempt(Protocol):
     def tenant(self) -> str: ...
     @property
     def step(self) -> str:
-        """It is "run" for the handler. Others include "undo" and "read_back"."""
+        """It is "run" for the handler. Others include "undo", "read_back" and "dry_run"."""
 
     @property
     def calls(self) -> Sequence[ObservedCall]: ...
@@ -104,10 +106,8 @@ class Observer:
     An exception from any method is logged and never reaches a call.
     """
 
-    @property
-    def event_kinds(self) -> Collection[str] | None:
-        """The kinds of event that `call_changed` receives, or None for all. Unwanted events are never built."""
-        return None
+    #: The kinds of event that `call_changed` receives, or None for all. Unwanted events are never built.
+    event_kinds: Collection[str] | None = None
 
     def turn_admitted(self, event: TurnEvent) -> None:
         """A new turn has been recorded."""

@@ -41,7 +41,7 @@ class Replies:
         """Tell those who wait for a turn that it has new results."""
         payloads = defaultdict(list)
         for identity, turn in transaction.turns.items():
-            if turn.ready and turn.watchers and (turn.new_results or identity in transaction.announce):
+            if turn.ready and turn.watchers and (turn.new_results or identity in transaction.turns_to_report):
                 report = plain_report(turn)
                 for reply_to, request_id in turn.watchers:
                     payload = orjson.dumps({"id": request_id, "report": report}).decode()

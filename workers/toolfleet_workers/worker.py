@@ -28,8 +28,6 @@ from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.lifecycle.records import Step
 from toolfleet_workers.maintenance.cleaner import keep_cleaning
 from toolfleet_workers.maintenance.outbox import OutboxRelay
-from toolfleet_workers.observer import Observer
-from toolfleet_workers.observing.background import BackgroundObserver
 from toolfleet_workers.observing.logs import LogObserver
 from toolfleet_workers.observing.observers import Observers
 from toolfleet_workers.observing.status import RunningAttempt, WorkerState, WorkerStatus
@@ -37,7 +35,7 @@ from toolfleet_workers.replies import Replies
 from toolfleet_workers.scheduling.claims import Claim
 from toolfleet_workers.scheduling.lanes import Lanes
 from toolfleet_workers.scheduling.lease import Lease
-from toolfleet_workers.scheduling.limits.checks import default_limits
+from toolfleet_workers.scheduling.limits.chain import default_limits
 from toolfleet_workers.scheduling.limits.rate_stores import LocalRates, Rates, RedisRates
 from toolfleet_workers.scheduling.limits.waiting import Waiting
 from toolfleet_workers.scheduling.scheduler import Scheduler
@@ -88,14 +86,12 @@ class Worker:
         self._application_celery = application_celery
         self._running = contextlib.ExitStack()
 
-    def start(self, lifespan: Callable[[], Any] | None, observers: Sequence[Observer] = ()) -> None:
-        """Runs the application's lifespan, and then starts to claim calls. `observers` are the application's."""
+    def start(self, lifespan: Callable[[], Any] | None) -> None:
+        """Runs the application's lifespan, and then starts to claim calls."""
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "state", WorkerState.STOPPED)
             stack.callback(self.database.close)
             migrations.require_current(self.database)
-            for observer in observers:
-                self.observers.add(stack.enter_context(contextlib.closing(BackgroundObserver(observer))))
             self._build(stack, lifespan)
             self.lease.start(on_beat=self.scheduler.rescue_now)
             stack.callback(self.lease.resign)
@@ -182,8 +178,8 @@ class Worker:
             Step.DRY_RUN: calls.dry_run,
             Step.READ_BACK: calls.read_back,
             Step.UNDO: partial(calls.undo, database),
-            Step.EXPAND: BulkList(database, settings.max_bulk_items).expand,
-            Step.GATHER: BulkPages(database, admission, scheduler.submit).gather,
+            Step.LIST_ITEMS: BulkList(database, settings.max_bulk_items).expand,
+            Step.ADMIT_PAGES: BulkPages(database, admission, scheduler.submit).gather,
         }
         new_attempt = partial(Attempt, hooks, self.lease, Pacing(rates, database, hooks, loop), scheduler.submit)
         self.runner = Runner(loop, steps, new_attempt, observers)

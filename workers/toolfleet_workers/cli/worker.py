@@ -60,7 +60,7 @@ def worker(
     broker = Broker.shared(fleet.name, settings.broker_url)
     queues = [name for names in queue or () for name in names.split(",")]
     database, celery = worker_database(settings.database_url, settings), current_celery.current_app()
-    with fleet.builder.frozen() as registry:
+    with fleet.builder.in_use() as registry:
         worker = Worker(registry, settings, database, broker, queues=queues, name=name, application_celery=celery)
         for need in needs(registry.tools.values(), settings):
             if need.is_unmet and need.queue in worker.queues:

@@ -51,6 +51,7 @@ class Attempt:
         #: The calls that still need a result.
         self.calls: Sequence[ClaimedCall] = claim.calls
         self.entered = False
+        self._results: Results = ()
         self._pauses: dict[str, float] = {}
         self._task: asyncio.Task[Any] | None = None
         self._cancellable = self._cancelled = self._timed_out = False
@@ -148,13 +149,20 @@ class Attempt:
         committed: Future[None] = Future()
         committed.set_running_or_notify_cancel()
         self._submit(Settle(self.claim, results, exited=False, done=committed))
-        dropped = {claimed for claimed, _ in results}
-        self.calls = [claimed for claimed in self.calls if claimed not in dropped]
+        for claimed, result in results:
+            claimed.result = result
+        self.calls = [claimed for claimed in self.calls if claimed.result is None]
         await asyncio.wrap_future(committed)
 
-    def finish(self, results: Results) -> None:
-        """Records the step's results, which also frees its slot and its holds."""
-        self._submit(Settle(self.claim, results, exited=True, pauses=self._pauses))
+    def end(self, results: Results) -> None:
+        """Notes the step's results, for observers and for `record`."""
+        self.claim.ended, self._results = True, results
+        for claimed, result in results:
+            claimed.result = result
+
+    def record(self) -> None:
+        """Hands the results to the scheduler, which also frees the step's slot and its holds."""
+        self._submit(Settle(self.claim, self._results, exited=True, pauses=self._pauses))
 
     def _enter_if_allowed(self, call: Callable[[], Any]) -> Any:
         """Checks the lease at the last moment: nothing stands between this check and the handler's first line."""

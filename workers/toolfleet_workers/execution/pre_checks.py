@@ -53,7 +53,9 @@ async def _check_approval(
             return _refused(problems.CHANGED_SINCE_APPROVAL)
         if approval.still_stands(claimed.policy, tool.options):
             return None
-    elif claimed.admitted_here or "approval_ttl" in claimed.policy:  # the latter: a dry run, or a bulk call yet to ask
+    elif (
+        claimed.has_admission_arguments or "approval_ttl" in claimed.policy
+    ):  # this worker admitted it, so the tool is the same
         return None
     asked = await attempt.hooks.approval(tool, ctx, loaded, claimed.secrets)
     return AttemptResult(AttemptOutcome.UNAPPROVED, approval=asked) if asked else None

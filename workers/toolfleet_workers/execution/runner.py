@@ -11,7 +11,6 @@ from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.lifecycle.records import Step
-from toolfleet_workers.observer import Place
 from toolfleet_workers.observing.logs import current_attempt
 from toolfleet_workers.observing.observers import Observers
 from toolfleet_workers.scheduling.claims import Claim
@@ -54,24 +53,25 @@ class Runner:
                 attempt.interrupt()
 
     async def _run(self, attempt: Attempt) -> None:
-        claim, results = attempt.claim, None
-        step = batches.run if claim.batch else self._steps[claim.step]
-        current_attempt.set(claim)
+        current_attempt.set(attempt.claim)
         try:
-            with self._observers.attempting(claim) or _UNOBSERVED, own_thread(claim.step is Step.EXPAND):
-                results = await step(attempt)
-                claim.ended = True
-                for claimed, result in results:
-                    claimed.result = result
+            with self._observers.attempting(attempt.claim) or _UNOBSERVED:
+                await self._take_step(attempt)
+        finally:
+            del self._attempts[attempt.claim.token]
+            attempt.record()
+
+    async def _take_step(self, attempt: Attempt) -> None:
+        claim, results = attempt.claim, None
+        try:
+            with own_thread(claim.step is Step.LIST_ITEMS):
+                results = await (batches.run if claim.batch else self._steps[claim.step])(attempt)
         except Exception as error:
             if not isinstance(error, LedgerUnavailable):
-                self._observers.raised(
-                    error, Place(claim.step.value, claim.tool.name, claim.calls[0].ref, claim.tenant)
-                )
+                self._observers.raised(error, attempt.place(claim.step.value, claim.calls[0]))
         finally:
             if results is None and attempt.entered:
                 results = attempt.for_all(AttemptResult(AttemptOutcome.RAISED, problems.CRASHED))
             elif results is None:
                 results = attempt.for_all(AttemptResult(AttemptOutcome.RETRY, problems.BUSY))
-            del self._attempts[claim.token]
-            attempt.finish(results)
+            attempt.end(results)

@@ -15,6 +15,7 @@ from toolfleet_workers.hooks import current_celery, django
 from toolfleet_workers.ledger import migrations
 from toolfleet_workers.ledger.database import Database, sqlite_url
 from toolfleet_workers.observer import Observer
+from toolfleet_workers.observing.background import in_background
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.telemetry.reporting import SentryReporting
 from toolfleet_workers.tools.registry import RegistryBuilder
@@ -67,18 +68,19 @@ class Embedded:
         await asyncio.to_thread(self.__exit__)
 
     def _start(self, stack: contextlib.ExitStack) -> AsyncClient:
-        registry, settings = stack.enter_context(self._builder.frozen()), self._settings
+        registry, settings = stack.enter_context(self._builder.in_use()), self._settings
         database, broker = self._open_ledger(stack, registry.name), Broker.private(registry.name)
         stack.callback(database.close)
         self.worker = worker = Worker(
             registry, settings, database, broker, show_exceptions=self._testing, application_celery=self._celery
         )
+        stack.enter_context(in_background(self._observers, worker.observers))
         sentry = SentryReporting(registry.name, settings, worker.observers, silent=self._testing)
         stack.callback(sentry.close)
         sentry.attach()
         if database.is_sqlite:  # a shared server is migrated on purpose, with `toolfleet migrate`
             migrations.migrate(database)
-        worker.start(self._lifespan, self._observers)
+        worker.start(self._lifespan)
         stack.callback(worker.stop)
         sentry.attach()
         room = threading.Semaphore(_MESSAGES_AT_ONCE)

@@ -19,6 +19,7 @@ from toolfleet_workers.hosting.remote_control import RemoteControl
 from toolfleet_workers.hosting.signals import shutdown_signals
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.observer import Observer, Place
+from toolfleet_workers.observing.background import in_background
 from toolfleet_workers.observing.status import WorkerState
 from toolfleet_workers.telemetry.flower import FlowerEvents
 from toolfleet_workers.telemetry.health import Health
@@ -42,12 +43,13 @@ def work(worker: Worker, lifespan: Callable[[], Any] | None, observers: Sequence
     signalled_at = _drain_on_signals(worker)
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(in_background(observers, worker.observers))
         sentry = stack.enter_context(contextlib.closing(SentryReporting(registry.name, settings, worker.observers)))
         sentry.attach()
         if settings.http_port is not None:
             _serve_probes_and_metrics(worker, health)
         try:
-            worker.start(lifespan, observers)
+            worker.start(lifespan)
         except (FleetError, LedgerUnavailable):
             raise
         except Exception as error:

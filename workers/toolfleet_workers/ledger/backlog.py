@@ -113,7 +113,7 @@ def pick(tx: Tx, lane: str, count: int) -> list[Picked]:
 
 
 def next_due(tx: Tx, lanes: Collection[str]) -> dict[str, float | None]:
-    return dict(tx.bulk(_NEXT_DUE, [(lane,) for lane in lanes]))
+    return dict(tx.run_rows(_NEXT_DUE, [(lane,) for lane in lanes]))
 
 
 def wake(tx: Tx, names: Mapping[str, int]) -> Sequence[str]:
@@ -122,7 +122,7 @@ def wake(tx: Tx, names: Mapping[str, int]) -> Sequence[str]:
     `names` maps each awaited name to the most calls to make due. This is the only change to a call that is made without
     its turn's lock. That is safe, because it can only make a worker look at the call sooner.
     """
-    awaited = tx.bulk(_AWAITED, [(name,) for name in names])
+    awaited = tx.run_rows(_AWAITED, [(name,) for name in names])
     return [lane for (name,) in awaited for (lane,) in tx.run(_WAKE, name=name, now=tx.now, count=names[name])]
 
 

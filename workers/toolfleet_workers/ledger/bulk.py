@@ -42,7 +42,7 @@ def add_page(tx: Tx, ref: str, token: str, first_item: int, items: Sequence[Froz
 
 def drop_lists(tx: Tx, refs: Sequence[str]) -> None:
     """Deletes the lists of bulk calls that have ended, since a list may hold secrets."""
-    tx.bulk(_DROP_LISTS, [(ref,) for ref in refs])
+    tx.run_rows(_DROP_LISTS, [(ref,) for ref in refs])
 
 
 def page_starts(tx: Tx, ref: str, token: str) -> list[int]:

@@ -30,12 +30,12 @@ _PAUSE = _pause.on_conflict_do_update(
 
 
 def taken(tx: Tx, names: Collection[str]) -> list[Hold]:
-    return [Hold(*row) for row in tx.bulk(_TAKEN, [(name,) for name in names])]
+    return [Hold(*row) for row in tx.run_rows(_TAKEN, [(name,) for name in names])]
 
 
 def take(tx: Tx, wanted: Sequence[Hold], worker: str) -> set[tuple[str, int]]:
     """Try to take these slots, and return the ones that were free and are now held."""
-    return {(name, slot) for name, slot in tx.bulk(_TAKE, [(*hold, worker) for hold in sorted(wanted)])}
+    return {(name, slot) for name, slot in tx.run_rows(_TAKE, [(*hold, worker) for hold in sorted(wanted)])}
 
 
 def release(tx: Tx, held: Sequence[Hold]) -> None:
@@ -45,13 +45,13 @@ def release(tx: Tx, held: Sequence[Hold]) -> None:
 
 def paused_for(tx: Tx, names: Collection[str]) -> dict[str, float]:
     """Return the seconds of pause that are left, for each of these limits that is paused."""
-    return dict(tx.bulk(_PAUSED, [(name,) for name in names]))
+    return dict(tx.run_rows(_PAUSED, [(name,) for name in names]))
 
 
 def pause(tx: Tx, until: Mapping[str, float]) -> None:
     """Pause each limit until the given time. An existing pause is never shortened."""
-    tx.bulk(_PAUSE, sorted(until.items()))
+    tx.run_rows(_PAUSE, sorted(until.items()))
 
 
 def drop_pauses(tx: Tx, names: Collection[str]) -> None:
-    tx.bulk(_DROP_PAUSES, [(name,) for name in names])
+    tx.run_rows(_DROP_PAUSES, [(name,) for name in names])

@@ -42,18 +42,18 @@ def take(tx: Tx, wanted: Mapping[str, str]) -> dict[str, tuple[TurnRecord, CallR
     owners: dict[str, tuple[TurnRecord, CallRecord]] = {}
     missing = sorted(wanted)
     for _ in range(10):
-        taken = {key for (key,) in tx.bulk(_TAKE, [(key, wanted[key]) for key in missing])}
+        taken = {key for (key,) in tx.run_rows(_TAKE, [(key, wanted[key]) for key in missing])}
         missing = [key for key in missing if key not in taken]
         owners |= find(tx, missing)
         # A key that was neither free nor owned has expired, or was freed in between.
         if not (missing := [key for key in missing if key not in owners]):
             return owners
-        tx.bulk(_DROP_EXPIRED, [(key,) for key in missing], now=tx.now)
+        tx.run_rows(_DROP_EXPIRED, [(key,) for key in missing], now=tx.now)
     raise RuntimeError("A key is neither free nor owned.")
 
 
 def find(tx: Tx, names: Collection[str]) -> dict[str, tuple[TurnRecord, CallRecord]]:
-    found = pairs(tx, tx.bulk(_OWNERS, [(key,) for key in names], now=tx.now))
+    found = pairs(tx, tx.run_rows(_OWNERS, [(key,) for key in names], now=tx.now))
     return {call.key: (turn, call) for turn, call in found if call.key and call.holds_key}
 
 
@@ -68,4 +68,6 @@ def keep_until(tx: Tx, owned: Sequence[tuple[str, str, float]]) -> None:
 
 def count_failures(tx: Tx, names: Collection[str]) -> dict[str, int]:
     """Count one more failure under each name."""
-    return dict(tx.bulk(_COUNT_FAILURE, [(name, 1, tx.now + FAILURE_SECONDS) for name in sorted(names)], now=tx.now))
+    return dict(
+        tx.run_rows(_COUNT_FAILURE, [(name, 1, tx.now + FAILURE_SECONDS) for name in sorted(names)], now=tx.now)
+    )

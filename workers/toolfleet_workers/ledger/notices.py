@@ -41,7 +41,7 @@ def add(tx: Tx, fleet: str, owed: Sequence[Owed]) -> None:
 def take(tx: Tx, fleet: str, kind: str, count: int, pause: float) -> list[Notice]:
     """Returns notices that are due. Each falls due again, after a pause that doubles, unless it is cleared."""
     due = sorted(Notice(*row) for row in tx.run(_DUE, fleet=fleet, kind=kind, now=tx.now, count=count))
-    tx.bulk(
+    tx.run_rows(
         _POSTPONE,
         [(n.id, tx.now + min(pause * 2 ** min(n.tries, 20), max(pause, LONGEST_PAUSE))) for n in due],
     )

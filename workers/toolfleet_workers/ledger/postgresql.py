@@ -35,7 +35,7 @@ class PostgresqlTx(Tx):
     def end(self, commit: bool) -> None:
         self._checked(self._pq.exec_(b"COMMIT" if commit else b"ROLLBACK"))
 
-    def _bulk(self, statement: Executable, rows: bytes, parameters: dict[str, Any]) -> Sequence[Any]:
+    def _run_rows(self, statement: Executable, rows: bytes, parameters: dict[str, Any]) -> Sequence[Any]:
         text, names, constants = _compiled(statement)
         values = [
             rows if name.startswith(ROWS) else str(parameters.get(name, constants[name])).encode() for name in names

@@ -73,7 +73,7 @@ def _field(element: _Field, compiler: SQLCompiler, **options: Any) -> str:
 
 
 def given(*columns: Column[Any]) -> dict[str, ColumnElement[Any]]:
-    """Returns, by name, the fields of the rows that `Tx.bulk` passes. Each row is a tuple in this order."""
+    """Returns, by name, the fields of the rows that `Tx.run_rows` passes. Each row is a tuple in this order."""
     # Each use gets a parameter of its own, so that several statements can be sent as one.
     rows = _Elements(bindparam(f"{ROWS}{next(_numbers)}", type_=Text)).table_valued("value", name="given")
     return {column.key: _Field(rows.c.value, index, column) for index, column in enumerate(columns)}

@@ -33,13 +33,13 @@ class SqliteTx(Tx):
     def end(self, commit: bool) -> None:
         self.driver.commit() if commit else self.driver.rollback()
 
-    def _bulk(self, statement: Executable, rows: bytes, parameters: dict[str, Any]) -> Sequence[Any]:
+    def _run_rows(self, statement: Executable, rows: bytes, parameters: dict[str, Any]) -> Sequence[Any]:
         result = self.connection.execute(statement, {**parameters, _rows_parameter(statement): rows.decode()})
         return result.all() if result.returns_rows else ()
 
     def _write(self, statements: Sequence[Executable], rows: Sequence[bytes]) -> None:
         for statement, its_rows in zip(statements, rows, strict=True):
-            self._bulk(statement, its_rows, {})
+            self._run_rows(statement, its_rows, {})
 
 
 @lru_cache(maxsize=256)

@@ -66,7 +66,7 @@ def create(tx: Tx, new: Iterable[TurnRecord]) -> set[str]:
     by_identity = {turn.identity: turn for turn in new}
     ordered = [_new_turn_row(by_identity[identity]) for identity in sorted(by_identity)]
     created = set()
-    for identity, turn_id in tx.bulk(_INSERT_TURNS, ordered):
+    for identity, turn_id in tx.run_rows(_INSERT_TURNS, ordered):
         by_identity[identity].id = turn_id
         created.add(identity)
     return created
@@ -74,7 +74,7 @@ def create(tx: Tx, new: Iterable[TurnRecord]) -> set[str]:
 
 def lock(tx: Tx, fleet: str, identities: Iterable[str]) -> dict[str, int]:
     """Locks those of the turns that exist, and returns their revisions."""
-    return dict(tx.bulk(_LOCK, [(identity,) for identity in identities], of_fleet=fleet))
+    return dict(tx.run_rows(_LOCK, [(identity,) for identity in identities], of_fleet=fleet))
 
 
 def lock_waking(tx: Tx, fleet: str) -> dict[str, int]:
@@ -83,9 +83,9 @@ def lock_waking(tx: Tx, fleet: str) -> dict[str, int]:
 
 
 def load(tx: Tx, fleet: str, identities: Iterable[str]) -> list[TurnRecord]:
-    found = tx.bulk(_LOAD_TURNS, [(identity,) for identity in identities], of_fleet=fleet)
+    found = tx.run_rows(_LOAD_TURNS, [(identity,) for identity in identities], of_fleet=fleet)
     by_id = {turn.id: turn for turn in map(rows.to_turn, found)}
-    for turn_id, *call in tx.bulk(_LOAD_CALLS, [(turn_id,) for turn_id in by_id]):
+    for turn_id, *call in tx.run_rows(_LOAD_CALLS, [(turn_id,) for turn_id in by_id]):
         by_id[turn_id].calls.append(rows.to_call(tx.codec, call))
     return list(by_id.values())
 
@@ -121,10 +121,10 @@ def save(tx: Tx, created: Sequence[TurnRecord], changed: Sequence[TurnRecord], r
     tx.write(_UPDATE_CALLS, [_CHANGED_CALL.row(codec, t, call) for t in changed for call in t.changed.values()])
     tx.write(_UPDATE_TURNS, [_turn_changes(turn) for turn in rewritten])
     tx.write(_INSERT_EVENTS, [(t.id, t.revision, tx.now, t.events) for t in both if t.events])
-    tx.bulk(_AMEND_CALLS, [_AMENDED_CALL.row(codec, t, call) for t in changed for call in t.amended.values()])
+    tx.run_rows(_AMEND_CALLS, [_AMENDED_CALL.row(codec, t, call) for t in changed for call in t.amended.values()])
     for turn in both:
         for position, whole in turn.whole_outputs.items():
-            tx.bulk(_INSERT_OUTPUTS, [(turn.id, position, codec.encode(whole.body), whole.cut)])
+            tx.run_rows(_INSERT_OUTPUTS, [(turn.id, position, codec.encode(whole.body), whole.cut)])
 
 
 def pairs(tx: Tx, found: Iterable[Sequence[Any]]) -> list[tuple[TurnRecord, CallRecord]]:

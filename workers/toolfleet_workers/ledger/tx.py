@@ -26,15 +26,15 @@ class Tx(ABC):
         self.flush()
         return self.connection.execute(statement, parameters)
 
-    def bulk(self, statement: Executable, rows: Rows, **parameters: Any) -> Sequence[Any]:
+    def run_rows(self, statement: Executable, rows: Rows, **parameters: Any) -> Sequence[Any]:
         """Run a statement that reads `sql.given` rows, unless there are none."""
         if not rows:
             return ()
         self.flush()
-        return self._bulk(statement, orjson.dumps(rows), parameters)
+        return self._run_rows(statement, orjson.dumps(rows), parameters)
 
     def write(self, statement: Executable, rows: Rows) -> None:
-        """Like `bulk`, but deferred until the next other statement or the commit.
+        """Like `run_rows`, but deferred until the next other statement or the commit.
 
         Writes that are deferred together must touch different rows: PostgreSQL gets them as one statement.
         """
@@ -54,7 +54,7 @@ class Tx(ABC):
     def end(self, commit: bool) -> None: ...
 
     @abstractmethod
-    def _bulk(self, statement: Executable, rows: bytes, parameters: dict[str, Any]) -> Sequence[Any]: ...
+    def _run_rows(self, statement: Executable, rows: bytes, parameters: dict[str, Any]) -> Sequence[Any]: ...
 
     @abstractmethod
     def _write(self, statements: Sequence[Executable], rows: Sequence[bytes]) -> None: ...

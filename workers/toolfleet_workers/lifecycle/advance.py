@@ -36,7 +36,7 @@ def advance(turn: TurnRecord, now: float) -> None:
     for call in repeats:
         after = call.policy.get("after", ())
         if call.step and any(earlier.position in after for earlier in turn.new_results):
-            turn.plan(call, Step.JOIN, now)  # it may have waited only for that dependency
+            turn.plan(call, Step.FOLLOW, now)  # it may have waited only for that dependency
     if not turn.ready or (counts := tally(turn)).open:
         turn.outcome = Outcome.PENDING
         _set_timers(turn, now)
@@ -56,7 +56,7 @@ def stop(turn: TurnRecord, reason: Code, now: float) -> None:
     """Mark the turn so that no more calls start. Bulk calls and duplicates that are waiting are woken to see this."""
     turn.stop = reason
     for call in turn.calls:
-        if call.step in (Step.GATHER, Step.JOIN) and call.due_at:
+        if call.step in (Step.ADMIT_PAGES, Step.FOLLOW) and call.due_at:
             turn.plan(call, call.step, now)
 
 
@@ -96,10 +96,10 @@ def _expiry(call: CallRecord) -> float | None:
 def _cancel_waiting(turn: TurnRecord, reason: str, now: float) -> None:
     """End those calls of a stopped turn that can be ended now. A write that is running is left to finish."""
     for call in turn.calls:
-        if call.state in FINAL or call.state is State.UNKNOWN or call.step is Step.JOIN:
+        if call.state in FINAL or call.state is State.UNKNOWN or call.step is Step.FOLLOW:
             continue
         if call.state is State.RUNNING:
-            harmless = call.step in (Step.EXPAND, Step.DRY_RUN) or (call.step is Step.RUN and not call.writes)
+            harmless = call.step in (Step.LIST_ITEMS, Step.DRY_RUN) or (call.step is Step.RUN and not call.writes)
             if harmless and reason in (Code.CANCELLED, Code.QUORUM_ENDED):
                 turn.end(call, State.CANCELLED, problems.cancelled(reason), now)
         elif not call.uncertain_attempts:

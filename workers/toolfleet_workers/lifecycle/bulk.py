@@ -19,7 +19,7 @@ def sum_up(turn: TurnRecord, call: CallRecord, progress: Progress | None, now: f
         turn.to_follow.append(call)
         _conclude(turn, call, progress, now)
         if call.unknown_items:
-            turn.plan(call, Step.JOIN, now + (call.items or 0) / _ITEMS_A_SECOND)
+            turn.plan(call, Step.FOLLOW, now + (call.items or 0) / _ITEMS_A_SECOND)
     elif progress and not progress.unknown:
         _conclude(turn, call, progress, now)
     else:

@@ -65,8 +65,8 @@ def give_up(turn: TurnRecord, call: CallRecord, now: float) -> None:
         turn.end(call, State.REJECTED, problem, now)
     elif call.step is Step.UNDO:
         turn.undone(call, "unknown" if call.uncertain_attempts else "failed", code=problem.code)
-    elif call.step is Step.GATHER:
-        turn.plan(call, Step.JOIN, now)  # the bulk call's result is that of the items admitted so far
+    elif call.step is Step.ADMIT_PAGES:
+        turn.plan(call, Step.FOLLOW, now)  # the bulk call's result is that of the items admitted so far
     else:
         if call.state is not State.UNKNOWN:
             end_unknown(turn, call, problem.code, now)

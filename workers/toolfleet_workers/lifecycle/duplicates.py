@@ -82,7 +82,7 @@ def _join(turn: TurnRecord, call: CallRecord, original_turn: TurnRecord, origina
     else:
         call.duplicate_of = original_turn.ref(original)
         turn.note(call, "duplicate", original=call.duplicate_of)
-        turn.plan(call, Step.JOIN, now)
+        turn.plan(call, Step.FOLLOW, now)
         return
     call.key = None
     turn.end(call, State.REJECTED, problem, now, original=original_turn.ref(original))

@@ -14,7 +14,7 @@ OUTSIDE_CHANGE = "outside_change"
 
 class Owed(NamedTuple):
     kind: str
-    #: A call's ref. For `OUTSIDE_CHANGE` it is a turn's identity and revision, as "identity@revision".
+    #: A call's ref. For `OUTSIDE_CHANGE` it names a turn and a revision; see `split_outside_change`.
     ref: str
     #: The reply queue, for `RESULT`.
     queue: str | None = None
@@ -41,10 +41,11 @@ def owed(turn: TurnRecord) -> Iterator[Owed]:
 
 
 def outside_change(turn: TurnRecord) -> Owed:
-    return Owed(OUTSIDE_CHANGE, f"{turn.identity}@{turn.revision}")
+    positions = (call.position for call in turn.new_results)
+    return Owed(OUTSIDE_CHANGE, " ".join(map(str, (turn.identity, turn.revision, *positions))))
 
 
-def split_outside_change(ref: str) -> tuple[str, int]:
-    """Returns the turn's identity and the revision that the change made."""
-    identity, _, revision = ref.partition("@")
-    return identity, int(revision)
+def split_outside_change(ref: str) -> tuple[str, int, list[int]]:
+    """Returns the turn's identity, the revision that the change made, and the positions of calls with new results."""
+    identity, revision, *positions = ref.split()
+    return identity, int(revision), list(map(int, positions))

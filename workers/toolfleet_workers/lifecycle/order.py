@@ -106,7 +106,7 @@ def _barrier_of_original(turn: TurnRecord, call: CallRecord, barrier_at: dict[in
 
 def _first_step(turn: TurnRecord, call: CallRecord) -> Step:
     if call.policy.get("bulk"):
-        return Step.GATHER if call.frozen else Step.EXPAND
+        return Step.ADMIT_PAGES if call.frozen else Step.LIST_ITEMS
     return Step.DRY_RUN if turn.dry_run and (call.writes or "approval_ttl" in call.policy) else Step.RUN
 
 

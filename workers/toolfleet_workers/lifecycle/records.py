@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from toolfleet_contracts import Actor, Code, Effect, Outcome, State
 from toolfleet_contracts.codes import Problem
@@ -17,11 +17,11 @@ class Step(StrEnum):
 
     RUN = "run"
     DRY_RUN = "rehearse"  # a write in a dry run: its checks and its preview
-    JOIN = "join"  # a duplicate: look at its original; a bulk call: sum up its items
+    FOLLOW = "join"  # a duplicate: look at its original; a bulk call: sum up its items
     READ_BACK = "read_back"
     UNDO = "undo"
-    EXPAND = "expand"  # a bulk call: freeze its list
-    GATHER = "gather"  # a bulk call: admit more items
+    LIST_ITEMS = "expand"  # a bulk call: freeze its list
+    ADMIT_PAGES = "gather"  # a bulk call: admit more items
 
 
 #: After this many lost workers a call is a suspect, and no worker runs two suspects at once.
@@ -81,6 +81,11 @@ class Policy(TypedDict, total=False):
     retry_of: str
 
 
+#: What the audit trail records besides the states that a call reaches.
+Note = Literal[
+    "contradicted", "duplicate", "handler_stopped", "items_settled", "late_success", "moved", "read_back", "repeated",
+    "undo_done", "undo_failed", "undo_retried", "undo_started", "undo_unknown",
+]  # fmt: skip
 #: One line of the audit trail: a position, a state that was reached or a note, and details. It holds no payload.
 Event = tuple[int, str, dict[str, Any] | None]
 
@@ -317,7 +322,7 @@ class TurnRecord:
         self.changed, self.amended, self.whole_outputs = {}, {}, {}
         self.events, self.new_results, self.to_follow = [], [], []
 
-    def note(self, call: CallRecord, what: str, **detail: Any) -> None:
+    def note(self, call: CallRecord, what: Note | State, **detail: Any) -> None:
         self._note(call, what, detail)
 
     def move(self, call: CallRecord, state: State, **detail: Any) -> None:
@@ -351,7 +356,7 @@ class TurnRecord:
 
         A change under `name` makes the look due at once. In case that is missed there is a timer, which slows with age.
         """
-        self.plan(call, Step.JOIN, now + min(max((now - since) / 2, 0.1), 600), waits_for=name)
+        self.plan(call, Step.FOLLOW, now + min(max((now - since) / 2, 0.1), 600), waits_for=name)
 
     def unplan(self, call: CallRecord) -> None:
         call.step = call.lane = call.due_at = call.waits_for = call.token = call.worker = None

@@ -41,7 +41,7 @@ def start(turn: TurnRecord, call: CallRecord, effect: Effect, value: str, worker
     call.due_at = call.waits_for = None
     turn.touch(call)
     if call.state in WAITING:
-        call.attempts += call.step is not Step.GATHER
+        call.attempts += call.step is not Step.ADMIT_PAGES
         call.started_at = call.started_at or now
         call.maybe_running = call.maybe_running or (call.uncertain_attempts > 0 and call.stopped_at is None)
         call.last_token, call.stopped_at = value, None
@@ -58,13 +58,13 @@ def settle(
     if call.token != token.value:
         _late(turn, call, token, result, now)
     elif result.approval:
-        call.attempts -= token.step is not Step.GATHER
+        call.attempts -= token.step is not Step.ADMIT_PAGES
         approval.request_late(turn, call, result.approval, now)
     elif token.step is Step.READ_BACK:
         _read_back(turn, call, token, result, now, backoff)
     elif token.step is Step.UNDO:
         _undo(turn, call, result, now, backoff)
-    elif token.step is Step.GATHER:
+    elif token.step is Step.ADMIT_PAGES:
         _gather(turn, call, result, now)
     else:
         _attempt(turn, call, token, result, now, backoff)
@@ -286,7 +286,7 @@ def _gather(turn: TurnRecord, call: CallRecord, result: AttemptResult, now: floa
     elif result.problem and result.problem.code == Code.CHECK_UNAVAILABLE and not _count_retry(call, result.outcome):
         turn.end(call, State.FAILED, result.problem, now)  # `check` runs only while no item has been admitted
     elif result.outcome is AttemptOutcome.SUCCEEDED:
-        turn.plan(call, Step.JOIN, now)
+        turn.plan(call, Step.FOLLOW, now)
     else:
         pause = GATHER_BACKSTOP if result.after is None else result.after
-        turn.plan(call, Step.GATHER, now + pause, waits_for=turn.ref(call))
+        turn.plan(call, Step.ADMIT_PAGES, now + pause, waits_for=turn.ref(call))

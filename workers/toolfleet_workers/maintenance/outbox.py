@@ -73,7 +73,7 @@ class OutboxRelay:
                 if due and (delivered := await deliver(due)):
                     await self._hooks.in_thread(self._database.query, notices.clear, self._registry.name, delivered)
             except LedgerUnavailable:
-                pass  # the scheduler's next poll finds what is still owed
+                pass  # the notices stay in the outbox, and the scheduler's poll finds them once they are due
             except Exception as error:
                 self._observers.raised(error, Place("outbox"))
             self._delivering.discard(kind)
@@ -116,13 +116,17 @@ class OutboxRelay:
 
     async def _to_observers(self, due: list[Notice]) -> list[int]:
         """Reports changes that were made outside any worker as if this worker had committed them."""
-        for notice in due:
-            turn, at = await self._hooks.in_thread(self._database.query, self._turn_with_events, notice)
+        for turn, at in await self._hooks.in_thread(self._database.query, self._changed_turns, due):
             self._observers.committed([turn], at)
         return [notice.id for notice in due]
 
-    def _turn_with_events(self, tx: Tx, notice: Notice) -> tuple[TurnRecord, float]:
-        identity, revision = split_outside_change(notice.ref)
-        (turn,) = turns.load(tx, self._registry.name, [identity])
-        at, turn.events = audit.events_of(tx, turn, revision)
-        return turn, at
+    def _changed_turns(self, tx: Tx, due: list[Notice]) -> list[tuple[TurnRecord, float]]:
+        """Loads each notice's turn, with the events and new results of its change, and the time of that change."""
+        found = []
+        for notice in due:
+            identity, revision, positions = split_outside_change(notice.ref)
+            (turn,) = turns.load(tx, self._registry.name, [identity])
+            at, turn.events = audit.events_of(tx, turn, revision)
+            turn.new_results = [turn.calls[position] for position in positions]
+            found.append((turn, at))
+        return found

@@ -19,7 +19,9 @@ _EMPTY: Mapping[str, Any] = MappingProxyType({})
 
 def turn_event(turn: TurnRecord, now: float) -> TurnEvent:
     rejected = sum(call.state is State.REJECTED for call in turn.calls)
-    return TurnEvent(turn.tenant, len(turn.calls), rejected, now, turn.trace or _EMPTY)
+    return TurnEvent(
+        turn.tenant, len(turn.calls), rejected, now, turn.parent, MappingProxyType(turn.trace) if turn.trace else _EMPTY
+    )
 
 
 def call_event(
@@ -49,7 +51,7 @@ def call_event(
         call.approver,
         call.duplicate_of,
         turn.parent,
-        turn.trace or _EMPTY,
+        MappingProxyType(turn.trace) if turn.trace else _EMPTY,
     )
 
 

@@ -22,7 +22,7 @@ class LogObserver(Observer):
         self._exception_text = exception_text
 
     @property
-    def event_kinds(self) -> Collection[str]:
+    def event_kinds(self) -> Collection[str]:  # type: ignore[override]
         return _RESULTS if log.isEnabledFor(logging.DEBUG) else ("failed",)
 
     def call_changed(self, event: CallEvent) -> None:

@@ -15,7 +15,7 @@ log = logging.getLogger("toolfleet")
 
 
 def overrides(observer: Observer, method: str) -> bool:
-    return getattr(type(observer), method) is not getattr(Observer, method)
+    return getattr(getattr(observer, method), "__func__", None) is not getattr(Observer, method)
 
 
 class Observers:
@@ -71,7 +71,7 @@ def call_guarded(method: Callable[..., Any], *args: object) -> Any:
     """Calls an observer's method. If that raises, it logs the exception and returns None."""
     try:
         return method(*args)
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
         _log_failure(method, error)
 
 
@@ -94,7 +94,7 @@ class _GuardedContexts:
             try:
                 context.__enter__()
                 self._entered.append(context)
-            except (Exception, SystemExit) as error:
+            except BaseException as error:
                 _log_failure(context, error)
 
     def __exit__(self, *exc_info: Any) -> None:

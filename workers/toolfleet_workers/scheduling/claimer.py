@@ -16,8 +16,8 @@ from toolfleet_workers.lifecycle.advance import advance
 from toolfleet_workers.lifecycle.records import Step
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
 from toolfleet_workers.scheduling.lanes import Lanes, Load, Route
-from toolfleet_workers.scheduling.limits.check import Candidate, TurnAndCall
-from toolfleet_workers.scheduling.limits.checks import Limits
+from toolfleet_workers.scheduling.limits.base import Candidate, TurnAndCall
+from toolfleet_workers.scheduling.limits.chain import Limits
 from toolfleet_workers.scheduling.limits.rate_stores import HORIZON
 from toolfleet_workers.scheduling.transaction import Transaction
 from toolfleet_workers.tools.limit import count_name
@@ -50,10 +50,10 @@ class Claimer:
         self._move_or_give_up(stranded)
         fresh = self._fresh()
         # Duplicates and bulk calls only look at other calls, so that step is done here and needs no slot.
-        if joins := [lane for lane in self._claimable_lanes(fresh, load) if lanes.route(lane).step is Step.JOIN]:
+        if joins := [lane for lane in self._claimable_lanes(fresh, load) if lanes.route(lane).step is Step.FOLLOW]:
             transaction.follow([pair for lane in joins for pair in self._due_calls(lane, fresh, _CALLS_PER_LANE // 4)])
             fresh = self._fresh()
-        open_lanes = [lane for lane in self._claimable_lanes(fresh, load) if lanes.route(lane).step is not Step.JOIN]
+        open_lanes = [lane for lane in self._claimable_lanes(fresh, load) if lanes.route(lane).step is not Step.FOLLOW]
         open_lanes = open_lanes[: min(_LANES_PER_TRANSACTION, max(load.room, 0))]
         share = math.ceil(load.room / len(open_lanes)) if open_lanes else 0
         queues = [list(self._candidates(lane, fresh, share)) for lane in open_lanes]

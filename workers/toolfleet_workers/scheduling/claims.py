@@ -39,9 +39,9 @@ class ClaimedCall:
     """A copy of a call as it was when claimed. Its record stays with the scheduler's thread."""
 
     __slots__ = (
-        "actor", "admitted_here", "approved", "call_id", "checked", "conversation", "covered", "digest", "dry_run",
-        "frozen", "identity", "in_doubt", "loaded", "output", "policy", "position", "ref", "result", "secrets",
-        "stop", "stored", "token", "trace", "truncated", "turn",
+        "actor", "approved", "call_id", "checked", "conversation", "covered", "digest", "dry_run", "frozen",
+        "has_admission_arguments", "identity", "in_doubt", "loaded", "output", "policy", "position", "ref", "result",
+        "secrets", "stop", "stored", "token", "trace", "truncated", "turn",
     )  # fmt: skip
 
     def __init__(self, turn: TurnRecord, call: CallRecord, token: ClaimToken, tool: Tool[..., Any]) -> None:
@@ -54,7 +54,7 @@ class ClaimedCall:
         self.stored = Frozen(call.arguments or "{}", call.policy.get("defaults", []))
         # A handler may change what it is given, so a later attempt loads its own.
         self.loaded: Arguments | None = call.loaded
-        self.admitted_here, call.loaded = call.loaded is not None, None
+        self.has_admission_arguments, call.loaded = call.loaded is not None, None
         self.secrets = (
             Secrets.of_call(tool.secrets, call.arguments, call.masked) if tool.secrets or call.masked else NO_SECRETS
         )
@@ -115,4 +115,4 @@ class Claim:
     @property
     def interruptible(self) -> bool:
         """Whether stopping it half-way is harmless."""
-        return self.step is Step.EXPAND or (self.step is Step.RUN and self.tool.options.effect == "read")
+        return self.step is Step.LIST_ITEMS or (self.step is Step.RUN and self.tool.options.effect == "read")

@@ -17,7 +17,7 @@ from toolfleet_workers.tools.tool import Tool
 
 _STEPS = {step.value: step for step in Step}
 #: The steps that enter the tool's own code upstream, and so come under its limits.
-_LIMITED = (Step.RUN, Step.UNDO, Step.EXPAND)
+_LIMITED = (Step.RUN, Step.UNDO, Step.LIST_ITEMS)
 
 
 class Route(NamedTuple):
@@ -71,7 +71,7 @@ class Lanes:
         self._served_at = {lane: at for lane, at in self._served_at.items() if at > now - 60}
 
     def serves(self, route: Route) -> bool:
-        if route.step is Step.JOIN:  # it runs none of the tool's code
+        if route.step is Step.FOLLOW:  # it runs none of the tool's code
             return True
         return route.queue in self._queues and route.tool is not None and route.tool.options.queue == route.queue
 
@@ -136,7 +136,7 @@ class Load:
             self._has_suspect |= route.suspect
 
     def admits(self, lane: str, route: Route) -> bool:
-        if route.step is Step.JOIN:  # this step is done within the transaction, and takes no slot
+        if route.step is Step.FOLLOW:  # this step is done within the transaction, and takes no slot
             return True
         if route.suspect and self._has_suspect:
             return False

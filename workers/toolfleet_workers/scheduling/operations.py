@@ -109,22 +109,22 @@ class Change(Operation, Generic[T]):
         self._change = change
         self._answer = answer
         self._draft = draft
-        self._refusal: FleetError | None = None
+        self.refusal: FleetError | None = None
         self.weight = draft.weight if draft else 1
 
     def new_turn(self, transaction: Transaction) -> TurnRecord | None:
         return self._draft.record(transaction.registry, transaction.now) if self._draft else None
 
     def apply(self, transaction: Transaction) -> None:
-        self._refusal = None
+        self.refusal = None
         try:
             self._change(transaction)
         except FleetError as error:
-            self._refusal = error
+            self.refusal = error
 
     def committed(self, transaction: Transaction) -> None:
-        if self._refusal:
-            self.outcome.set_exception(self._refusal)
+        if self.refusal:
+            self.outcome.set_exception(self.refusal)
         else:
             self.outcome.set_result(self._answer(transaction))
 

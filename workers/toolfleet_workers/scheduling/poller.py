@@ -57,7 +57,7 @@ class Poller:
         self.stranded = {}
         for lane, at in self._lanes.due.items():
             route = self._lanes.route(lane)
-            if at > now or route.step is Step.JOIN:
+            if at > now or route.step is Step.FOLLOW:
                 continue
             if route.tool is None:
                 if not any(route.tool_name in peer.tools for peer in peers):

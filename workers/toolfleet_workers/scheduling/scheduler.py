@@ -1,4 +1,4 @@
-"""The one thread that changes the ledger for a worker.
+"""The thread that admits, claims and settles calls.
 
 Each pass takes the operations that are waiting, applies them in one transaction, and claims in that same transaction
 the calls that there is room for. Nothing waits for a transaction to fill: it grows by itself when the worker is busy.
@@ -22,7 +22,7 @@ from toolfleet_workers.scheduling.claimer import Claimer
 from toolfleet_workers.scheduling.claims import Claim
 from toolfleet_workers.scheduling.lanes import Lanes
 from toolfleet_workers.scheduling.lease import Lease
-from toolfleet_workers.scheduling.limits.checks import Limits
+from toolfleet_workers.scheduling.limits.chain import Limits
 from toolfleet_workers.scheduling.operations import Settle
 from toolfleet_workers.scheduling.poller import Poller
 from toolfleet_workers.scheduling.rescuer import Rescuer
@@ -121,12 +121,12 @@ class Scheduler:
 
     def step(self) -> None:
         """Makes one pass of the loop: polls and rescues if it is time, and commits what is waiting."""
-        self._busy = True
         try:
             self._poll_and_rescue()
+            self._busy = True
             operations = self._next_operations()
             if operations or self._poller.stranded or self._next_work_at() <= time.monotonic():
-                self._commit_each_if_need_be(operations)
+                self._commit_together_or_singly(operations)
         except Exception as error:
             if not isinstance(error, LedgerUnavailable):
                 self._observers.raised(error, Place("scheduler"))
@@ -189,7 +189,7 @@ class Scheduler:
         for operation in reversed(operations):
             self._queue_of(operation).appendleft(operation)
 
-    def _commit_each_if_need_be(self, operations: list[Operation]) -> None:
+    def _commit_together_or_singly(self, operations: list[Operation]) -> None:
         """Commits the operations together. If that fails it commits each alone, so one bad turn harms no other."""
         try:
             self._commit(operations, claiming=True)

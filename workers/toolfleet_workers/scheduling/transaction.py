@@ -59,7 +59,7 @@ class Transaction:
         self.turns: dict[str, TurnRecord] = {}
         self.created: set[str] = set()
         #: The turns whose watchers get a report even if no call has a new result.
-        self.announce: set[str] = set()
+        self.turns_to_report: set[str] = set()
         self.released: list[holds.Hold] = []
         #: Slots that pass straight from a released hold to a new claim.
         self.handed_over: list[holds.Hold] = []
@@ -87,7 +87,7 @@ class Transaction:
         if timers:
             waking = turns.lock_waking(self.tx, self.registry.name)
             self.adopt(waking)
-            self.announce.update(waking)
+            self.turns_to_report.update(waking)
         for operation in operations:
             operation.apply(self)
         if self.created:

@@ -76,6 +76,8 @@ def run_outside_worker(database: Database, registry: Registry, settings: Setting
     with database.transaction() as tx:
         transaction = Transaction(tx, registry, settings, TurnCache())
         transaction.apply([change])
+        if change.refusal:
+            raise change.refusal
         for turn in transaction.turns.values():
             if turn.changed and turn.watchers:
                 turn.wake_at = transaction.now  # a worker that fires this timer reports to the watchers

@@ -81,7 +81,7 @@ class FlowerEvents(Observer):
         return time.monotonic() < self._asked_until or self._always
 
     @property
-    def event_kinds(self) -> Collection[str]:
+    def event_kinds(self) -> Collection[str]:  # type: ignore[override]
         return _TYPES if self.wanted else ()
 
     def broker_failed_at(self) -> float:

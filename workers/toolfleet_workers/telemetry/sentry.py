@@ -9,7 +9,7 @@ import secrets
 import time
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -52,6 +52,8 @@ _TITLES = {
 
 
 class Sentry(Observer):
+    event_kinds = ()
+
     def __init__(self, fleet: str, settings: Settings, dsn: str | None) -> None:
         self._fleet = fleet
         self._exception_text = settings.sentry_exception_text
@@ -70,10 +72,6 @@ class Sentry(Observer):
             self._own.close(timeout=2)
         if client := application_sentry():
             client.flush(timeout=2)
-
-    @property
-    def event_kinds(self) -> Collection[str]:
-        return ()
 
     def turn_admitted(self, event: TurnEvent) -> None:
         client = self._client
@@ -99,7 +97,7 @@ class Sentry(Observer):
             scope.capture_event({"level": "error", "message": message, "fingerprint": ["toolfleet", *group]})
 
     def attempting(self, attempt: ObservedAttempt) -> AbstractContextManager[object] | None:
-        if attempt.step == Step.GATHER:
+        if attempt.step == Step.ADMIT_PAGES:
             return None
         # An application's client needs the scopes even without a span, to keep its events stripped and apart.
         if application_sentry() or any(self._sampled(call.trace, self._own) for call in attempt.calls):
@@ -166,7 +164,7 @@ class Sentry(Observer):
             "toolfleet.tenant": attempt.tenant,
             "toolfleet.attempt": call.attempt,
         }
-        if runs := attempt.step in (Step.RUN, Step.EXPAND):
+        if runs := attempt.step in (Step.RUN, Step.LIST_ITEMS):
             attributes |= {"sentry.op": "gen_ai.execute_tool", "gen_ai.operation.name": "execute_tool"}
         name = f"{'execute_tool' if runs else attempt.step} {attempt.tool_name}"
         return sentry_sdk.start_span(name=name, attributes=attributes)

@@ -83,7 +83,7 @@ class RegistryBuilder:
             return self._built
 
     @contextlib.contextmanager
-    def frozen(self) -> Iterator[Registry]:
+    def in_use(self) -> Iterator[Registry]:
         """Gives a worker its registry, and refuses additions while it runs, since it would never see them."""
         with self._lock:
             self._running_workers += 1

@@ -1,12 +1,12 @@
 """The check for pauses: a handler that raises `Retry(after=)` pauses a limit on every worker."""
 
 from toolfleet_workers.ledger import holds
-from toolfleet_workers.scheduling.limits.check import Candidate, Check
+from toolfleet_workers.scheduling.limits.base import Candidate, LimitCheck
 from toolfleet_workers.scheduling.limits.waiting import Waiting
 from toolfleet_workers.scheduling.transaction import Transaction
 
 
-class PauseCheck(Check):
+class PauseCheck(LimitCheck):
     def __init__(self, waiting: Waiting) -> None:
         self._waiting = waiting
 
@@ -20,7 +20,7 @@ class PauseCheck(Check):
         for candidate in candidates:
             if stops := [(limit, name) for limit, name in candidate.claim.limits if name in paused]:
                 limit, name = stops[0]
-                self._waiting.until(transaction, candidate, limit, name, paused[name])
+                self._waiting.until(transaction, candidate, limit.name, name, paused[name], limit.interval)
             else:
                 free.append(candidate)
         return free

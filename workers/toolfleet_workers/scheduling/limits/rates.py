@@ -4,13 +4,13 @@ import time
 from collections import defaultdict
 
 from toolfleet_workers.scheduling.claims import Rate
-from toolfleet_workers.scheduling.limits.check import Candidate, Check
+from toolfleet_workers.scheduling.limits.base import Candidate, LimitCheck
 from toolfleet_workers.scheduling.limits.rate_stores import Rates
 from toolfleet_workers.scheduling.limits.waiting import Waiting
 from toolfleet_workers.scheduling.transaction import Transaction
 
 
-class RateCheck(Check):
+class RateCheck(LimitCheck):
     """It asks Redis while the transaction holds its row locks, once for each distinct set of rates.
 
     RATE_MEASUREMENT
@@ -34,5 +34,5 @@ class RateCheck(Check):
             for index, candidate in enumerate(group[len(grants) :]):
                 limit = next(limit for limit, name in candidate.claim.limits if name == slowest)
                 at = until + index * limit.interval if limit.narrow else until
-                self._waiting.until(transaction, candidate, limit, slowest, at)
+                self._waiting.until(transaction, candidate, limit.name, slowest, at, limit.interval)
         return passed

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from toolfleet_workers.ledger import holds
 from toolfleet_workers.ledger.holds import Hold
 from toolfleet_workers.lifecycle.records import CallRecord, Step
-from toolfleet_workers.scheduling.limits.check import Candidate, Check
+from toolfleet_workers.scheduling.limits.base import Candidate, LimitCheck
 from toolfleet_workers.scheduling.limits.waiting import Waiting
 from toolfleet_workers.scheduling.transaction import Transaction
 
 _EXCLUSIVE_STEPS = frozenset({Step.RUN, Step.UNDO})
 
 
-class SlotCheck(Check):
+class SlotCheck(LimitCheck):
     def __init__(self, waiting: Waiting) -> None:
         self._waiting = waiting
         self._reservation: SlotReservation | None = None
@@ -38,7 +38,7 @@ class SlotCheck(Check):
         """Whether the candidate may start with the slots that it got. A batch drops calls whose resource is busy."""
         for limit, name in candidate.claim.limits:
             if limit.concurrency and name not in got:
-                self._waiting.for_slot(transaction, candidate, limit, name)
+                self._waiting.for_slot(transaction, candidate, limit.name, name)
                 return False
         free, used = [], set()
         for turn, call in candidate.calls:

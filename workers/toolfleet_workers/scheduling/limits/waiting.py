@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from toolfleet_workers.ledger import backlog
 from toolfleet_workers.observing.observers import Observers
 from toolfleet_workers.scheduling.lanes import Lanes
-from toolfleet_workers.scheduling.limits.check import Candidate, TurnAndCall
+from toolfleet_workers.scheduling.limits.base import Candidate, TurnAndCall
 from toolfleet_workers.scheduling.transaction import Transaction
-from toolfleet_workers.tools.limit import Limit
 
 #: Releasing a slot wakes the calls that wait for it. These timers cover a wake-up that this worker misses.
 _LANE_RECHECK = 0.25
@@ -39,32 +38,41 @@ class Waiting:
             self._tidy_at = now + _TIDY_EVERY
             self._last_recheck = {name: at for name, at in self._last_recheck.items() if at > now}
 
-    def until(self, transaction: Transaction, candidate: Candidate, limit: Limit, name: str, at: float) -> None:
-        """Makes a candidate wait for the count `name` of `limit` until the time `at`, or later if others are ahead."""
-        self._observers.throttled(limit.name)
-        if not limit.narrow:
+    def until(
+        self, transaction: Transaction, candidate: Candidate, limit: str, name: str, at: float, spacing: float = 0.0
+    ) -> None:
+        """Makes a candidate wait until the time `at`, or later if others are ahead of it.
+
+        limit: the limit's name, for metrics.
+        name: the name of the count that is used up. Calls that wait for one name are due `spacing` seconds apart.
+        """
+        self._observers.throttled(limit)
+        if self._holds_whole_lane(candidate, name):
             self._lanes.blocked[name] = at
             return
         # A call that was already waiting keeps its place. A new one goes behind the last that the ledger has.
         if candidate.calls[0][1].waits_for != name:
             if name not in self._last_due:
                 self._last_due[name] = backlog.last_due(transaction.tx, name)
-            at = self._last_due[name] = max(at, self._last_due[name] + limit.interval)
+            at = self._last_due[name] = max(at, self._last_due[name] + spacing)
         _postpone(candidate.calls, name, at)
 
-    def for_slot(self, transaction: Transaction, candidate: Candidate, limit: Limit, name: str) -> None:
-        """Makes a candidate wait until a slot of the count `name` of `limit` is released."""
-        self._observers.throttled(limit.name)
-        if limit.narrow:
-            self.for_release(transaction, candidate.calls, name)
-        else:
+    def for_slot(self, transaction: Transaction, candidate: Candidate, limit: str, name: str) -> None:
+        """Makes a candidate wait until a slot of the count `name` is released."""
+        self._observers.throttled(limit)
+        if self._holds_whole_lane(candidate, name):
             self._lanes.blocked[name] = transaction.now + _LANE_RECHECK
+        else:
+            self.for_release(transaction, candidate.calls, name)
 
     def for_release(self, transaction: Transaction, calls: Sequence[TurnAndCall], name: str) -> None:
         """Makes calls wait until the slot or resource `name` is released."""
         at = max(transaction.now + _CALL_RECHECK, self._last_recheck.get(name, 0) + _RECHECK_SPACING)
         self._last_recheck[name] = at
         _postpone(calls, name, at)
+
+    def _holds_whole_lane(self, candidate: Candidate, name: str) -> bool:
+        return any(name == count for _, count in self._lanes.route(candidate.claim.lane).wide)
 
 
 def _postpone(calls: Sequence[TurnAndCall], name: str, at: float) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from toolfleet_workers.scheduling.limits.check import Candidate, Check
+from toolfleet_workers.scheduling.limits.base import Candidate, LimitCheck
 from toolfleet_workers.scheduling.limits.pauses import PauseCheck
 from toolfleet_workers.scheduling.limits.rate_stores import Rates
 from toolfleet_workers.scheduling.limits.rates import RateCheck
@@ -12,7 +12,7 @@ from toolfleet_workers.scheduling.transaction import Transaction
 
 
 class Limits:
-    def __init__(self, checks: Sequence[Check], waiting: Waiting) -> None:
+    def __init__(self, checks: Sequence[LimitCheck], waiting: Waiting) -> None:
         self.checks = checks
         self._waiting = waiting
 
@@ -30,5 +30,5 @@ class Limits:
 
 def default_limits(waiting: Waiting, rates: Rates | None) -> Limits:
     """The rate comes last, because a slot can be given back and a place under a rate cannot."""
-    checks: list[Check] = [PauseCheck(waiting), SlotCheck(waiting)]
+    checks: list[LimitCheck] = [PauseCheck(waiting), SlotCheck(waiting)]
     return Limits([*checks, RateCheck(waiting, rates)] if rates else checks, waiting)

@@ -22,12 +22,12 @@ class Candidate:
     whole: bool
 
 
-class Check(ABC):
+class LimitCheck(ABC):
     """One kind of limit. Its methods run on the scheduler's thread, inside the transaction that claims."""
 
     @abstractmethod
     def admit(self, transaction: Transaction, candidates: list[Candidate]) -> list[Candidate]:
-        """Returns the candidates that may start. It must hand each of the others to `Waiting`."""
+        """Returns the candidates that may start. It must hand each of the others to `Waiting`, as `PauseCheck` does."""
 
     def finish(self, transaction: Transaction, admitted: Sequence[Candidate]) -> None:  # noqa: B027
         """Learns which candidates passed every check, so that it can give back what it reserved for the rest."""

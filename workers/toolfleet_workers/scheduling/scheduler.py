@@ -4,6 +4,7 @@ Each pass takes the operations that are waiting, applies them in one transaction
 the calls that there is room for. Nothing waits for a transaction to fill: it grows by itself when the worker is busy.
 """
 
+import contextlib
 import logging
 import math
 import threading
@@ -24,6 +25,7 @@ from toolfleet_workers.scheduling.lanes import Lanes
 from toolfleet_workers.scheduling.lease import Lease
 from toolfleet_workers.scheduling.limits.chain import Limits
 from toolfleet_workers.scheduling.operations import Settle
+from toolfleet_workers.scheduling.overlap import Overlap
 from toolfleet_workers.scheduling.poller import Poller
 from toolfleet_workers.scheduling.rescuer import Rescuer
 from toolfleet_workers.scheduling.transaction import Operation, Transaction
@@ -81,7 +83,10 @@ class Scheduler:
         self._clock_offset = 0.0
         #: When the next deadline or approval runs out, on the database's clock.
         self._timer_at = math.inf
-        self._stopping = self._busy = False
+        self._stopping = False
+        #: How many transactions are under way. There are two only while a large one is being written.
+        self._transactions = 0
+        self._overlap = Overlap(self._step_while_writing)
         #: Whether the last pass failed.
         self.failing = False
         #: When the last pass began, on the monotonic clock.
@@ -90,11 +95,13 @@ class Scheduler:
 
     def start(self) -> None:
         self._thread.start()
+        self._overlap.start()
 
     def stop(self) -> None:
         self._stopping = True
         self._wake.set()
         self._thread.join(5)
+        self._overlap.stop()
 
     def submit(self, *operations: Operation) -> None:
         """Queues operations for the next transaction. Any thread may call this."""
@@ -113,7 +120,7 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not (self.has_operations or self._busy or self._lanes.claims)
+        return not (self.has_operations or self._transactions or self._lanes.claims)
 
     @property
     def has_operations(self) -> bool:
@@ -121,37 +128,41 @@ class Scheduler:
 
     def step(self) -> None:
         """Makes one pass of the loop: polls and rescues if it is time, and commits what is waiting."""
-        try:
-            self._poll_and_rescue()
-            self._busy = True
-            operations = self._next_operations()
-            if operations or self._poller.stranded or self._next_work_at() <= time.monotonic():
-                self._commit_together_or_singly(operations)
-        except Exception as error:
-            if not isinstance(error, LedgerUnavailable):
-                self._observers.raised(error, Place("scheduler"))
-            elif not self.failing:
-                log.warning("%s", error)
-            self.failing = True
-            # If a commit went through after all, the ledger has claims that this worker does not know of.
-            self._rescuer.check_everything()
-        else:
-            if self.failing:
-                log.info("The ledger is back.")
-            self.failing = False
-        finally:
-            self._busy = False
+        self._try(self._poll_and_rescue, self._commit_waiting)
 
     def _run(self) -> None:
         while not self._stopping:
             self._wake.clear()
             self.passed_at = time.monotonic()
             self.step()
-            if self.failing:
-                time.sleep(_PAUSE_AFTER_FAILURE)
-            elif not self.has_operations:
-                wake_at = min(self._poller.due_at, self._rescuer.due_at, self._next_work_at())
+            if not self.has_operations:
+                with self._overlap.lock:
+                    wake_at = min(self._poller.due_at, self._rescuer.due_at, self._next_work_at())
                 self._wake.wait(max(wake_at - time.monotonic(), 0))
+
+    def _step_while_writing(self) -> None:
+        self._try(self._commit_waiting)
+        self._wake.set()  # the main loop's time to wake may have changed
+
+    def _try(self, *work: Callable[[], None]) -> None:
+        with self._overlap.lock:
+            try:
+                for part in work:
+                    part()
+            except Exception as error:
+                if not isinstance(error, LedgerUnavailable):
+                    self._observers.raised(error, Place("scheduler"))
+                elif not self.failing:
+                    log.warning("%s", error)
+                self.failing = True
+                # If a commit went through after all, the ledger has claims that this worker does not know of.
+                self._rescuer.check_everything()
+            else:
+                if self.failing:
+                    log.info("The ledger is back.")
+                self.failing = False
+                return
+        time.sleep(_PAUSE_AFTER_FAILURE)
 
     def _next_work_at(self) -> float:
         """Returns when a timer runs out or a call can next be claimed, on the monotonic clock."""
@@ -172,6 +183,15 @@ class Scheduler:
             self._listener.interrupt(cancelled)
             if recover:
                 self._commit([recover], claiming=False)
+
+    def _commit_waiting(self) -> None:
+        self._transactions += 1
+        try:
+            operations = self._next_operations()
+            if operations or self._poller.stranded or self._next_work_at() <= time.monotonic():
+                self._commit_together_or_singly(operations)
+        finally:
+            self._transactions -= 1
 
     def _queue_of(self, operation: Operation) -> deque[Operation]:
         return self._results if isinstance(operation, Settle) else self._requests
@@ -216,16 +236,24 @@ class Scheduler:
     def _commit(self, operations: Sequence[Operation], claiming: bool) -> None:
         """Runs one transaction, and acts on it. With `claiming` it also fires timers and claims due calls."""
         worker, large = self._lease.id, sum(operation.weight for operation in operations) > _LARGE_WEIGHT
-        with self._database.transaction(large) as tx:
-            self._clock_offset = tx.now - time.monotonic()
-            transaction = Transaction(tx, self._registry, self._settings, self._cache)
-            timers = claiming and self._timer_at <= tx.now
-            transaction.apply(operations, timers)
-            claimer = Claimer(transaction, self._lanes, self._limits, worker)
-            claims = claimer.claim(self._poller.stranded) if claiming and self._may_claim() else []
-            saved = transaction.save(worker)
-            next_due = claimer.next_due()
-            reach(FaultPoint.BEFORE_COMMIT, transaction)
+        running = self._lanes.claims
+        with contextlib.ExitStack() as on_failure:
+            with contextlib.ExitStack() as writing, self._database.transaction(large) as tx:
+                self._clock_offset = tx.now - time.monotonic()
+                transaction = Transaction(tx, self._registry, self._settings, self._cache)
+                timers = claiming and self._timer_at <= tx.now
+                transaction.apply(operations, timers)
+                claimer = Claimer(transaction, self._lanes, self._limits, worker)
+                claims = claimer.claim(self._poller.stranded) if claiming and self._may_claim() else []
+                # They count as running before the commit, so that the rescuer never takes them for abandoned.
+                running.update((claim.token, claim) for claim in claims)
+                on_failure.callback(lambda: [running.pop(claim.token) for claim in claims])
+                if large and not self._database.is_sqlite:
+                    self._overlap.begin_writing(until=writing)
+                saved = transaction.save(worker)
+                next_due = claimer.next_due()
+                reach(FaultPoint.BEFORE_COMMIT, transaction)
+            on_failure.pop_all()
         reach(FaultPoint.AFTER_COMMIT, transaction)
         # From here on nothing may raise, or the operations would be applied again as if they had failed.
         if claiming:
@@ -241,10 +269,8 @@ class Scheduler:
         transaction.close()
 
     def _start_claims(self, transaction: Transaction, claims: Sequence[Claim]) -> None:
-        running = self._lanes.claims
-        running.update((claim.token, claim) for claim in claims)
         for token in transaction.exited:
-            running.pop(token, None)
+            self._lanes.claims.pop(token, None)
         if claims:
             self._listener.start(claims)
         self._rescuer.committed(transaction, claims)

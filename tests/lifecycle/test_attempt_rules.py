@@ -13,7 +13,7 @@ from toolfleet_workers import Limit, Retry
 from toolfleet_workers.lifecycle import batches, deploys, errors, settling
 from toolfleet_workers.lifecycle.attempts import HARMLESS, AttemptResult
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome as Outcome
-from toolfleet_workers.lifecycle.records import Step
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.tools.options import Options
 from toolfleet_workers.tools.signals import lineage
 

@@ -9,7 +9,7 @@ from toolfleet_contracts import Actor, Code, Effect, NotAllowed, Outcome, State
 from toolfleet_workers.lifecycle import admitting, approval, keys, notices, paging
 from toolfleet_workers.lifecycle.advance import advance, cancel
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome
-from toolfleet_workers.lifecycle.records import Step
+from toolfleet_workers.lifecycle.steps import Step
 
 BOSS = Actor(tenant="acme", id="boss", roles={"approver"})
 

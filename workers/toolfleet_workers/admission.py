@@ -18,7 +18,7 @@ from toolfleet_contracts.text import digest, storable
 from toolfleet_workers.drafts import Draft, DraftCall
 from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.lifecycle import admitting, problems
-from toolfleet_workers.lifecycle.records import Policy
+from toolfleet_workers.lifecycle.call_fields import Policy
 from toolfleet_workers.observer import Place
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools import defaults, keys

@@ -8,7 +8,8 @@ from toolfleet_contracts import State, arguments
 from toolfleet_contracts.codes import Problem, Refused
 from toolfleet_contracts.input_limits import InputLimits
 from toolfleet_contracts.messages import Submit
-from toolfleet_workers.lifecycle.records import CallRecord, Policy, TurnRecord
+from toolfleet_workers.lifecycle.call_fields import Policy
+from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.masking import MASK, NO_SECRETS, Secrets

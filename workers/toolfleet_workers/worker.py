@@ -25,7 +25,7 @@ from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.intake.router import RequestRouter
 from toolfleet_workers.ledger import migrations
 from toolfleet_workers.ledger.database import Database
-from toolfleet_workers.lifecycle.records import Step
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.maintenance.cleaner import keep_cleaning
 from toolfleet_workers.maintenance.outbox import OutboxRelay
 from toolfleet_workers.observing.logs import LogObserver

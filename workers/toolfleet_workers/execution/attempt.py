@@ -17,7 +17,7 @@ from toolfleet_workers.execution.pacing import Pacing
 from toolfleet_workers.hooks.runner import Hooks, problem_of
 from toolfleet_workers.lifecycle import errors, problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
-from toolfleet_workers.lifecycle.records import Step
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.observer import Place
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
 from toolfleet_workers.scheduling.lease import Lease

@@ -10,7 +10,7 @@ from toolfleet_workers.hooks.threads import own_thread
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
-from toolfleet_workers.lifecycle.records import Step
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.observing.logs import current_attempt
 from toolfleet_workers.observing.observers import Observers
 from toolfleet_workers.scheduling.claims import Claim

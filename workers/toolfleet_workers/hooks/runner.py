@@ -11,7 +11,7 @@ from toolfleet_contracts.codes import Problem
 from toolfleet_workers.hooks.threads import Escaped, Threads, own_thread
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.attempts import ApprovalRequest
-from toolfleet_workers.lifecycle.records import Policy
+from toolfleet_workers.lifecycle.call_fields import Policy
 from toolfleet_workers.observer import Place
 from toolfleet_workers.observing.exceptions import describe
 from toolfleet_workers.observing.observers import Observers

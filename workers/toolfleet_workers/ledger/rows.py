@@ -1,6 +1,6 @@
 """Converting between records and rows, and which columns each kind of write sets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from operator import attrgetter
 from typing import Any
@@ -10,16 +10,9 @@ import orjson
 from toolfleet_contracts import Effect, Outcome, State
 from toolfleet_workers.ledger.payloads import CALL_TEXTS, PLAIN, Codec
 from toolfleet_workers.ledger.schema import calls, turns
-from toolfleet_workers.lifecycle.records import (
-    Approval,
-    Attempts,
-    BulkList,
-    CallRecord,
-    Result,
-    Scheduling,
-    Step,
-    TurnRecord,
-)
+from toolfleet_workers.lifecycle.call_fields import Approval, Attempts, BulkList, Result, Scheduling
+from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.steps import Step
 
 
 def _names(*groups: Any) -> list[str]:
@@ -48,11 +41,12 @@ class CallColumns:
         self.names = ["turn_id", *names]
         self._values = attrgetter(*names)
 
-    def row(self, codec: Codec, turn: TurnRecord, call: CallRecord) -> Sequence[Any]:
-        row = (turn.id, *self._values(call))
+    def rows(self, codec: Codec, calls_by_turn: Iterable[tuple[int, Iterable[CallRecord]]]) -> Sequence[Sequence[Any]]:
+        values = self._values
+        rows = [(turn_id, *values(call)) for turn_id, its_calls in calls_by_turn for call in its_calls]
         if codec is PLAIN:
-            return row
-        return [_encode(codec, name, value) for name, value in zip(self.names, row, strict=True)]
+            return rows
+        return [[_encode(codec, name, value) for name, value in zip(self.names, row, strict=True)] for row in rows]
 
 
 def _encode(codec: Codec, name: str, value: Any) -> Any:

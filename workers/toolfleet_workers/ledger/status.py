@@ -11,7 +11,7 @@ from toolfleet_workers.ledger.audit import FOR_PEOPLE
 from toolfleet_workers.ledger.schema import calls, holds, notices, pauses, turns, workers
 from toolfleet_workers.ledger.sql import Clock
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle.records import Lane
+from toolfleet_workers.lifecycle.steps import Lane
 
 
 class Worker(NamedTuple):

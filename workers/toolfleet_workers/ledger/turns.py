@@ -117,11 +117,11 @@ def mutable_state(turn: TurnRecord) -> Any:
 def save(tx: Tx, created: Sequence[TurnRecord], changed: Sequence[TurnRecord], rewritten: Sequence[TurnRecord]) -> None:
     """Writes the calls and events of new and changed turns, and the own rows of the `rewritten` ones."""
     both, codec = [*created, *changed], tx.codec
-    tx.write(_INSERT_CALLS, [_NEW_CALL.row(codec, turn, call) for turn in created for call in turn.calls])
-    tx.write(_UPDATE_CALLS, [_CHANGED_CALL.row(codec, t, call) for t in changed for call in t.changed.values()])
+    tx.write(_INSERT_CALLS, _NEW_CALL.rows(codec, [(turn.id, turn.calls) for turn in created]))
+    tx.write(_UPDATE_CALLS, _CHANGED_CALL.rows(codec, [(turn.id, turn.changed.values()) for turn in changed]))
     tx.write(_UPDATE_TURNS, [_turn_changes(turn) for turn in rewritten])
     tx.write(_INSERT_EVENTS, [(t.id, t.revision, tx.now, t.events) for t in both if t.events])
-    tx.run_rows(_AMEND_CALLS, [_AMENDED_CALL.row(codec, t, call) for t in changed for call in t.amended.values()])
+    tx.run_rows(_AMEND_CALLS, _AMENDED_CALL.rows(codec, [(t.id, t.amended.values()) for t in changed if t.amended]))
     for turn in both:
         for position, whole in turn.whole_outputs.items():
             tx.run_rows(_INSERT_OUTPUTS, [(turn.id, position, codec.encode(whole.body), whole.cut)])

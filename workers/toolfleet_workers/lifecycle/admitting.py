@@ -40,17 +40,19 @@ def admit(new: Sequence[TurnRecord], owners: Owners, now: float) -> None:
 
     owners: the call that has each key, whether it is stored or new.
     """
-    keyed = [(turn, call) for turn in new for call in in_order(turn.calls) if call.key]
-    if keyed:
+    if owners or any(turn.dry_run for turn in new):
         for turn in new:
             duplicates.recognise(turn, owners, now)
+    repeats = []
     for turn in new:
         for call in turn.calls:
+            if call.duplicate_of:
+                repeats.append((turn, call))
             # A bulk call asks later, once its list of items is known.
             asks = "approval_ttl" in call.policy and not (turn.dry_run or call.policy.get("bulk"))
             if asks and call.state is State.REQUESTED and not call.duplicate_of:
                 approval.request(turn, call, now)
     # An all_or_nothing turn must know of an approval that it waits for before anything in it starts.
-    for turn, call in keyed:
-        if call.duplicate_of and not (turn.repeats_own(call) or turn.parent):
+    for turn, call in repeats:
+        if not (turn.repeats_own(call) or turn.parent):
             duplicates.share_approval(turn, call, owners[call.key or ""][1])

@@ -4,7 +4,8 @@ from toolfleet_contracts import Code, Effect, Outcome, State
 from toolfleet_contracts.merge import Merge, Tally
 from toolfleet_contracts.states import FINAL
 from toolfleet_workers.lifecycle import duplicates, order, problems
-from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, Step, TurnRecord
+from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.steps import Step
 
 _RESULTS = FINAL | {State.PENDING_APPROVAL, State.UNKNOWN}
 

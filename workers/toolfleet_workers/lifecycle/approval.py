@@ -9,7 +9,8 @@ from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.text import storable
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.attempts import ApprovalRequest
-from toolfleet_workers.lifecycle.records import CallRecord, Policy, TurnRecord
+from toolfleet_workers.lifecycle.call_fields import Policy
+from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.tools.options import Options
 
 #: What an approver needs if the tool names no `approvers`.

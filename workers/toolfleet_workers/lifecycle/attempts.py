@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from toolfleet_contracts.codes import Problem
-from toolfleet_workers.lifecycle.records import Policy
+from toolfleet_workers.lifecycle.call_fields import Policy
 from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.outputs import Output
 

@@ -4,7 +4,8 @@ import orjson
 
 from toolfleet_contracts import Progress, State
 from toolfleet_workers.lifecycle import problems
-from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, Step, TurnRecord
+from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.steps import Step
 
 #: Counting takes time, so a long list whose items keep settling is counted at most at this rate.
 _ITEMS_A_SECOND = 20_000

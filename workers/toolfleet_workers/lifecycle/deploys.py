@@ -6,7 +6,9 @@ from toolfleet_contracts import Actor, Effect, State
 from toolfleet_contracts.codes import Problem
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.advance import end_unknown
-from toolfleet_workers.lifecycle.records import CallRecord, Policy, Step, TurnRecord
+from toolfleet_workers.lifecycle.call_fields import Policy
+from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.signatures import Arguments

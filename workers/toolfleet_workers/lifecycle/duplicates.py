@@ -12,7 +12,8 @@ from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.results import Undo
 from toolfleet_contracts.states import FINAL
 from toolfleet_workers.lifecycle import order, problems
-from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, Step, TurnRecord
+from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.steps import Step
 
 
 def recognise(turn: TurnRecord, owners: Mapping[str, tuple[TurnRecord, CallRecord]], now: float) -> None:

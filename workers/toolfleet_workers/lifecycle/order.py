@@ -13,7 +13,8 @@ from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.merge import run_order
 from toolfleet_contracts.states import FINAL
 from toolfleet_workers.lifecycle import problems
-from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
+from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.steps import Step
 
 CLEAR, APPROVAL, BUSY, UNKNOWN = range(4)
 

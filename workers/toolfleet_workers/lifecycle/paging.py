@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from toolfleet_contracts import Code, Outcome
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
-from toolfleet_workers.lifecycle.records import CALLED_OFF, Policy
+from toolfleet_workers.lifecycle.call_fields import Policy
+from toolfleet_workers.lifecycle.records import CALLED_OFF
 
 #: How many pages may wait or run at once.
 OPEN_PAGES = 16

@@ -1,84 +1,23 @@
 """A turn and its calls as the ledger holds them, and the few ways in which they may be changed."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal
 
 from toolfleet_contracts import Actor, Code, Effect, Outcome, State
 from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.identity import make_ref
 from toolfleet_contracts.results import Undo
 from toolfleet_contracts.states import FINAL, TRANSITIONS, WAITING
+from toolfleet_workers.lifecycle.call_fields import Admitted, Approval, Attempts, BulkList, Result, Scheduling
+from toolfleet_workers.lifecycle.steps import SUSPECT, SUSPECT_AFTER, Step
 from toolfleet_workers.tools.outputs import Whole
 
-
-class Step(StrEnum):
-    """What a worker has to do next for a call."""
-
-    RUN = "run"
-    DRY_RUN = "rehearse"  # a write in a dry run: its checks and its preview
-    FOLLOW = "join"  # a duplicate: look at its original; a bulk call: sum up its items
-    READ_BACK = "read_back"
-    UNDO = "undo"
-    LIST_ITEMS = "expand"  # a bulk call: freeze its list
-    ADMIT_PAGES = "gather"  # a bulk call: admit more items
-
-
-#: After this many lost workers a call is a suspect, and no worker runs two suspects at once.
-SUSPECT_AFTER = 2
-SUSPECT = "suspect"
 #: How many requests may wait for one turn's results. Beyond that, the oldest find out by asking again.
 MAX_WATCHERS = 16
 
 
-class Lane(NamedTuple):
-    """One tenant's due calls to one tool, in order. Workers take turns between lanes, so none holds up another."""
-
-    fleet: str
-    queue: str
-    tool: str
-    #: A `Step`, `SUSPECT`, or the key of a batch that must be retried whole.
-    kind: str
-    tenant: str
-
-    @classmethod
-    def parse(cls, lane: str) -> "Lane":
-        return cls(*lane.split("|", 4))
-
-
 #: The reasons to stop that come from outside the turn.
 CALLED_OFF = (Code.CANCELLED, Code.DEADLINE_PASSED)
-
-
-class Policy(TypedDict, total=False):
-    """The tool's options as they were at admission. Recovery follows these, whatever has been deployed since."""
-
-    retries: int
-    resource: str
-    after: list[int]
-    #: By limit, which count this call falls under, for limits per actor or argument.
-    scopes: dict[str, str]
-    #: The limits among those whose counts are named by a secret.
-    secret_scopes: list[str]
-    #: Present only if the tool declares a key.
-    key_ttl: float
-    repeatable: bool
-    read_back: bool
-    lands_within: float
-    #: Present if the call needs approval.
-    approval_ttl: float
-    #: The roles that may approve. It is empty if the tool named none.
-    approvers: list[str]
-    #: The roles of the person who approved.
-    approved_as: list[str]
-    #: The paths of the arguments that the model left out, and whose defaults were filled in.
-    defaults: list[list[str | int]]
-    #: Whether every default was filled in, as is done for an approver. For a bulk call this covers its items.
-    all_defaults: bool
-    #: For a bulk call's item: whether that call was approved, which stands for the item.
-    covered: bool
-    bulk: bool
-    retry_of: str
 
 
 #: What the audit trail records besides the states that a call reaches.
@@ -88,114 +27,6 @@ Note = Literal[
 ]  # fmt: skip
 #: One line of the audit trail: a position, a state that was reached or a note, and details. It holds no payload.
 Event = tuple[int, str, dict[str, Any] | None]
-
-
-# A call's fields are grouped by concern. `CallRecord` combines the groups, and `ledger.rows` names those that change.
-
-
-@dataclass(eq=False)
-class Admitted:
-    """What admission recorded. It changes seldom, and then only through `TurnRecord.amend`."""
-
-    __slots__ = ()
-    position: int
-    call_id: str
-    tool: str
-    #: Equal for equal arguments. It is emptied when their secrets are erased, since they could be guessed from it.
-    digest: str
-    policy: Policy
-    queue: str = ""
-    #: The dedupe key: a later call with the same key is a duplicate of this one.
-    key: str | None = None
-    arguments: str | None = None
-    #: The arguments with their secrets hidden, if they have any.
-    masked: str | None = None
-
-
-@dataclass(eq=False)
-class Scheduling:
-    """Where the call stands, and when and where its next step runs."""
-
-    __slots__ = ()
-    effect: Effect = Effect.READ
-    state: State = State.REQUESTED
-    step: Step | None = None
-    lane: str | None = None
-    due_at: float | None = None
-    #: The name of a hold, a key or a call. A change to that makes this call due early.
-    waits_for: str | None = None
-    #: The open claim's token and the lease that it was made under.
-    token: str | None = None
-    worker: str | None = None
-    #: The key of the batch that the call runs in, or must be retried in.
-    batch: str | None = None
-
-
-@dataclass(eq=False)
-class Attempts:
-    """What is known of the attempts so far."""
-
-    __slots__ = ()
-    attempts: int = 0
-    retries: int = 0
-    #: How many attempts may have changed something.
-    uncertain_attempts: int = 0
-    worker_losses: int = 0
-    read_backs: int = 0
-    #: Whether an attempt in doubt is known to have passed `check`.
-    checked: bool = False
-    started_at: float | None = None
-    #: When the last attempt is known to have stopped.
-    stopped_at: float | None = None
-    #: The last attempt's token, by which its late result is recognised.
-    last_token: str | None = None
-    #: Whether an earlier attempt in doubt is not known to have stopped.
-    maybe_running: bool = False
-
-
-@dataclass(eq=False)
-class Result:
-    """What the model is told."""
-
-    __slots__ = ()
-    #: The status in the call's current result, or None while it has none.
-    reported: State | None = None
-    settled_at: float | None = None
-    code: str | None = None
-    message: str | None = None
-    next_step: str | None = None
-    output: str | None = None
-    #: The output with its secrets, for as long as `undo` may need it.
-    unmasked: str | None = None
-    truncated: bool = False
-    images: list[dict[str, str]] | None = None
-    #: What `read_back` found upstream.
-    evidence: str | None = None
-    request_id: str | None = None
-    duplicate_of: str | None = None
-    undo: Undo | None = None
-
-
-@dataclass(eq=False)
-class Approval:
-    __slots__ = ()
-    preview: str | None = None
-    approver: str | None = None
-    approval_expires_at: float | None = None
-
-
-@dataclass(eq=False)
-class BulkList:
-    """These are set only for a bulk call."""
-
-    __slots__ = ()
-    #: The token of the claim under which its list of items was stored, and the length of that list.
-    frozen: str | None = None
-    items: int | None = None
-    #: Whether some of its items succeeded and some did not.
-    mixed: bool = False
-    #: How many of its items were unknown when they were last counted.
-    unknown_items: int = 0
 
 
 @dataclass(slots=True, eq=False)

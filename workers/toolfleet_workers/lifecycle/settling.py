@@ -14,7 +14,8 @@ from toolfleet_contracts.states import FINAL, NO_EFFECT, WAITING
 from toolfleet_workers.lifecycle import approval, deploys, problems
 from toolfleet_workers.lifecycle.advance import end_unknown
 from toolfleet_workers.lifecycle.attempts import HARMLESS, AttemptOutcome, AttemptResult
-from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
+from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.steps import Step
 
 #: A call is given up when it has been on this many workers that died.
 MAX_LOSSES = 4

@@ -11,7 +11,8 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, get_args
 
 from toolfleet_contracts import State
-from toolfleet_workers.lifecycle.records import Note, Step
+from toolfleet_workers.lifecycle.records import Note
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.observer import CallEvent, ObservedAttempt, ObservedCall, Observer, Place, TurnEvent
 from toolfleet_workers.observing.observers import Observers, call_guarded, overrides
 

@@ -1,7 +1,7 @@
 """Turning the ledger's records into observers' events, which leave out all text from models and tools."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -55,16 +55,11 @@ def call_event(
     )
 
 
-def alarms(turn: TurnRecord, now: float) -> Iterator[CallEvent]:
-    """Yields what the turn's last transaction left for a person to look into."""
-    for call in turn.new_results:
-        if call.reported is State.UNKNOWN and not call.duplicate_of:
-            causes = (detail for at, kind, detail in turn.events if at == call.position and kind == State.UNKNOWN)
-            # Without such an event, the call became unknown earlier and its read-back has now found nothing.
-            yield call_event(turn, call, State.UNKNOWN, next(causes, None) or {"cause": "NOT_CONFIRMED"}, now)
-    for position, kind, detail in turn.events:
-        if kind in ALARMING_NOTES:
-            yield call_event(turn, turn.calls[position], kind, detail, now)
+def unknown_event(turn: TurnRecord, call: CallRecord, now: float) -> CallEvent:
+    """Makes the event for a call that has just been reported as unknown."""
+    causes = (detail for position, kind, detail in turn.events if position == call.position and kind == State.UNKNOWN)
+    # Without such a line, the call became unknown earlier and its read-back has now found nothing.
+    return call_event(turn, call, State.UNKNOWN, next(causes, None) or {"cause": "NOT_CONFIRMED"}, now)
 
 
 def code_name(code: str | None) -> str:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from toolfleet_contracts import State
 from toolfleet_workers.lifecycle.records import TurnRecord
-from toolfleet_workers.observer import ObservedAttempt, Observer, Place
+from toolfleet_workers.observer import CallEvent, ObservedAttempt, Observer, Place
 from toolfleet_workers.observing import events
 from toolfleet_workers.observing.exceptions import describe
 
@@ -35,7 +36,8 @@ class Observers:
         """Reports the changes that a transaction made to these turns, which are in their `events`."""
         subscribers = [(observer, observer.event_kinds) for observer in self._all]
         wants_all = any(kinds is None for _, kinds in subscribers)
-        wanted = {kind for _, kinds in subscribers for kind in kinds or ()}
+        wanted = events.ALARMING_NOTES.union(*(kinds or () for _, kinds in subscribers))
+        unknown = State.UNKNOWN
         for turn in turns:
             if self._of_turns and turn.revision == 1:
                 for observer in self._of_turns:
@@ -46,9 +48,15 @@ class Observers:
                     for observer, kinds in subscribers:
                         if kinds is None or kind in kinds:
                             call_guarded(observer.call_changed, event)
-            for event in events.alarms(turn, now):
-                for observer in self._all:
-                    call_guarded(observer.needs_attention, event)
+                    if kind in events.ALARMING_NOTES:
+                        self._needs_attention(event)
+            for call in turn.new_results:
+                if call.reported is unknown and not call.duplicate_of:
+                    self._needs_attention(events.unknown_event(turn, call, now))
+
+    def _needs_attention(self, event: CallEvent) -> None:
+        for observer in self._all:
+            call_guarded(observer.needs_attention, event)
 
     def attempting(self, attempt: ObservedAttempt) -> AbstractContextManager[object] | None:
         contexts = [context for each in self._of_attempts if (context := call_guarded(each.attempting, attempt))]

@@ -13,7 +13,7 @@ from toolfleet_contracts.text import random_hex
 from toolfleet_workers.ledger import backlog
 from toolfleet_workers.lifecycle import deploys, settling
 from toolfleet_workers.lifecycle.advance import advance
-from toolfleet_workers.lifecycle.records import Step
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
 from toolfleet_workers.scheduling.lanes import Lanes, Load, Route
 from toolfleet_workers.scheduling.limits.base import Candidate, TurnAndCall

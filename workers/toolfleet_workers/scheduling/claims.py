@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Protocol
 from toolfleet_contracts import Actor
 from toolfleet_workers.ledger.holds import Hold
 from toolfleet_workers.lifecycle.attempts import AttemptResult
-from toolfleet_workers.lifecycle.records import CallRecord, Step, TurnRecord
+from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.settling import ClaimToken
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.observing.events import code_name
 from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.limit import Limit

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from toolfleet_workers.lifecycle.records import SUSPECT, Lane, Step
+from toolfleet_workers.lifecycle.steps import SUSPECT, Lane, Step
 from toolfleet_workers.scheduling.claims import Claim
 from toolfleet_workers.tools.limit import Limit, count_name
 from toolfleet_workers.tools.registry import Registry
@@ -105,6 +105,15 @@ class Lanes:
             if self.serves(route) and load.admits(lane, route) and self.opens_at(route) <= now
         ]
         return sorted(takeable, key=lambda lane: (load.by_tenant[routes[lane].tenant], self._served_at.get(lane, 0)))
+
+    def queues_for_others(self, lanes: Iterable[str], may_claim: bool) -> set[str]:
+        """Returns the queues of those of the lanes that this worker cannot take from now."""
+        load, routes = self.load(), {lane: self.route(lane) for lane in lanes}
+        return {
+            route.queue
+            for lane, route in routes.items()
+            if not (may_claim and self.serves(route) and load.admits(lane, route))
+        }
 
     def _route(self, name: str) -> Route:
         lane = Lane.parse(name)

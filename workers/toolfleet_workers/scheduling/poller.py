@@ -5,7 +5,7 @@ import time
 from toolfleet_workers.ledger import backlog
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.lifecycle import deploys, notices
-from toolfleet_workers.lifecycle.records import Step
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.scheduling.lanes import Lanes
 from toolfleet_workers.scheduling.lease import Lease
 from toolfleet_workers.tools.registry import Registry

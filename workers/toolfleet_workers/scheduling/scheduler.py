@@ -286,15 +286,7 @@ class Scheduler:
         if transaction.notice_kinds:
             self._listener.deliver_notices(transaction.notice_kinds)
         if lanes_left and self._lease.peers:
-            lanes, load = self._lanes, self._lanes.load()
-            routes = {lane: lanes.route(lane) for lane in lanes_left}
-            self._listener.wake_others(
-                {
-                    route.queue
-                    for lane, route in routes.items()
-                    if not (self._may_claim() and lanes.serves(route) and load.admits(lane, route))
-                }
-            )
+            self._listener.wake_others(self._lanes.queues_for_others(lanes_left, self._may_claim()))
 
     def _guarded(
         self, act: Callable[[Transaction], None], transaction: Transaction, operation: Operation | None = None

@@ -22,7 +22,7 @@ from sentry_sdk.utils import BadDsn, event_from_exception
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.tracing import TRACE_HEADERS, application_sentry
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome
-from toolfleet_workers.lifecycle.records import Step
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.observer import CallEvent, ObservedAttempt, ObservedCall, Observer, Place, TurnEvent
 from toolfleet_workers.observing.events import code_name
 from toolfleet_workers.observing.exceptions import class_name

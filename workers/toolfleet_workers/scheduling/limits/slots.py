@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from toolfleet_workers.ledger import holds
 from toolfleet_workers.ledger.holds import Hold
-from toolfleet_workers.lifecycle.records import CallRecord, Step
+from toolfleet_workers.lifecycle.records import CallRecord
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.scheduling.limits.base import Candidate, LimitCheck
 from toolfleet_workers.scheduling.limits.waiting import Waiting
 from toolfleet_workers.scheduling.transaction import Transaction
@@ -25,9 +26,13 @@ class SlotCheck(LimitCheck):
         self._reservation = reservation = SlotReservation(transaction, wanted) if wanted else None
         if not reservation:
             return candidates
-        return [
-            each for each in candidates if each not in wanted or self._fits(transaction, each, reservation.got[each])
-        ]
+        admitted = []
+        for candidate in candidates:
+            got = reservation.got.get(candidate)
+            has_all = got is None or (len(candidate.calls) == 1 and len(got) == len(wanted[candidate]))
+            if has_all or self._fits(transaction, candidate, got or {}):
+                admitted.append(candidate)
+        return admitted
 
     def finish(self, transaction: Transaction, admitted: Sequence[Candidate]) -> None:
         reservation, self._reservation = self._reservation, None
@@ -91,8 +96,11 @@ class SlotReservation:
     def keep_only(self, transaction: Transaction, admitted: Sequence[Candidate]) -> None:
         for candidate in admitted:
             if got := self.got.get(candidate):
-                candidate.claim.holds = [got.pop(name) for name in _wanted(candidate)]
-                transaction.handed_over += [hold for hold in candidate.claim.holds if hold[:2] in self._passed_on]
+                # A batch may have dropped some calls, and then needs fewer holds than it got.
+                names = _wanted(candidate) if candidate.claim.batch else list(got)
+                candidate.claim.holds = list(map(got.pop, names))
+                if self._passed_on:
+                    transaction.handed_over += [hold for hold in candidate.claim.holds if hold[:2] in self._passed_on]
         unused = (hold for got in self.got.values() for hold in got.values())
         transaction.released += [hold for hold in unused if hold[:2] not in self._passed_on]
 

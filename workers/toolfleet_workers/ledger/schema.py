@@ -28,7 +28,7 @@ def _partial(name: str, where: str, *columns: str) -> Index:
     return Index(f"toolfleet_{name}", *columns, postgresql_where=text(where), sqlite_where=text(where))
 
 
-# `lifecycle.records` and `lifecycle.call_fields` explains the columns of these two tables.
+# `lifecycle.records` and `lifecycle.call_fields` explain the columns of these two tables.
 turns = Table(
     "toolfleet_turns",
     metadata,

@@ -1,14 +1,16 @@
 import asyncio
+import contextlib
 import sqlite3
 
 import psycopg
 import pytest
-from sqlalchemy import text
+from sqlalchemy import event, text
 
+from tests.chaos.proxy import Proxy
 from tests.support.turns import call, where
 from toolfleet_contracts import FleetError
 from toolfleet_workers.ledger import migrations
-from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 
 
 def refuse(url, event, column):
@@ -76,3 +78,15 @@ def test_closing_leaves_no_connection_open_even_if_a_thread_was_still_at_work(da
         driver.execute("SELECT 1")
     with pytest.raises((psycopg.OperationalError, sqlite3.ProgrammingError), match="closed"):
         driver.execute("SELECT 1")
+
+
+def test_a_server_that_goes_silent_as_the_first_connection_is_set_up_is_given_up_on(postgresql_server, postgresql_url):
+    with (
+        Proxy(postgresql_server.port) as proxy,
+        contextlib.closing(Database(proxy.url(postgresql_url), patience=1)) as database,
+    ):
+        event.listen(database._writer, "connect", lambda *_: proxy.go_silent(), insert=True, once=True)
+        with pytest.raises(LedgerUnavailable), database.transaction():
+            pass
+        with database.transaction() as tx:
+            assert tx.now > 0

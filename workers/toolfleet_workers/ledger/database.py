@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import orjson
 import psycopg
-from sqlalchemy import URL, Engine, create_engine, exc, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.tracing import untraced
@@ -48,6 +48,8 @@ class Database:
         # Threads queue on this lock, because SQLite's own makes them sleep and poll, which can starve one.
         self._sqlite_lock = threading.RLock() if self.is_sqlite else contextlib.nullcontext()
         self._watchdog = Watchdog()
+        #: Set on a thread while it is in `_connect`: a function that puts a new connection under the watchdog.
+        self._connecting = threading.local()
         self._writer = self._engine(prepare_threshold=2)
         self._reader = self._writer if self.is_sqlite else self._engine(prepare_threshold=None)
 
@@ -95,7 +97,7 @@ class Database:
     @contextlib.contextmanager
     def _connection(self, engine: Engine, patience: float | None) -> Iterator[Tx]:
         try:
-            with untraced(), self._sqlite_lock, engine.connect() as connection:
+            with untraced(), self._sqlite_lock, self._connect(engine, patience) as connection:
                 try:
                     if self.is_sqlite:
                         yield SqliteTx(connection, self._codec)
@@ -118,6 +120,14 @@ class Database:
             if self._closed:
                 self.close()
 
+    def _connect(self, engine: Engine, patience: float | None) -> Connection:
+        """Takes a connection from the pool. SQLAlchemy sets a new one up with queries, which need the watchdog too."""
+        with contextlib.ExitStack() as stack:
+            self._connecting.watch = lambda driver: stack.enter_context(
+                self._watchdog.watching(driver.fileno(), patience or self._patience)
+            )
+            return engine.connect()
+
     def _engine(self, prepare_threshold: int | None) -> Engine:
         if self.is_sqlite:
             connect_args: dict[str, Any] = {"timeout": 30, "check_same_thread": False, "factory": SqliteFile}
@@ -125,7 +135,7 @@ class Database:
             connect_args = {"connect_timeout": 5, "application_name": "toolfleet", "client_encoding": "utf8"}
             connect_args = {name: value for name, value in connect_args.items() if name not in self.url.query}
             connect_args["prepare_threshold"] = prepare_threshold
-        return create_engine(
+        engine = create_engine(
             self.url,
             connect_args=connect_args,
             isolation_level="AUTOCOMMIT",  # `transaction` begins and commits by itself
@@ -135,6 +145,9 @@ class Database:
             json_serializer=lambda value: orjson.dumps(value).decode(),
             json_deserializer=orjson.loads,
         )
+        if not self.is_sqlite:
+            event.listen(engine, "connect", lambda driver, _: self._connecting.watch(driver), insert=True)
+        return engine
 
 
 def sqlite_url(path: str | Path) -> URL:

@@ -131,7 +131,7 @@ class Approval:
 
 
 @dataclass(eq=False)
-class BulkList:
+class BulkItems:
     """These are set only for a bulk call."""
 
     __slots__ = ()

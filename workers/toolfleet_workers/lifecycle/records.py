@@ -8,7 +8,7 @@ from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.identity import make_ref
 from toolfleet_contracts.results import Undo
 from toolfleet_contracts.states import FINAL, TRANSITIONS, WAITING
-from toolfleet_workers.lifecycle.call_fields import Admitted, Approval, Attempts, BulkList, Result, Scheduling
+from toolfleet_workers.lifecycle.call_fields import Admitted, Approval, Attempts, BulkItems, Result, Scheduling
 from toolfleet_workers.lifecycle.steps import SUSPECT, SUSPECT_AFTER, Step
 from toolfleet_workers.tools.outputs import Whole
 
@@ -30,7 +30,7 @@ Event = tuple[int, str, dict[str, Any] | None]
 
 
 @dataclass(slots=True, eq=False)
-class CallRecord(BulkList, Approval, Result, Attempts, Scheduling, Admitted):
+class CallRecord(BulkItems, Approval, Result, Attempts, Scheduling, Admitted):
     #: The arguments as admission loaded them, for the first attempt on the same worker. They are not stored.
     loaded: Any = None
 

@@ -82,9 +82,8 @@ class Queries:
         found = self._database.query(bulk.items, turn.ref(call), state, start, limit)
         return [Item(index=(page.first_item or 0) + item.position, call=view_of(page, item)) for page, item in found]
 
-    def has_erased_failures(self, ref: str) -> bool:
+    def has_erased_failures(self, turn: TurnRecord, call: CallRecord) -> bool:
         """Whether the secret arguments of any failed item of this bulk call have been erased."""
-        turn, call = self.bulk_call(ref)
         return self._database.query(bulk.has_erased_failures, turn.ref(call))
 
     def search(self, wanted: Filter, after: str | None, limit: int) -> Page:

@@ -62,7 +62,7 @@ def retry_of_failed_items(queries: Queries, request: RetryFailed) -> tuple[Submi
     if call.output is None or not call.frozen or not (call.mixed or call.code):
         raise NotAllowed("This bulk call has no failed items: either all succeeded, or it never ran.")
     ref = turn.ref(call)
-    if not call.digest or queries.has_erased_failures(ref):
+    if not call.digest or queries.has_erased_failures(turn, call):
         raise NotAllowed("This bulk call had secret arguments, which have been erased. Send its failed items anew.")
     sent = defaults.text_as_sent(defaults.Frozen(call.arguments, call.policy.get("defaults", [])))
     submit = Submit(

@@ -109,7 +109,7 @@ def _wanted(candidate: Candidate) -> dict[str, int]:
     """Returns the names of which the candidate needs a slot, each with the number of slots that it has."""
     wanted = {name: limit.concurrency for limit, name in candidate.claim.limits if limit.concurrency}
     for _, call in candidate.calls:
-        if "resource" in call.policy and (resource := _resource(candidate, call)):
+        if resource := _resource(candidate, call):
             wanted[resource] = 1
     return wanted
 

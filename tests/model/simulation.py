@@ -66,10 +66,10 @@ class Ledger(Database):
             tx.run(text("UPDATE simulated_clock SET seconds = :now"), now=Clock.now)
 
     @contextlib.contextmanager
-    def transaction(self, large=False, patience=None):
+    def transaction(self, *args, **options):
         self.transactions += 1
         mishap, self.mishap = self.mishap, None
-        with super().transaction(large, patience) as tx:
+        with super().transaction(*args, **options) as tx:
             yield tx
             if mishap == "fails":
                 raise LedgerUnavailable("The connection was lost before the commit.")

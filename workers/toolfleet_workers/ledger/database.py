@@ -1,34 +1,33 @@
 """Connections and transactions."""
 
 import contextlib
+import selectors
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import orjson
 import psycopg
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc
 
-from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.tracing import untraced
+from toolfleet_workers.ledger import urls
+from toolfleet_workers.ledger.errors import LedgerBlocked, LedgerFull, explain
+from toolfleet_workers.ledger.errors import LedgerUnavailable as LedgerUnavailable
 from toolfleet_workers.ledger.payloads import PLAIN, Codec
 from toolfleet_workers.ledger.postgresql import PostgresqlTx
 from toolfleet_workers.ledger.sqlite import SqliteFile, SqliteTx
-from toolfleet_workers.ledger.tx import Tx
+from toolfleet_workers.ledger.tx import Mode, Tx
+from toolfleet_workers.ledger.urls import sqlite_url as sqlite_url
 from toolfleet_workers.ledger.watchdog import Watchdog
 
 T = TypeVar("T")
 
-# The classes of PostgreSQL error that may pass: connection, rollback,
-# resources, locks, shutdown, a read-only or timed-out transaction, a forgotten statement.
-_TRANSIENT_SQLSTATES = ("08", "40", "53", "55", "57", "58", "25", "26")
 _DRIVER_ERRORS = (psycopg.Error, sqlite3.Error)
-
-
-class LedgerUnavailable(Exception):
-    """The database is away or busy. A commit may have succeeded all the same."""
+#: A connection that was in use less than this many seconds ago is not checked before its next use.
+_JUST_USED = 0.02
 
 
 class Database:
@@ -40,7 +39,8 @@ class Database:
 
     def __init__(self, url: str | URL | None, patience: float = 300, stall: float = 30, codec: Codec = PLAIN) -> None:
         self._codec = codec
-        self.url = _parse(url)
+        self.url = urls.parse(url)
+        self.location = urls.location(self.url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self._patience = patience
         self._stall = stall
@@ -50,15 +50,9 @@ class Database:
         self._watchdog = Watchdog()
         #: Set on a thread while it is in `_connect`: a function that puts a new connection under the watchdog.
         self._connecting = threading.local()
-        self._writer = self._engine(prepare_threshold=2)
-        self._reader = self._writer if self.is_sqlite else self._engine(prepare_threshold=None)
-
-    @property
-    def location(self) -> str:
-        """The URL without credentials or options, for messages."""
-        if self.is_sqlite:
-            return str(self.url.database)
-        return str(URL.create("postgresql", host=self.url.host, port=self.url.port, database=self.url.database))
+        # The pools are separate, so that queries cannot take every connection from the transactions.
+        self._writer = self._engine()
+        self._reader = self._writer if self.is_sqlite else self._engine()
 
     def direct(self, patience: float | None = None) -> contextlib.AbstractContextManager[Tx]:
         """Lends a connection on which each statement commits by itself."""
@@ -70,16 +64,18 @@ class Database:
             return function(tx, *args)
 
     @contextlib.contextmanager
-    def transaction(self, large: bool = False, patience: float | None = None) -> Iterator[Tx]:
-        """Runs a transaction. A `large` one has enough rows to be worth planning its statements afresh."""
+    def transaction(
+        self, large: bool = False, patience: float | None = None, lock_wait: float | None = None, durable: bool = True
+    ) -> Iterator[Tx]:
+        """Runs a transaction. `Mode` explains the options. By default it waits for a lock for half of its patience."""
+        seconds = patience or self._patience
+        mode = Mode(large, durable, lock_wait or seconds / 2, seconds, self._stall)
         with self._connection(self._writer, patience) as tx:
             try:
-                tx.begin(large, self._stall)
+                tx.begin(mode)
                 yield tx
                 tx.flush()
                 tx.end(commit=True)
-            except _DRIVER_ERRORS:
-                raise
             except BaseException:
                 if not tx.connection.invalidated:
                     try:
@@ -103,22 +99,25 @@ class Database:
                         yield SqliteTx(connection, self._codec)
                     else:
                         tx = PostgresqlTx(connection, self._codec)
-                        with self._watchdog.watching(tx.driver.fileno(), patience or self._patience):
+                        # A commit is never cancelled: one that waits for its standby would then report success.
+                        cancel = None if engine is self._writer else tx.cancel
+                        with self._watchdog.watching(tx.driver.fileno(), patience or self._patience, cancel):
                             yield tx
-                except _DRIVER_ERRORS:  # from statements that were sent to the driver directly
-                    connection.invalidate()
+                except (exc.DBAPIError, *_DRIVER_ERRORS) as error:
+                    # The server may have gone or become a standby, and a new connection finds the primary.
+                    if not isinstance(self._explain(error), LedgerBlocked | LedgerFull | None):
+                        connection.invalidate()
                     raise
         except (exc.DBAPIError, exc.TimeoutError, *_DRIVER_ERRORS) as error:
-            cause = getattr(error, "orig", error)
-            if getattr(cause, "sqlite_errorname", None) == "SQLITE_NOTADB":
-                raise ConfigurationError(f"{self.location} is not a SQLite database.") from None
-            if not _is_transient(cause):
-                raise
-            reason = str(cause).strip().partition("\n")[0]
-            raise LedgerUnavailable(f"Cannot use the ledger at {self.location}: {reason}") from None
+            if explained := self._explain(error):
+                raise explained from None
+            raise
         finally:
             if self._closed:
                 self.close()
+
+    def _explain(self, error: Exception) -> Exception | None:
+        return explain(getattr(error, "orig", error), self.location)
 
     def _connect(self, engine: Engine, patience: float | None) -> Connection:
         """Takes a connection from the pool. SQLAlchemy sets a new one up with queries, which need the watchdog too."""
@@ -128,13 +127,13 @@ class Database:
             )
             return engine.connect()
 
-    def _engine(self, prepare_threshold: int | None) -> Engine:
+    def _engine(self) -> Engine:
         if self.is_sqlite:
             connect_args: dict[str, Any] = {"timeout": 30, "check_same_thread": False, "factory": SqliteFile}
         else:
             connect_args = {"connect_timeout": 5, "application_name": "toolfleet", "client_encoding": "utf8"}
             connect_args = {name: value for name, value in connect_args.items() if name not in self.url.query}
-            connect_args["prepare_threshold"] = prepare_threshold
+            connect_args["prepare_threshold"] = None  # `PostgresqlTx` prepares statements where that is safe
         engine = create_engine(
             self.url,
             connect_args=connect_args,
@@ -147,35 +146,15 @@ class Database:
         )
         if not self.is_sqlite:
             event.listen(engine, "connect", lambda driver, _: self._connecting.watch(driver), insert=True)
+            event.listen(engine, "checkin", lambda _, record: record.info.update(used_at=time.monotonic()))
+            event.listen(engine, "checkout", _refuse_if_closed)
         return engine
 
 
-def sqlite_url(path: str | Path) -> URL:
-    return URL.create("sqlite", database=str(path))
-
-
-def _is_transient(error: BaseException) -> bool:
-    """Whether the same statements may well work later."""
-    if isinstance(error, psycopg.Error):
-        if error.sqlstate:
-            return error.sqlstate.startswith(_TRANSIENT_SQLSTATES)
-        return isinstance(error, psycopg.OperationalError | psycopg.InterfaceError)
-    if isinstance(error, sqlite3.Error):
-        name = getattr(error, "sqlite_errorname", "")
-        return name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN"))
-    return True
-
-
-def _parse(given: str | URL | None) -> URL:
-    with contextlib.suppress(exc.ArgumentError, ValueError):
-        url = make_url(given or "")
-        if "@" in (url.host or "") + (url.database or "") and url.get_backend_name() != "sqlite":
-            raise ConfigurationError("TOOLFLEET_DATABASE_URL is not a valid URL. Percent-encode its password.")
-        if url.get_backend_name() in ("postgresql", "postgres"):
-            return url.set(drivername="postgresql+psycopg")
-        if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
-            return URL.create("sqlite", database=str(Path(url.database or "").resolve()))
-    raise ConfigurationError(
-        "This needs a ledger: set TOOLFLEET_DATABASE_URL, or database_url=, to postgresql://user:password@host/db "
-        "or sqlite:///path/to/file.db."
-    )
+def _refuse_if_closed(driver: Any, record: Any, _: Any) -> None:
+    """Has the pool replace a connection that the server has closed. Nothing else makes an idle one readable."""
+    if time.monotonic() - record.info.get("used_at", time.monotonic()) > _JUST_USED:
+        with selectors.DefaultSelector() as selector:
+            selector.register(driver.fileno(), selectors.EVENT_READ)
+            if selector.select(0):
+                raise exc.DisconnectionError

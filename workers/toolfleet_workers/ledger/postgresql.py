@@ -2,8 +2,12 @@
 
 The statements on every call's path go through psycopg's `pq` layer. A cursor would give up the GIL
 several times for each, and take twice as long over a small one.
+
+Nothing is left in the session but prepared statements, and those only if the session is this connection's own. So a
+pooler such as PgBouncer may give each transaction to another server process.
 """
 
+import contextlib
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -14,9 +18,10 @@ from psycopg.adapt import Transformer
 from sqlalchemy import Connection, Executable, select
 from sqlalchemy.dialects.postgresql.psycopg import dialect
 
+from toolfleet_contracts.text import digest
 from toolfleet_workers.ledger.payloads import Codec
 from toolfleet_workers.ledger.sql import POSTGRESQL_CLOCK, ROWS
-from toolfleet_workers.ledger.tx import Tx
+from toolfleet_workers.ledger.tx import Mode, Tx
 
 _WENT_WELL = (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK)
 
@@ -25,12 +30,20 @@ class PostgresqlTx(Tx):
     def __init__(self, connection: Connection, codec: Codec) -> None:
         super().__init__(connection, codec)
         self._pq: pq.abc.PGconn = self.driver.pgconn
-        #: The name of each prepared statement. It is None outside a transaction, where the planner is not set up.
+        #: The name of each prepared statement. It is None if statements are not to be prepared.
         self._prepared: dict[bytes, bytes] | None = None
 
-    def begin(self, large: bool, stall: float) -> None:
-        self.now = float(self._checked(self._pq.exec_(_begin(large, stall))).get_value(0, 0) or b"")
-        self._prepared = self.connection.info.setdefault("toolfleet_prepared", {})
+    def begin(self, mode: Mode) -> None:
+        begun = self._checked(self._pq.exec_(_begin(mode)))
+        self.now = float(begun.get_value(0, 0) or b"")
+        # A pooler makes up the process id that it tells a client when it connects.
+        if int(begun.get_value(0, 1) or b"") == self._pq.backend_pid:
+            self._prepared = self.connection.info.setdefault("toolfleet_prepared", {})
+
+    def cancel(self) -> None:
+        """Asks the server to end the statement that runs. Any thread may call this."""
+        with contextlib.suppress(psycopg.Error):
+            self.driver.cancel_safe(timeout=1)
 
     def end(self, commit: bool) -> None:
         self._checked(self._pq.exec_(b"COMMIT" if commit else b"ROLLBACK"))
@@ -55,7 +68,7 @@ class PostgresqlTx(Tx):
         if self._prepared is None:
             return self._checked(self._pq.exec_params(text, values))
         if not (name := self._prepared.get(text)):
-            name = b"toolfleet_%d" % len(self._prepared)
+            name = f"toolfleet_{digest(text.decode())}".encode()
             self._checked(self._pq.prepare(name, text))
             self._prepared[text] = name
         return self._checked(self._pq.exec_prepared(name, values))
@@ -70,19 +83,22 @@ class PostgresqlTx(Tx):
 
 
 @lru_cache
-def _begin(large: bool, stall: float) -> bytes:
-    """Returns SQL that begins a transaction, reads the clock and sets the planner up, in one round trip.
+def _begin(mode: Mode) -> bytes:
+    """Returns SQL that begins a transaction, reads the clock and makes its settings, in one round trip.
 
     Every statement here finds its rows through an index. A prepared one keeps its plan, and if that
     was made while a table was empty, it would otherwise go on scanning the table as it grows.
     """
     settings = {
         **dict.fromkeys(["enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"], "off"),
-        "plan_cache_mode": "force_custom_plan" if large else "force_generic_plan",
-        "idle_in_transaction_session_timeout": str(int(stall * 1000)),
+        "plan_cache_mode": "force_custom_plan" if mode.large else "force_generic_plan",
+        "lock_timeout": round(mode.lock_wait * 1000),
+        "statement_timeout": round(mode.statement * 1000),
+        "idle_in_transaction_session_timeout": round(mode.stall * 1000),
+        **({} if mode.durable else {"synchronous_commit": "off"}),
     }
     local = ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
-    return f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {POSTGRESQL_CLOCK}, {local}".encode()
+    return f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {POSTGRESQL_CLOCK}, pg_backend_pid(), {local}".encode()
 
 
 @lru_cache(maxsize=256)

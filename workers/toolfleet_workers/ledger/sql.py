@@ -7,10 +7,10 @@ This is the only module that uses private parts of SQLAlchemy.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from sqlalchemy import Boolean, Column, ColumnElement, Double, Table, Text, bindparam, select, true, tuple_
+from sqlalchemy import Boolean, Column, ColumnElement, Double, Select, Table, Text, bindparam, select, true, tuple_
 from sqlalchemy.dialects.postgresql import Insert, insert
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
@@ -72,10 +72,14 @@ def _field(element: _Field, compiler: SQLCompiler, **options: Any) -> str:
     return f"CAST({row} ->> {element.index} AS {kind})"
 
 
+def _rows() -> Any:
+    # Each use gets a parameter of its own, so that several statements can be sent as one.
+    return _Elements(bindparam(f"{ROWS}{next(_numbers)}", type_=Text)).table_valued("value", name="given")
+
+
 def given(*columns: Column[Any]) -> dict[str, ColumnElement[Any]]:
     """Returns, by name, the fields of the rows that `Tx.run_rows` passes. Each row is a tuple in this order."""
-    # Each use gets a parameter of its own, so that several statements can be sent as one.
-    rows = _Elements(bindparam(f"{ROWS}{next(_numbers)}", type_=Text)).table_valued("value", name="given")
+    rows = _rows()
     return {column.key: _Field(rows.c.value, index, column) for index, column in enumerate(columns)}
 
 
@@ -108,6 +112,31 @@ def among(first: Column[Any], *others: Column[Any]) -> ColumnElement[bool]:
     fields = given(first, *others)
     found = _Among(first, select(fields[first.key]).scalar_subquery())
     return found & tuple_(first, *others).in_(select(*fields.values())).is_(true()) if others else found
+
+
+class PerRow:
+    """A statement that `Tx.run_each` runs once for each of some rows of values.
+
+    PostgreSQL gets them all at once, as a lateral join. SQLite has no such join, and no round trips to save.
+
+    like: the name of each value, with a column of its type.
+    query: builds the query from those values.
+    then: builds the statement from what the query found. By default it returns those rows.
+    """
+
+    def __init__(
+        self,
+        like: dict[str, Column[Any]],
+        query: Callable[..., Select[*tuple[Any, ...]]],
+        then: Callable[[Any], Any] = select,
+    ) -> None:
+        self.parameters = [f"each_{name}" for name in like]
+        one = {name: bindparam(f"each_{name}", type_=column.type) for name, column in like.items()}
+        self.for_one = then(query(**one).subquery("found"))
+        rows = _rows()
+        fields = {name: _Field(rows.c.value, index, column) for index, (name, column) in enumerate(like.items())}
+        found = query(**fields).correlate(rows).lateral("each")
+        self.for_all = then(select(found).select_from(rows.join(found, true())).subquery("found"))
 
 
 def insert_rows(table: Table, names: Sequence[str]) -> Insert:

@@ -10,8 +10,8 @@ from typing import Any
 from sqlalchemy import Executable, select
 from sqlalchemy.dialects.sqlite import dialect
 
-from toolfleet_workers.ledger.sql import ROWS, Clock
-from toolfleet_workers.ledger.tx import Tx
+from toolfleet_workers.ledger.sql import ROWS, Clock, PerRow
+from toolfleet_workers.ledger.tx import Mode, Rows, Tx
 
 _NOW = select(Clock())
 
@@ -26,12 +26,23 @@ class SqliteFile(sqlite3.Connection):
 
 
 class SqliteTx(Tx):
-    def begin(self, large: bool, stall: float) -> None:
+    _durable = True
+
+    def begin(self, mode: Mode) -> None:
+        self._durable = mode.durable
+        if not mode.durable:
+            self.driver.execute("PRAGMA synchronous=NORMAL")
         self.driver.execute("BEGIN IMMEDIATE")
         self.now = self.connection.execute(_NOW).scalar_one()
 
     def end(self, commit: bool) -> None:
         self.driver.commit() if commit else self.driver.rollback()
+        if not self._durable:
+            self.driver.execute("PRAGMA synchronous=FULL")
+
+    def run_each(self, statement: PerRow, rows: Rows, **parameters: Any) -> Sequence[Any]:
+        each = (dict(zip(statement.parameters, row, strict=True)) for row in rows)
+        return [found for values in each for found in self.run(statement.for_one, **values, **parameters)]
 
     def _run_rows(self, statement: Executable, rows: bytes, parameters: dict[str, Any]) -> Sequence[Any]:
         result = self.connection.execute(statement, {**parameters, _rows_parameter(statement): rows.decode()})

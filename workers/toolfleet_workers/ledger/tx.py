@@ -2,14 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 from sqlalchemy import Connection, CursorResult, Executable
 
 from toolfleet_workers.ledger.payloads import Codec
+from toolfleet_workers.ledger.sql import PerRow
 
 Rows = Sequence[Sequence[Any]]
+
+
+class Mode(NamedTuple):
+    """How a transaction runs. The times are in seconds, and the database itself enforces them."""
+
+    #: Whether it has enough rows to be worth planning its statements afresh.
+    large: bool
+    #: Whether its commit waits for the disk.
+    durable: bool
+    #: How long a statement may wait for a lock, how long it may run, and how long the next one may take to come.
+    lock_wait: float
+    statement: float
+    stall: float
 
 
 class Tx(ABC):
@@ -33,6 +47,10 @@ class Tx(ABC):
         self.flush()
         return self._run_rows(statement, orjson.dumps(rows), parameters)
 
+    def run_each(self, statement: PerRow, rows: Rows, **parameters: Any) -> Sequence[Any]:
+        """Runs a statement for each of the rows, in one round trip, and returns all that they found."""
+        return self.run_rows(statement.for_all, rows, **parameters)
+
     def write(self, statement: Executable, rows: Rows) -> None:
         """Like `run_rows`, but deferred until the next other statement or the commit.
 
@@ -47,7 +65,7 @@ class Tx(ABC):
             self._write(list(writes), [orjson.dumps(rows) for rows in writes.values()])
 
     @abstractmethod
-    def begin(self, large: bool, stall: float) -> None:
+    def begin(self, mode: Mode) -> None:
         """Begin, and set `now`."""
 
     @abstractmethod

@@ -50,6 +50,7 @@ def migrate(database: Database) -> tuple[str | None, str]:
         if before != REVISIONS[-1]:
             from alembic import command
 
+            _require_create(database, tx)
             command.upgrade(alembic_config(tx), "head")
     return before, REVISIONS[-1]
 
@@ -66,6 +67,18 @@ def alembic_config(tx: Tx) -> Any:
     config = Config(attributes={"connection": tx.connection})
     config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
     return config
+
+
+def _require_create(database: Database, tx: Tx) -> None:
+    if database.is_sqlite:
+        return
+    schema = func.current_schema()
+    user, name, may = tx.run(select(func.current_user(), schema, func.has_schema_privilege(schema, "CREATE"))).one()
+    if not may:
+        raise ConfigurationError(
+            f"The user {user} may not create tables in the ledger at {database.location}. "
+            f"Run `GRANT USAGE, CREATE ON SCHEMA {name or 'public'} TO {user}`, or migrate as a user who may."
+        )
 
 
 def _known(database: Database, version: str | None) -> str | None:

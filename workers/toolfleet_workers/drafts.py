@@ -68,7 +68,7 @@ class Draft:
         turn.merge, turn.dry_run, turn.format = request.merge, request.dry_run, request.format
         turn.reply_queue, turn.trace, turn.request_id = request.reply_queue, request.trace or None, request.id
         turn.parent, turn.first_item, turn.stop = self.parent, self.first_item, self.stop
-        turn.revision, turn.known_actor = 1, actor
+        turn.revision, turn.weight, turn.known_actor = 1, self.weight, actor
         if request.deadline:
             turn.deadline_at = now + request.deadline
         if registry.listeners and not (self.parent or request.dry_run):

@@ -36,7 +36,10 @@ from toolfleet_workers.scheduling.claims import Claim
 from toolfleet_workers.scheduling.lanes import Lanes
 from toolfleet_workers.scheduling.lease import Lease
 from toolfleet_workers.scheduling.limits.chain import default_limits
-from toolfleet_workers.scheduling.limits.rate_stores import LocalRates, Rates, RedisRates
+from toolfleet_workers.scheduling.limits.ledger_rates import LedgerRates
+from toolfleet_workers.scheduling.limits.local_rates import LocalRates
+from toolfleet_workers.scheduling.limits.rate_stores import Rates
+from toolfleet_workers.scheduling.limits.redis_rates import RedisRates
 from toolfleet_workers.scheduling.limits.waiting import Waiting
 from toolfleet_workers.scheduling.scheduler import Scheduler
 from toolfleet_workers.scheduling.transaction import Transaction
@@ -53,7 +56,7 @@ def worker_database(url: Any, settings: Settings) -> Database:
 class Worker:
     """Once it has started, feed `router.receive` with the messages of the intake queue and of the queues it serves.
 
-    show_exceptions: put tracebacks in results, as `fleet.testing()` does.
+    testing: put tracebacks in results, and share no rates through the ledger, as `fleet.testing()` does.
     application_celery: the application's own Celery app, to be the current one wherever tools run.
     """
 
@@ -66,7 +69,7 @@ class Worker:
         *,
         queues: Collection[str] | None = None,
         name: str | None = None,
-        show_exceptions: bool = False,
+        testing: bool = False,
         application_celery: Any = None,
     ) -> None:
         if unknown := set(queues or ()) - registry.queues - {"default"}:
@@ -82,7 +85,7 @@ class Worker:
         self.observers.add(LogObserver(settings.log_exception_text))
         self.lease = Lease(registry, settings, database, self.observers, self.name, self.queues)
         self.lanes = Lanes(registry, self.queues, settings.concurrency)
-        self._show_exceptions = show_exceptions
+        self._testing = testing
         self._application_celery = application_celery
         self._running = contextlib.ExitStack()
 
@@ -158,7 +161,7 @@ class Worker:
         stack.callback(replies.publisher.close)
 
         # These run the application's code.
-        self._hooks = hooks = Hooks(settings, observers, self._show_exceptions)
+        self._hooks = hooks = Hooks(settings, observers, self._testing)
         stack.callback(hooks.close)
         children = Children(settings)
         self.loop = loop = ToolLoop(observers, self._application_celery)
@@ -167,7 +170,7 @@ class Worker:
 
         # A call passes through these in turn: the router, the scheduler, the runner, and the scheduler again.
         admission = Admission(registry, settings, hooks)
-        limits = default_limits(Waiting(self.lanes, observers), rates)
+        limits = default_limits(Waiting(self.lanes, observers, self.lease), rates)
         self.scheduler = scheduler = Scheduler(
             registry, settings, database, self.lease, self.lanes, limits, observers, _AfterCommit(self)
         )
@@ -194,7 +197,7 @@ class Worker:
             except ValueError:
                 raise ConfigurationError("TOOLFLEET_REDIS_URL must be a redis:// or rediss:// URL.") from None
         if self.broker.scheme == "memory":
-            return LocalRates()
+            return LocalRates() if self._testing else LedgerRates(self.database)
         raise ConfigurationError("Rate limits across workers are counted in Redis: set TOOLFLEET_REDIS_URL.")
 
 

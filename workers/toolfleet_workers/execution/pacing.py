@@ -46,7 +46,7 @@ class Pacing:
             if not wait and not (rates and self._rates):
                 return
             if not wait and self._rates:
-                grants, _, wait = await self._hooks.in_thread(self._rates.reserve, rates, 1, _HORIZON)
+                ((grants, _, wait),) = await self._hooks.in_thread(self._rates.reserve, [(rates, 1)], _HORIZON)
                 if grants and await self.wait_for(grants[0]):
                     return
             await asyncio.sleep(wait)

@@ -72,7 +72,7 @@ class Embedded:
         database, broker = self._open_ledger(stack, registry.name), Broker.private(registry.name)
         stack.callback(database.close)
         self.worker = worker = Worker(
-            registry, settings, database, broker, show_exceptions=self._testing, application_celery=self._celery
+            registry, settings, database, broker, testing=self._testing, application_celery=self._celery
         )
         stack.enter_context(in_background(self._observers, worker.observers))
         sentry = SentryReporting(registry.name, settings, worker.observers, silent=self._testing)

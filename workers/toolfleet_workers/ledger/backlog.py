@@ -1,135 +1,154 @@
-"""Finding the calls that are due, lane by lane, at a cost that does not grow with the backlog."""
+"""Finding the calls that are due, at a cost that grows neither with their number nor with that of their tenants.
+
+A call with a step to take has a place in one index: in its lane if it is due, and else among its fleet's parked calls.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import Text, bindparam, exists, func, literal, null, select, tuple_, union_all, update
+from sqlalchemy import Text, bindparam, func, literal, null, select, union_all
 
 from toolfleet_workers.ledger.schema import calls, notices, turns
-from toolfleet_workers.ledger.sql import Clock, given
+from toolfleet_workers.ledger.sql import Clock, PerRow, among, given
+from toolfleet_workers.ledger.turns import NOT_AVOIDED, Locked
 from toolfleet_workers.ledger.tx import Tx
 
-LANES_A_LOOK = 512
+BACKLOGS_A_LOOK = 512
 
+PLACE = func.coalesce(calls.c.parked_in, calls.c.lane)
 _DUE = calls.c.due_at.is_not(None)
 
 
 class Outlook(NamedTuple):
-    """The database's time, and when the next call, turn timer and outbox notice are due."""
+    """The database's time, the backlogs with due calls, and when the next parked call, timer and notice are due."""
 
     now: float
-    #: When each lane's first call is due.
-    lanes: dict[str, float]
+    backlogs: list[str]
+    next_parked: float | None
     next_timer: float | None
     next_notice: float | None
 
 
 class Picked(NamedTuple):
-    identity: str
-    revision: int
+    lane: str
     position: int
+    turn: Locked
 
 
-def _first_due(lane: Any) -> Any:
-    return select(calls.c.due_at).where(calls.c.lane == lane, _DUE).order_by(calls.c.due_at).limit(1).scalar_subquery()
+def _first_due(place: Any) -> Any:
+    return select(calls.c.due_at).where(place == PLACE, _DUE).order_by(calls.c.due_at).limit(1).scalar_subquery()
 
 
-def _lane_after(lane: Any) -> Any:
-    later = select(calls.c.lane).where(_DUE, calls.c.lane > lane, calls.c.lane < bindparam("last"))
-    return later.order_by(calls.c.lane).limit(1).scalar_subquery()
+def _first_between(after: Any, last: Any, column: Any = PLACE) -> Any:
+    return select(column).where(_DUE, after < PLACE, last >= PLACE).order_by(PLACE).limit(1).scalar_subquery()
 
 
 @cache
 def _outlook(kinds: tuple[str, ...]) -> Any:
-    # Hops from each lane to the next in the index, without reading the calls between.
-    lanes = select(_lane_after(bindparam("after")).label("lane"), literal(1).label("n")).cte(recursive=True)
-    lanes = lanes.union_all(
-        select(_lane_after(lanes.c.lane), lanes.c.n + 1).where(lanes.c.lane.is_not(None), lanes.c.n < LANES_A_LOOK)
+    # Hops from each backlog to the next in the index. A lane's name is "<stem>|<tenant>", and "}" follows "|".
+    tenant = select(func.length(turns.c.tenant)).where(turns.c.id == calls.c.turn_id).scalar_subquery()
+    stem = func.substr(calls.c.lane, 1, func.length(calls.c.lane) - tenant - 1, type_=Text)
+    first = _first_between(bindparam("after"), bindparam("last"), stem)
+    hops = select(first.label("stem"), literal(1).label("n")).cte(recursive=True)
+    hops = hops.union_all(
+        select(_first_between(hops.c.stem.concat("}"), bindparam("last"), stem), hops.c.n + 1).where(
+            hops.c.stem.is_not(None), hops.c.n < BACKLOGS_A_LOOK
+        )
     )
     fleet = bindparam("of_fleet", type_=Text)
     timer = select(func.min(turns.c.wake_at)).where(turns.c.fleet == fleet, turns.c.wake_at.is_not(None))
     owed = [select(func.min(notices.c.due_at)).where(notices.c.fleet == fleet, notices.c.kind == k) for k in kinds]
     return union_all(
-        select(literal("lane"), lanes.c.lane, _first_due(lanes.c.lane)).where(lanes.c.lane.is_not(None)),
         select(literal("now"), null().cast(Text), Clock()),
-        select(literal("timer"), null().cast(Text), timer.scalar_subquery()),
-        *(select(literal("notice"), null().cast(Text), first.scalar_subquery()) for first in owed),
+        select(literal("backlog"), hops.c.stem, null()).where(hops.c.stem.is_not(None)),
+        select(literal("parked"), null(), _first_due(fleet)),
+        select(literal("timer"), null(), timer.scalar_subquery()),
+        *(select(literal("notice"), null(), first.scalar_subquery()) for first in owed),
     )
 
 
-_PICK = (
-    select(turns.c.identity, turns.c.revision, calls.c.position)
-    .join_from(calls, turns, calls.c.turn_id == turns.c.id)
-    .where(calls.c.lane == bindparam("lane"), calls.c.due_at <= bindparam("now"))
-    .order_by(calls.c.due_at, calls.c.turn_id, calls.c.position)
-    .limit(bindparam("count"))
-    .with_for_update(of=turns, skip_locked=True)
-)
-_given_lane = given(calls.c.lane)["lane"]
-_NEXT_DUE = select(_given_lane, _first_due(_given_lane).correlate_except(calls))
-_given_name = given(calls.c.waits_for)["waits_for"]
-_AWAITED = select(_given_name).where(exists().where(calls.c.waits_for == _given_name).correlate_except(calls))
-_waiter = calls.alias("waiter")
-_WAKE = (
-    update(calls)
-    .where(
-        tuple_(calls.c.turn_id, calls.c.position).in_(
-            select(_waiter.c.turn_id, _waiter.c.position)
-            .where(_waiter.c.waits_for == bindparam("name"), _waiter.c.due_at > bindparam("now"))
-            .order_by(_waiter.c.turn_id, _waiter.c.position)
-            .limit(bindparam("count"))
-            .with_for_update(skip_locked=True)
+def _lanes() -> Any:
+    start = given(calls.c.lane.label("after"), calls.c.lane.label("last"), calls.c.position.label("count"))
+    first = _first_between(start["after"], start["last"]).correlate_except(calls)
+    hops = select(first.label("lane"), start["last"].label("last"), start["count"].label("n")).cte(recursive=True)
+    hops = hops.union_all(
+        select(_first_between(hops.c.lane, hops.c.last), hops.c.last, hops.c.n - 1).where(
+            hops.c.lane.is_not(None), hops.c.n > 1
         )
     )
-    .values(due_at=bindparam("now"))
-    .returning(calls.c.lane)
+    return select(hops.c.lane).where(hops.c.lane.is_not(None))
+
+
+def _picking(where: Any, order: Sequence[Any], count: Any) -> Any:
+    return (
+        select(calls.c.lane, calls.c.position, turns.c.identity, turns.c.revision, turns.c.weight)
+        # Adding 0 keeps the planner from starting with the turns.
+        .join_from(calls, turns, calls.c.turn_id + 0 == turns.c.id)
+        .where(where, NOT_AVOIDED)
+        .order_by(*order, calls.c.turn_id, calls.c.position)
+        .limit(count)
+        .with_for_update(skip_locked=True)
+    )
+
+
+_LANES = _lanes()
+_PICK = PerRow(
+    {"lane": calls.c.lane, "count": calls.c.position},
+    lambda lane, count: _picking((lane == PLACE) & (calls.c.due_at <= bindparam("now")), [calls.c.due_at], count),
 )
-_LAST_DUE = (
-    select(calls.c.due_at)
-    .where(calls.c.waits_for == bindparam("name"))
-    .order_by(calls.c.turn_id.desc(), calls.c.position.desc())
-    .limit(1)
+_PICK_FILLING = PerRow(
+    {"lane": calls.c.lane, "count": calls.c.position},
+    lambda lane, count: _picking(calls.c.waits_for == lane, [calls.c.tool], count),
 )
-_BATCH_SIZE = select(func.count()).where(calls.c.batch == bindparam("batch"))
+_given_place = given(calls.c.lane)["lane"]
+_NEXT_DUE = select(_given_place, _first_due(_given_place).correlate_except(calls))
+_BATCH_SIZES = select(calls.c.batch, func.count()).where(among(calls.c.batch)).group_by(calls.c.batch)
 
 
 def look(tx: Tx, fleet: str, after: str | None, notice_kinds: tuple[str, ...]) -> Outlook:
-    """Find out in one query when work is next due. It reads up to `LANES_A_LOOK` lanes, starting after `after`."""
+    """Finds out in one query when work is next due. It reads up to `BACKLOGS_A_LOOK` backlogs that follow `after`."""
     found: dict[str, float] = {}
-    lanes: dict[str, float] = {}
-    rows = tx.run(_outlook(notice_kinds), of_fleet=fleet, after=after or f"{fleet}|", last=f"{fleet}}}")
-    for what, lane, at in rows:
-        if at is not None and lane is not None:
-            lanes[lane] = at
+    backlogs = []
+    start = _end_of(after) if after else f"{fleet}|"
+    for what, stem, at in tx.run(_outlook(notice_kinds), of_fleet=fleet, after=start, last=f"{fleet}}}"):
+        if stem is not None:
+            backlogs.append(f"{stem}|")
         elif at is not None:
             found[what] = min(at, found.get(what, at))
-    return Outlook(found["now"], lanes, found.get("timer"), found.get("notice"))
+    return Outlook(found["now"], backlogs, found.get("parked"), found.get("timer"), found.get("notice"))
 
 
-def pick(tx: Tx, lane: str, count: int) -> list[Picked]:
-    """Lock the turns of a lane's first due calls, passing over those that another worker has locked."""
-    return [Picked(*row) for row in tx.run(_PICK, lane=lane, now=tx.now, count=count)]
+def lanes_after(tx: Tx, cursors: Mapping[str, str], count: int) -> dict[str, list[str]]:
+    """Returns up to `count` lanes with due calls for each backlog: those after its cursor, and then its first ones."""
+    ranges = [(cursor, _end_of(backlog), count) for backlog, cursor in cursors.items()]
+    ranges += [(backlog, cursor, count) for backlog, cursor in cursors.items() if cursor != backlog]
+    found: dict[str, list[str]] = {backlog: [] for backlog in cursors}
+    for (lane,) in tx.run_rows(_LANES, ranges):
+        found[lane.removesuffix(lane.split("|", 4)[4])].append(lane)
+    return {
+        backlog: sorted(lanes, key=lambda lane: (lane <= cursors[backlog], lane))[:count]
+        for backlog, lanes in found.items()
+    }
 
 
-def next_due(tx: Tx, lanes: Collection[str]) -> dict[str, float | None]:
-    return dict(tx.run_rows(_NEXT_DUE, [(lane,) for lane in lanes]))
+def pick(tx: Tx, counts: Mapping[str, int], avoid: str, filling: bool = False) -> list[Picked]:
+    """Locks the first due calls of each lane, and their turns. It passes over those that are locked already.
 
-
-def wake(tx: Tx, names: Mapping[str, int]) -> Sequence[str]:
-    """Wake calls that wait for a hold, a key or another call, and return their lanes.
-
-    `names` maps each awaited name to the most calls to make due. This is the only change to a call that is made without
-    its turn's lock. That is safe, because it can only make a worker look at the call sooner.
+    filling: pick the calls that wait for their batch to fill instead.
     """
-    awaited = tx.run_rows(_AWAITED, [(name,) for name in names])
-    return [lane for (name,) in awaited for (lane,) in tx.run(_WAKE, name=name, now=tx.now, count=names[name])]
+    found = tx.run_each(_PICK_FILLING if filling else _PICK, list(counts.items()), now=tx.now, avoid=avoid)
+    return [Picked(lane, position, Locked(*turn)) for lane, position, *turn in found]
 
 
-def last_due(tx: Tx, name: str) -> float:
-    """Return when the newest call that waits for `name` is due, or 0 if there is none."""
-    return tx.run(_LAST_DUE, name=name).scalar() or 0.0
+def next_due(tx: Tx, places: Collection[str]) -> dict[str, float | None]:
+    """Returns when the first call is due in each of these lanes or, for a fleet's name, among its parked calls."""
+    return dict(tx.run_rows(_NEXT_DUE, [(place,) for place in places]))
 
 
-def batch_size(tx: Tx, batch: str) -> int:
-    return int(tx.run(_BATCH_SIZE, batch=batch).scalar_one())
+def batch_sizes(tx: Tx, batches: Collection[str]) -> dict[str, int]:
+    return dict(tx.run_rows(_BATCH_SIZES, [(batch,) for batch in batches]))
+
+
+def _end_of(backlog: str) -> str:
+    return backlog[:-1] + "}"

@@ -1,6 +1,7 @@
 """A bulk call's frozen list, and the turns in which its items run, a page to a turn."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import orjson
 from sqlalchemy import case, delete, exists, func, insert, literal, select
@@ -10,7 +11,7 @@ from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.states import NO_EFFECT
 from toolfleet_contracts.views import Cause
 from toolfleet_workers.ledger.schema import calls, pages, turns
-from toolfleet_workers.ledger.sql import among
+from toolfleet_workers.ledger.sql import PerRow, among
 from toolfleet_workers.ledger.turns import WITH_TURNS, pairs
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.paging import PageTurn
@@ -21,6 +22,15 @@ PAGE_ITEMS = 250
 _CAUSES = 20
 _OF_PAGE = calls.c.turn_id == turns.c.id
 _DROP_LISTS = delete(pages).where(among(pages.c.ref))
+_OPEN = select(turns.c.parent).where(among(turns.c.parent), turns.c.outcome == Outcome.PENDING.value).distinct()
+_COUNTED = PerRow(
+    {"ref": turns.c.parent},
+    lambda ref: (
+        select(turns.c.parent, calls.c.reported, calls.c.code, func.count(), func.min(calls.c.message))
+        .where(_OF_PAGE, turns.c.parent == ref, calls.c.reported.is_not(None))
+        .group_by(turns.c.parent, calls.c.reported, calls.c.code)
+    ),
+)
 
 
 def add_page(tx: Tx, ref: str, token: str, first_item: int, items: Sequence[Frozen]) -> None:
@@ -77,21 +87,23 @@ def has_erased_failures(tx: Tx, ref: str) -> bool:
     return bool(tx.run(select(erased)).scalar())
 
 
-def is_open(tx: Tx, ref: str) -> bool:
-    """Whether any item that has been admitted waits or runs."""
-    return any(page.outcome is Outcome.PENDING for page in page_turns(tx, ref).values())
+def still_open(tx: Tx, refs: Collection[str]) -> set[str]:
+    """Returns those of the bulk calls that have an admitted item that waits or runs."""
+    return {ref for (ref,) in tx.run_rows(_OPEN, [(ref,) for ref in refs])}
 
 
-def progress(tx: Tx, ref: str, total: int | None) -> Progress:
-    counted = (
-        select(calls.c.reported, calls.c.code, func.count(), func.min(calls.c.message))
-        .where(_OF_PAGE, turns.c.parent == ref, calls.c.reported.is_not(None))
-        .group_by(calls.c.reported, calls.c.code)
-        .order_by(func.count().desc(), calls.c.code)
-    )
+def progress(tx: Tx, totals: Mapping[str, int | None]) -> dict[str, Progress]:
+    """Counts the items of bulk calls, which are given by ref with the length of their lists."""
+    counted: dict[str, list[Any]] = {ref: [] for ref in totals}
+    for ref, *row in tx.run_each(_COUNTED, [(ref,) for ref in totals]):
+        counted[ref].append(row)
+    return {ref: _progress(tx, rows, totals[ref]) for ref, rows in counted.items()}
+
+
+def _progress(tx: Tx, counted: Sequence[Any], total: int | None) -> Progress:
     counts = dict.fromkeys(State, 0)
     failures: dict[str, Cause] = {}
-    for status, code, count, example in tx.run(counted):
+    for status, code, count, example in sorted(counted, key=lambda row: (-row[2], row[1] or "")):
         counts[State(status)] += count
         if code:
             listed = code in failures or len(failures) < _CAUSES

@@ -73,6 +73,7 @@ class Database:
         with self._connection(self._writer, patience) as tx:
             try:
                 tx.begin(mode)
+                tx.began = time.monotonic()
                 yield tx
                 tx.flush()
                 tx.end(commit=True)

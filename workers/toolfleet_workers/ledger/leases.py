@@ -62,7 +62,9 @@ def resign(tx: Tx, worker: str) -> None:
 
 def reap(tx: Tx, fleet: str) -> int:
     """Delete the expired leases, which voids their claims and holds. Returns how many there were."""
-    return tx.run(delete(workers).where(workers.c.fleet == fleet, workers.c.expires_at < Clock())).rowcount
+    expired = select(workers.c.id).where(workers.c.fleet == fleet, workers.c.expires_at < Clock())
+    unlocked = expired.with_for_update(skip_locked=True).correlate(None)
+    return tx.run(delete(workers).where(workers.c.id.in_(unlocked))).rowcount
 
 
 def peers(tx: Tx, fleet: str) -> list[Peer]:

@@ -10,9 +10,11 @@ from toolfleet_workers.ledger.schema import (
     calls,
     failure_counts,
     keys,
+    limit_requests,
     notices,
     outputs,
     pauses,
+    rates,
     turns,
 )
 from toolfleet_workers.ledger.tx import Tx
@@ -45,6 +47,8 @@ def purge(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
         _drop_keys(tx),
         _drop(tx, failure_counts, failure_counts.c.expires_at < tx.now),
         _drop(tx, pauses, pauses.c.until < tx.now),
+        _drop(tx, rates, rates.c.idle_at < tx.now),
+        _drop(tx, limit_requests, limit_requests.c.until < tx.now),
         _drop(tx, notices, notices.c.fleet == fleet, notices.c.created_at < cutoff),
         _drop(tx, bad_messages, bad_messages.c.fleet == fleet, bad_messages.c.at < cutoff),
     ]

@@ -62,6 +62,7 @@ turns = Table(
     Column("watchers", Json),
     Column("closed_at", Double),
     Column("purged", Boolean, nullable=False),
+    Column("weight", Integer, nullable=False, server_default="1"),
     _partial("turns_waking", "wake_at IS NOT NULL", "fleet", "wake_at"),
     _partial("turns_of_parent", "parent IS NOT NULL", "parent", "first_item"),
     _partial("turns_to_purge", "NOT purged", "fleet", "created_at"),
@@ -119,6 +120,7 @@ calls = Table(
     Column("items", Integer),
     Column("mixed", Boolean, nullable=False),
     Column("unknown_items", Integer, nullable=False, server_default="0"),
+    Column("parked_in", Name),
     # A call with a step to take is either due or claimed, never both or neither, so no call can be forgotten.
     CheckConstraint(
         "(step IS NULL AND due_at IS NULL AND worker IS NULL)"
@@ -126,8 +128,16 @@ calls = Table(
         name="toolfleet_calls_due_or_claimed",
     ),
     _partial("calls_due", "due_at IS NOT NULL", "lane", "due_at", "turn_id", "position"),
+    # Parked calls stand apart here, under their fleet's name, so that finding due calls never has to pass them.
+    Index(
+        "toolfleet_calls_placed",
+        text("coalesce(parked_in, lane)"),
+        *("due_at", "turn_id", "position"),
+        postgresql_where=text("due_at IS NOT NULL"),
+        sqlite_where=text("due_at IS NOT NULL"),
+    ),
     _partial("calls_claimed", "worker IS NOT NULL", "worker"),
-    _partial("calls_waiting", "waits_for IS NOT NULL", "waits_for", "turn_id", "position"),
+    _partial("calls_in_line", "waits_for IS NOT NULL", "waits_for", "tool", "turn_id", "position"),
     _partial("calls_of_batch", "batch IS NOT NULL", "batch"),
     _partial("calls_for_people", "state IN ('pending_approval', 'unknown')", "turn_id", "position"),
 )
@@ -187,7 +197,7 @@ workers = Table(
     Column("started_at", Double, nullable=False),
     Column("expires_at", Double, nullable=False),
     Column("draining", Boolean, nullable=False),
-    # The lanes that this worker recently found blocked by a limit. Adding workers would not speed them up.
+    # The backlogs that this worker recently found blocked by a limit. Adding workers would not speed them up.
     Column("held_lanes", Json, nullable=False),
     # Maps each tool to its queue and a digest of its declaration.
     Column("catalog", Json),
@@ -199,6 +209,24 @@ pauses = Table(
     metadata,
     Column("name", Name, primary_key=True),
     Column("until", Double, nullable=False),
+)
+
+#: The queues that wait for a limit which they share with other queues, and since when.
+limit_requests = Table(
+    "toolfleet_limit_requests",
+    metadata,
+    Column("name", Name, primary_key=True),
+    Column("queue", Name, primary_key=True),
+    Column("since", Double, nullable=False),
+    Column("until", Double, nullable=False),
+)
+
+#: When each count of a rate is next idle. Only embedded workers without Redis count their rates here.
+rates = Table(
+    "toolfleet_rates",
+    metadata,
+    Column("name", Name, primary_key=True),
+    Column("idle_at", Double, nullable=False),
 )
 
 #: How often the same call has failed in a conversation.

@@ -77,7 +77,7 @@ def _rows() -> Any:
     return _Elements(bindparam(f"{ROWS}{next(_numbers)}", type_=Text)).table_valued("value", name="given")
 
 
-def given(*columns: Column[Any]) -> dict[str, ColumnElement[Any]]:
+def given(*columns: Any) -> dict[str, ColumnElement[Any]]:
     """Returns, by name, the fields of the rows that `Tx.run_rows` passes. Each row is a tuple in this order."""
     rows = _rows()
     return {column.key: _Field(rows.c.value, index, column) for index, column in enumerate(columns)}

@@ -75,34 +75,36 @@ def read(tx: Tx, fleet: str) -> Status:
         slots[worker] += claims
 
     listed = []
-    held_lanes: set[str] = set()
+    blocked: set[tuple[str, str]] = set()
     for row in tx.run(select(workers).where(workers.c.fleet == fleet).order_by(workers.c.name)):
         state = "lost" if row.expires_at <= now else "draining" if row.draining else "up"
         listed.append(Worker(row.name, row.queues, state, slots[row.id], row.concurrency, now - row.started_at))
-        held_lanes.update(row.held_lanes if state != "lost" else ())
+        if state != "lost":
+            blocked.update((lane.queue, lane.tool) for lane in map(Lane.parse, row.held_lanes))
         for queue in row.queues:
             queues[queue].workers += state == "up"
 
     held: Counter[str] = Counter()
-    free = calls.c.waits_for.is_(None)
-    due = free & (calls.c.due_at <= now)
+    due = calls.c.due_at <= now
+    # A call that waits for its batch to fill has its own lane in `waits_for`, and counts as `later`.
+    waits = ~due & (calls.c.waits_for != calls.c.lane)
     waiting = select(
-        calls.c.lane,
+        calls.c.queue,
+        calls.c.tool,
         func.count().filter(due),
         func.min(calls.c.due_at).filter(due),
-        func.count().filter(~free),
+        func.count().filter(waits),
         func.count(),
     ).where(calls.c.due_at.is_not(None), calls.c.lane > f"{fleet}|", calls.c.lane < f"{fleet}}}")
-    for name, ready, since, deferred, count in tx.run(waiting.group_by(calls.c.lane)):
-        lane = Lane.parse(name)
-        load = queues[lane.queue]
+    for queue, tool, ready, since, deferred, count in tx.run(waiting.group_by(calls.c.queue, calls.c.tool)):
+        load = queues[queue]
         load.later += count - ready - deferred
-        if name in held_lanes:
+        if (queue, tool) in blocked:
             deferred += ready
         elif ready:
             load.ready, load.age = load.ready + ready, max(load.age, now - since)
         load.held += deferred
-        held[lane.tool] += deferred
+        held[tool] += deferred
 
     people = _for_people(tx, fleet, now)
     return Status(listed, dict(queues), dict(+held), people[State.PENDING_APPROVAL], people[State.UNKNOWN])

@@ -1,16 +1,16 @@
 """Locking, loading and saving turns with their calls and audit events."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, select, update
+from sqlalchemy import Text, bindparam, select, update
 
 from toolfleet_contracts import NotFound
 from toolfleet_contracts.identity import split_ref
 from toolfleet_workers.ledger import rows
 from toolfleet_workers.ledger.schema import calls, events, outputs, turns
-from toolfleet_workers.ledger.sql import among, given, insert_rows
+from toolfleet_workers.ledger.sql import PerRow, among, given, insert_rows
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.tools.outputs import Whole
@@ -24,6 +24,12 @@ _turn_changes = attrgetter("id", *rows.TURN_CHANGES)
 _NEW_CALL = rows.CallColumns(rows.CALL)
 _CHANGED_CALL = rows.CallColumns(["position", *rows.CALL_CHANGES])
 _AMENDED_CALL = rows.CallColumns(["position", *rows.CALL_AMENDMENTS])
+
+
+class Locked(NamedTuple):
+    identity: str
+    revision: int
+    weight: int
 
 
 def _update(table: Any, keys: Sequence[str], names: Sequence[str]) -> Any:
@@ -41,20 +47,26 @@ _UPDATE_CALLS = _update(calls, ["turn_id", "position"], _CHANGED_CALL.names)
 _AMEND_CALLS = _update(calls, ["turn_id", "position"], _AMENDED_CALL.names)
 # Appending "" keeps the planner from choosing an index on the fleet over the one on the identity.
 _NAMED = among(turns.c.identity) & (turns.c.fleet.concat("") == bindparam("of_fleet"))
-_LOCK = select(turns.c.identity, turns.c.revision).where(_NAMED).order_by(turns.c.identity).with_for_update()
+_LOCKED = select(turns.c.identity, turns.c.revision, turns.c.weight)
+_LOCK = _LOCKED.where(_NAMED).order_by(turns.c.identity).with_for_update()
 _LOAD_TURNS = select(*TURN_COLUMNS).where(_NAMED)
 _LOAD_CALLS = (
     select(calls.c.turn_id, *CALL_COLUMNS).where(among(calls.c.turn_id)).order_by(calls.c.turn_id, calls.c.position)
 )
+#: The parameter `avoid` is a list of identities, joined by spaces.
+NOT_AVOIDED = ~bindparam("avoid", type_=Text).contains(turns.c.identity)
 _WAKING = (
-    select(turns.c.identity, turns.c.revision)
-    .where(turns.c.fleet == bindparam("of_fleet"), turns.c.wake_at <= bindparam("now"))
+    _LOCKED.where(turns.c.fleet == bindparam("of_fleet"), turns.c.wake_at <= bindparam("now"), NOT_AVOIDED)
     .order_by(turns.c.wake_at)
-    .limit(100)
+    .limit(bindparam("count"))
     .with_for_update(skip_locked=True)
 )
 WITH_TURNS = select(*TURN_COLUMNS, *CALL_COLUMNS).join_from(calls, turns, calls.c.turn_id == turns.c.id)
 _ONE_CALL = WITH_TURNS.where(turns.c.identity == bindparam("identity"), calls.c.position == bindparam("position"))
+_SOME_CALLS = PerRow(
+    {"identity": turns.c.identity, "position": calls.c.position},
+    lambda identity, position: WITH_TURNS.where(turns.c.identity == identity, calls.c.position == position).limit(1),
+)
 _WHOLE_OUTPUT = select(outputs.c.body, outputs.c.cut).where(
     outputs.c.turn_id == select(turns.c.id).where(turns.c.identity == bindparam("identity")).scalar_subquery(),
     outputs.c.position == bindparam("position"),
@@ -72,14 +84,14 @@ def create(tx: Tx, new: Iterable[TurnRecord]) -> set[str]:
     return created
 
 
-def lock(tx: Tx, fleet: str, identities: Iterable[str]) -> dict[str, int]:
-    """Locks those of the turns that exist, and returns their revisions."""
-    return dict(tx.run_rows(_LOCK, [(identity,) for identity in identities], of_fleet=fleet))
+def lock(tx: Tx, fleet: str, identities: Iterable[str]) -> list[Locked]:
+    """Locks those of the turns that exist."""
+    return [Locked(*row) for row in tx.run_rows(_LOCK, [(identity,) for identity in identities], of_fleet=fleet)]
 
 
-def lock_waking(tx: Tx, fleet: str) -> dict[str, int]:
-    """Locks some turns whose deadline or approval has run out, and returns their revisions."""
-    return {identity: revision for identity, revision in tx.run(_WAKING, of_fleet=fleet, now=tx.now)}
+def lock_waking(tx: Tx, fleet: str, count: int, avoid: str) -> list[Locked]:
+    """Locks up to `count` turns whose deadline or approval has run out."""
+    return [Locked(*row) for row in tx.run(_WAKING, of_fleet=fleet, now=tx.now, count=count, avoid=avoid)]
 
 
 def load(tx: Tx, fleet: str, identities: Iterable[str]) -> list[TurnRecord]:
@@ -97,6 +109,12 @@ def load_call(tx: Tx, fleet: str, ref: str) -> tuple[TurnRecord, CallRecord]:
         if turn.fleet == fleet:
             return turn, call
     raise no_such_call(ref)
+
+
+def load_calls(tx: Tx, refs: Collection[str]) -> dict[str, tuple[TurnRecord, CallRecord]]:
+    """Loads calls by their refs, each with its turn but without that turn's other calls."""
+    found = pairs(tx, tx.run_each(_SOME_CALLS, [split_ref(ref) for ref in refs]))
+    return {turn.ref(call): (turn, call) for turn, call in found}
 
 
 def no_such_call(ref: str) -> NotFound:
@@ -117,14 +135,16 @@ def mutable_state(turn: TurnRecord) -> Any:
 def save(tx: Tx, created: Sequence[TurnRecord], changed: Sequence[TurnRecord], rewritten: Sequence[TurnRecord]) -> None:
     """Writes the calls and events of new and changed turns, and the own rows of the `rewritten` ones."""
     both, codec = [*created, *changed], tx.codec
+    for turn in both:
+        for call in turn.changed.values():
+            call.parked_in = turn.fleet if call.due_at is not None and call.due_at > tx.now else None
     tx.write(_INSERT_CALLS, _NEW_CALL.rows(codec, [(turn.id, turn.calls) for turn in created]))
     tx.write(_UPDATE_CALLS, _CHANGED_CALL.rows(codec, [(turn.id, turn.changed.values()) for turn in changed]))
     tx.write(_UPDATE_TURNS, [_turn_changes(turn) for turn in rewritten])
     tx.write(_INSERT_EVENTS, [(t.id, t.revision, tx.now, t.events) for t in both if t.events])
+    wholes = [(t.id, position, whole) for t in both if t.whole_outputs for position, whole in t.whole_outputs.items()]
+    tx.write(_INSERT_OUTPUTS, [(*call, codec.encode(whole.body), whole.cut) for *call, whole in wholes])
     tx.run_rows(_AMEND_CALLS, _AMENDED_CALL.rows(codec, [(t.id, t.amended.values()) for t in changed if t.amended]))
-    for turn in both:
-        for position, whole in turn.whole_outputs.items():
-            tx.run_rows(_INSERT_OUTPUTS, [(turn.id, position, codec.encode(whole.body), whole.cut)])
 
 
 def pairs(tx: Tx, found: Iterable[Sequence[Any]]) -> list[tuple[TurnRecord, CallRecord]]:

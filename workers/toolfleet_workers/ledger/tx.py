@@ -27,13 +27,13 @@ class Mode(NamedTuple):
 
 
 class Tx(ABC):
-    """Within `Database.transaction`, `now` is the database's clock at the start."""
+    """Within `Database.transaction`, `now` is the database's clock at the start, and `began` the monotonic one."""
 
     def __init__(self, connection: Connection, codec: Codec) -> None:
         self.codec = codec
         self.connection = connection
         self.driver: Any = connection.connection.driver_connection
-        self.now = 0.0
+        self.now = self.began = 0.0
         self._writes: dict[Executable, list[Sequence[Any]]] = {}
 
     def run(self, statement: Executable, **parameters: Any) -> CursorResult[*tuple[Any, ...]]:

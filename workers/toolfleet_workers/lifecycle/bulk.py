@@ -24,7 +24,7 @@ def sum_up(turn: TurnRecord, call: CallRecord, progress: Progress | None, now: f
     elif progress and not progress.unknown:
         _conclude(turn, call, progress, now)
     else:
-        turn.watch(call, turn.ref(call), call.settled_at or now - 2, now)
+        turn.watch(call, turn.ref(call), call.settled_at or now - 0.5, now)
 
 
 def _take_counts(turn: TurnRecord, call: CallRecord, progress: Progress, shown_bytes: int) -> bool:

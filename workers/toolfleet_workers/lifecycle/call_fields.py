@@ -68,8 +68,11 @@ class Scheduling:
     step: Step | None = None
     lane: str | None = None
     due_at: float | None = None
-    #: The name of a hold, a key or a call. A change to that makes this call due early.
+    #: The name of a limit's count, a resource, a key or a call. A change to that makes this call due early. A call
+    #: that waits for its batch to fill has its own lane here.
     waits_for: str | None = None
+    #: The fleet's name while the call is parked: from when it is saved with a future `due_at` until it is found due.
+    parked_in: str | None = None
     #: The open claim's token and the lease that it was made under.
     token: str | None = None
     worker: str | None = None

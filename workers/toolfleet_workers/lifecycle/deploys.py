@@ -60,9 +60,8 @@ def move(turn: TurnRecord, call: CallRecord, queue: str, now: float) -> None:
     turn.plan(call, call.step, min(call.due_at or now, now))
 
 
-def give_up(turn: TurnRecord, call: CallRecord, now: float) -> None:
-    """Ends a call's wait for a tool that no worker has any more."""
-    problem = problems.not_available(call.tool)
+def give_up(turn: TurnRecord, call: CallRecord, problem: Problem, now: float) -> None:
+    """Ends a call's wait for a step that cannot be taken, for instance because no worker has its tool any more."""
     if call.untouched:
         turn.end(call, State.REJECTED, problem, now)
     elif call.step is Step.UNDO:

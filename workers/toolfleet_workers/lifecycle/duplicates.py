@@ -109,7 +109,8 @@ def follow(
     if original_turn.identity != turn.identity:
         _follow_other_turn(turn, call, original_turn, original, now, impatient=now - since >= patience)
     if call.state not in FINAL or call.unknown_items:
-        turn.watch(call, call.key, turn.created_at, now)
+        changes = (original.started_at, original.settled_at, original.due_at)
+        turn.watch(call, call.key, max([turn.created_at, *(at for at in changes if at and at <= now)]), now)
         if call.due_at and now < since + patience < call.due_at:
             call.due_at = since + patience
 

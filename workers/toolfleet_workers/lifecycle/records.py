@@ -48,6 +48,11 @@ class CallRecord(BulkItems, Approval, Result, Attempts, Scheduling, Admitted):
         return self.step is Step.READ_BACK and not self.read_backs
 
     @property
+    def in_line(self) -> bool:
+        """Whether it waits for a limit or a resource, in line with the other calls of its tool that do."""
+        return self.waits_for not in (None, self.lane) and self.step not in (Step.FOLLOW, Step.ADMIT_PAGES)
+
+    @property
     def in_doubt(self) -> bool:
         """Whether it, or an item of it, is reported as unknown."""
         return self.unknown_items > 0 or (self.state is State.UNKNOWN and not self.verifying)
@@ -111,6 +116,8 @@ class TurnRecord:
     #: When the turn was closed: from then on none of its calls can change.
     closed_at: float | None = None
     purged: bool = False
+    #: What it costs to load the turn. See `weight.py` for the unit.
+    weight: int = 1
 
     # The fields below are not columns of the turn.
     calls: list[CallRecord] = field(default_factory=list)
@@ -125,6 +132,10 @@ class TurnRecord:
     #: Calls with a change to what admission recorded: their queue, policy, arguments, digest or key.
     amended: dict[int, CallRecord] = field(default_factory=dict)
     whole_outputs: dict[int, Whole] = field(default_factory=dict)
+    #: For each call that has left a line: what it waited for, and its tool.
+    lines_left: list[tuple[str, str]] = field(default_factory=list)
+    #: The memory that the record takes, as `TurnCache` has estimated it.
+    size: int = 0
 
     @property
     def actor(self) -> Actor:
@@ -151,7 +162,7 @@ class TurnRecord:
     def forget_changes(self) -> None:
         """Clears the record of the current transaction's changes, once they are committed."""
         self.changed, self.amended, self.whole_outputs = {}, {}, {}
-        self.events, self.new_results, self.to_follow = [], [], []
+        self.events, self.new_results, self.to_follow, self.lines_left = [], [], [], []
 
     def note(self, call: CallRecord, what: Note | State, **detail: Any) -> None:
         self._note(call, what, detail)
@@ -176,6 +187,8 @@ class TurnRecord:
 
     def plan(self, call: CallRecord, step: Step, at: float, waits_for: str | None = None) -> None:
         """Make `step` due at `at`."""
+        if call.waits_for:
+            self.stop_waiting(call)
         kind = call.batch or (SUSPECT if call.worker_losses >= SUSPECT_AFTER and step is Step.RUN else step)
         call.lane = f"{self.fleet}|{call.queue}|{call.tool}|{kind}|{self.tenant}"
         call.step, call.due_at, call.waits_for = step, at, waits_for
@@ -185,12 +198,20 @@ class TurnRecord:
     def watch(self, call: CallRecord, name: str | None, since: float, now: float) -> None:
         """Plans a look at the calls that this one follows: a duplicate's original, or a bulk call's items.
 
-        A change under `name` makes the look due at once. In case that is missed there is a timer, which slows with age.
+        A change under `name` makes the look due at once. In case that is missed there is a timer, which slows with the
+        time `since` they last changed.
         """
-        self.plan(call, Step.FOLLOW, now + min(max((now - since) / 2, 0.1), 600), waits_for=name)
+        self.plan(call, Step.FOLLOW, now + min(max(2 * (now - since), 0.1), 600), waits_for=name)
+
+    def stop_waiting(self, call: CallRecord) -> None:
+        if call.waits_for and call.in_line:
+            self.lines_left.append((call.waits_for, call.tool))
+        call.waits_for = None
 
     def unplan(self, call: CallRecord) -> None:
-        call.step = call.lane = call.due_at = call.waits_for = call.token = call.worker = None
+        if call.waits_for:
+            self.stop_waiting(call)
+        call.step = call.lane = call.due_at = call.token = call.worker = None
         self.changed[call.position] = call
 
     def _move(self, call: CallRecord, state: State, detail: dict[str, Any]) -> None:

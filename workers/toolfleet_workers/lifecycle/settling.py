@@ -39,7 +39,9 @@ def start(turn: TurnRecord, call: CallRecord, effect: Effect, value: str, worker
     assert call.step is not None
     call.effect = deploys.stricter_effect(call.effect, effect)
     call.token, call.worker = value, worker
-    call.due_at = call.waits_for = None
+    call.due_at = None
+    if call.waits_for:
+        turn.stop_waiting(call)
     turn.touch(call)
     if call.state in WAITING:
         call.attempts += call.step is not Step.ADMIT_PAGES

@@ -34,3 +34,8 @@ class Lane(NamedTuple):
     @classmethod
     def parse(cls, lane: str) -> "Lane":
         return cls(*lane.split("|", 4))
+
+    @property
+    def backlog(self) -> str:
+        """The name of all tenants' lanes for this step of this tool. Each of their names starts with it."""
+        return f"{self.fleet}|{self.queue}|{self.tool}|{self.kind}|"

@@ -10,7 +10,7 @@ _BYTES_PER_CALL = 2000
 
 class TurnCache:
     def __init__(self, concurrency: int = 0) -> None:
-        self._room = 16 * MIB + 2 * _BYTES_PER_CALL * concurrency
+        self._room = 48 * MIB + 2 * _BYTES_PER_CALL * concurrency
         self._turns: OrderedDict[str, tuple[TurnRecord, int]] = OrderedDict()
         self._size = 0
 
@@ -21,7 +21,12 @@ class TurnCache:
         return turn if turn and turn.revision == revision else None
 
     def put(self, turn: TurnRecord) -> None:
-        size = sum(_BYTES_PER_CALL + 3 * len(call.arguments or "") + len(call.output or "") for call in turn.calls)
+        """Keeps a turn. Call it while the record still lists its last transaction's changes."""
+        if turn.size:
+            turn.size += sum(len(call.output or "") for call in turn.new_results)
+        else:
+            turn.size = sum(_BYTES_PER_CALL + 3 * len(c.arguments or "") + len(c.output or "") for c in turn.calls)
+        size = turn.size
         self.take(turn.identity, turn.revision)
         self._turns[turn.identity] = (turn, size)
         self._size += size

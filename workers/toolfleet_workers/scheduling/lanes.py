@@ -1,110 +1,192 @@
-"""What this worker believes is due in each lane, and how its slots are shared between lanes.
+"""What this worker believes is due, and how its slots are shared between lanes.
 
-These are hints that save queries. A wrong one costs a little time, and never breaks a promise.
+These are hints that save queries. A wrong one costs a little time, and never breaks a promise. Their size grows with
+the number of tools and not of tenants: of a backlog with many lanes, only a window is known, which moves round it.
 """
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from itertools import islice
 
-from toolfleet_workers.lifecycle.steps import SUSPECT, Lane, Step
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.scheduling.claims import Claim
-from toolfleet_workers.tools.limit import Limit, count_name
+from toolfleet_workers.scheduling.routes import Route
 from toolfleet_workers.tools.registry import Registry
-from toolfleet_workers.tools.tool import Tool
 
-_STEPS = {step.value: step for step in Step}
-#: The steps that enter the tool's own code upstream, and so come under its limits.
-_LIMITED = (Step.RUN, Step.UNDO, Step.LIST_ITEMS)
+#: The most lanes that are known of one backlog.
+WINDOW = 256
 
 
-class Route(NamedTuple):
-    """What a lane's name means on this worker."""
-
-    queue: str
-    tenant: str
-    tool_name: str
-    #: The tool, or None if this worker lacks it.
-    tool: Tool[..., Any] | None
-    step: Step
-    suspect: bool
-    #: The key of the batch that this lane's calls must be retried as.
-    batch: str | None
-    #: The limits under which all of the lane's calls share one count, each with that count's name.
-    wide: tuple[tuple[Limit, str], ...]
-    #: The limits that count the lane's calls apart, by actor or by argument.
-    narrow: tuple[Limit, ...]
+@dataclass(slots=True)
+class _Window:
+    #: The last lane that was read from the ledger.
+    cursor: str
+    #: When to look at each lane next. The lane that has waited longest for its turn comes first.
+    lanes: dict[str, float] = field(default_factory=dict)
+    #: Whether the ledger may have lanes that are missing here, and whether it has more than fit.
+    stale: bool = False
+    partial: bool = False
 
     @property
-    def batch_size(self) -> int:
-        batch = self.tool and self.tool.options.batch
-        return batch.size if batch and self.step is Step.RUN and not self.suspect else 1
+    def needs_reading(self) -> bool:
+        return len(self.lanes) < WINDOW // 2 if self.partial else self.stale
 
 
 class Lanes:
     def __init__(self, registry: Registry, queues: Collection[str], capacity: int) -> None:
-        self._registry = registry
-        self._queues = queues
+        self.queues = queues
         self.capacity = capacity
         #: Slots kept for lanes with nothing running, so that a backlog of slow calls cannot take them all.
         self.reserve = capacity // 10
-        #: When each lane's first call is due.
-        self.due: dict[str, float] = {}
-        #: Until when each of a limit's counts is known to be used up.
-        self.blocked: dict[str, float] = {}
+        #: When the first parked call is due.
+        self.parked_due_at = math.inf
         #: This worker's claims, by token, from their commit until their handler's exit is recorded.
         self.claims: dict[str, Claim] = {}
+        #: The slots and resources for which calls have lately waited, and when.
+        self.contended: dict[str, float] = {}
+        self._windows: dict[str, _Window] = {}
+        #: Until when each count is known to be used up, and those among them that another worker may free sooner.
+        self._blocked: dict[str, float] = {}
+        self._may_open: set[str] = set()
+        #: For the backlog of a batch in doubt: the count that it last waited for.
+        self._blocked_by: dict[str, str] = {}
         self._served_at: dict[str, float] = {}
-        self.route = lru_cache(maxsize=4096)(self._route)
+        self.route = lru_cache(maxsize=4096)(partial(Route.of, registry))
 
-    def hint(self, lane: str, at: float) -> None:
-        if at < self.due.get(lane, math.inf):
-            self.due[lane] = at
+    @property
+    def backlogs(self) -> Collection[str]:
+        return self._windows.keys()
 
-    def served(self, lane: str, now: float) -> None:
-        self._served_at[lane] = now
+    def hint(self, lane: str) -> None:
+        """Notes that a lane has due calls."""
+        window = self._window(self.route(lane).backlog)
+        if lane in window.lanes or (len(window.lanes) < WINDOW and not window.partial):
+            window.lanes[lane] = 0.0
+        else:
+            window.partial = True
 
-    def tidy(self, now: float) -> None:
-        self.blocked = {name: until for name, until in self.blocked.items() if until > now - 5}
-        self._served_at = {lane: at for lane, at in self._served_at.items() if at > now - 60}
+    def polled(self, backlogs: Collection[str], complete: bool, now: float) -> None:
+        """Takes note of the backlogs that have due calls. If that list is `complete`, the others are forgotten."""
+        for backlog in backlogs:
+            self._window(backlog).stale = True
+        if complete:
+            self._windows = {backlog: self._windows[backlog] for backlog in backlogs}
+        for name in self._may_open:
+            self._blocked[name] = min(now, self._blocked.get(name, 0))
+        self._may_open = set()
+        self._blocked = {name: until for name, until in self._blocked.items() if until > now - 5}
+        self._blocked_by = {backlog: name for backlog, name in self._blocked_by.items() if name in self._blocked}
+        self._served_at = {backlog: at for backlog, at in self._served_at.items() if at > now - 60}
+        self.contended = {name: at for name, at in self.contended.items() if at > now - 60}
+
+    def cursors(self, backlogs: Iterable[str]) -> dict[str, str]:
+        """Returns those of the backlogs whose lanes should be read from the ledger, each with where to go on from."""
+        windows = {backlog: self._window(backlog) for backlog in backlogs}
+        return {backlog: window.cursor for backlog, window in windows.items() if window.needs_reading}
+
+    def read(self, backlog: str, lanes: Sequence[str]) -> None:
+        """Takes the lanes that follow the backlog's cursor in the ledger."""
+        window = self._window(backlog)
+        window.stale, window.partial = False, len(lanes) == WINDOW
+        window.cursor = lanes[-1] if window.partial else backlog
+        for lane in lanes:
+            window.lanes.setdefault(lane, 0.0)
+
+    def looked_at(self, lane: str, again_at: float | None, had_turn: bool) -> None:
+        """Notes when to look at a lane again, or None if it is empty. One that had its turn goes behind the others."""
+        window = self._window(self.route(lane).backlog)
+        if had_turn or again_at is None:
+            window.lanes.pop(lane, None)
+        if again_at is not None and (lane in window.lanes or not window.partial):
+            window.lanes[lane] = again_at
+
+    def served(self, route: Route, now: float) -> None:
+        self._served_at[route.backlog] = now
+
+    def block(self, route: Route, name: str, until: float, may_open: bool = False) -> None:
+        """Holds up the route's whole backlog, and every other that shares the count `name` among all tenants."""
+        self._blocked[name] = until
+        if may_open:
+            self._may_open.add(name)
+        if route.batch:
+            self._blocked_by[route.backlog] = name
+
+    def blocked_until(self, name: str) -> float:
+        return self._blocked.get(name, 0.0)
+
+    def unblock(self, name: str) -> None:
+        if name in self._may_open:
+            self._blocked.pop(name, None)
 
     def serves(self, route: Route) -> bool:
         if route.step is Step.FOLLOW:  # it runs none of the tool's code
             return True
-        return route.queue in self._queues and route.tool is not None and route.tool.options.queue == route.queue
+        return route.queue in self.queues and route.tool is not None and route.tool.options.queue == route.queue
 
     def opens_at(self, route: Route) -> float:
-        return max((self.blocked.get(name, 0.0) for _, name in route.wide), default=0.0)
+        if not self._blocked:
+            return 0.0
+        names = [self._blocked_by.get(route.backlog, ""), *(name for _, name in route.shared)]
+        return max([self._blocked.get(name, 0.0) for name in names])
 
     def held(self, now: float) -> set[str]:
-        """Returns the lanes that have lately waited for a limit."""
-        return {lane for lane in list(self.due) if self.opens_at(self.route(lane)) > now - 2}
+        """Returns the backlogs that have lately waited for a limit."""
+        return {backlog for backlog in self._windows if self.opens_at(self.route(backlog)) > now - 2}
 
     def load(self, exited: Collection[str] = ()) -> "Load":
         return Load(self, (claim for token, claim in self.claims.items() if token not in exited))
 
     def next_due(self) -> float:
-        """Returns when this worker can next claim a call, as far as it knows."""
-        if not self.due:
-            return math.inf
-        load, soonest = self.load(), math.inf
-        for lane, at in self.due.items():
-            route = self.route(lane)
-            if at < soonest and self.serves(route) and load.admits(lane, route):
-                soonest = min(soonest, max(at, self.opens_at(route)))
+        """Returns when this worker can next claim or release a call, as far as it knows."""
+        soonest, load = self.parked_due_at, None
+        for backlog, window in self._windows.items():
+            if (window.lanes or window.needs_reading) and self.serves(route := self.route(backlog)):
+                load, opens_at = load or self.load(), self.opens_at(route)
+                if opens_at < soonest and load.admits(backlog, route):
+                    for at in [0.0] if window.needs_reading else self._look_times(window, route, load):
+                        soonest = min(soonest, max(at, opens_at))
+                        if at <= opens_at:
+                            break
         return soonest
 
-    def in_turn(self, lanes: Iterable[str], load: "Load", now: float) -> list[str]:
-        """Returns the claimable lanes, first those of tenants with least running, and then the longest unserved."""
-        routes = {lane: self.route(lane) for lane in lanes}
-        takeable = [
-            lane
-            for lane, route in routes.items()
-            if self.serves(route) and load.admits(lane, route) and self.opens_at(route) <= now
+    def open_backlogs(self, others: Iterable[str], load: "Load", now: float) -> list[str]:
+        """Returns the backlogs, known ones and `others`, from which this worker could claim now."""
+        known = [backlog for backlog, window in self._windows.items() if window.lanes or window.needs_reading]
+        routes = {backlog: self.route(backlog) for backlog in (*known, *others)}
+        return [
+            backlog
+            for backlog, route in routes.items()
+            if self.serves(route) and load.admits(backlog, route) and self.opens_at(route) <= now
         ]
-        return sorted(takeable, key=lambda lane: (load.by_tenant[routes[lane].tenant], self._served_at.get(lane, 0)))
+
+    def due_lanes(self, backlog: str, now: float) -> Iterator[str]:
+        window = self._windows.get(backlog)
+        return (lane for lane, at in (window.lanes.items() if window else ()) if at <= now)
+
+    def is_due(self, lane: str, now: float) -> bool:
+        """Whether the ledger may have due calls in this lane."""
+        window = self._windows.get(self.route(lane).backlog)
+        return window is not None and window.lanes.get(lane, 0.0 if window.partial else math.inf) <= now
+
+    def in_turn(
+        self, most: Mapping[str, int], fresh: Mapping[str, Sequence[str]], load: "Load", now: float
+    ) -> list[str]:
+        """Returns the lanes to claim from: first those of tenants with least running, and then one backlog by another.
+
+        most: the backlogs, each with the most lanes that are worth looking at.
+        fresh: by backlog, the lanes with calls that the ledger does not have as due yet.
+        """
+        ranked = []
+        for backlog, count in most.items():
+            route, served_at = self.route(backlog), self._served_at.get(backlog, 0.0)
+            known = islice(self.due_lanes(backlog, now), count + len(load.by_lane))
+            lanes = [lane for lane in dict.fromkeys([*known, *fresh.get(backlog, ())]) if load.admits(lane, route)]
+            running = [(load.by_tenant[lane[len(backlog) :]], place, lane) for place, lane in enumerate(lanes)]
+            ranked += [(busy, turn, served_at, lane) for turn, (busy, _, lane) in enumerate(sorted(running)[:count])]
+        return [lane for *_, lane in sorted(ranked)]
 
     def queues_for_others(self, lanes: Iterable[str], may_claim: bool) -> set[str]:
         """Returns the queues of those of the lanes that this worker cannot take from now."""
@@ -115,18 +197,11 @@ class Lanes:
             if not (may_claim and self.serves(route) and load.admits(lane, route))
         }
 
-    def _route(self, name: str) -> Route:
-        lane = Lane.parse(name)
-        tool, step = self._registry.tools.get(lane.tool), _STEPS.get(lane.kind, Step.RUN)
-        limits = tool.options.limits if tool and step in _LIMITED else ()
-        wide = tuple(
-            (limit, count_name(lane.fleet, limit.name, limit.scope_of_tenant(lane.tenant)))
-            for limit in limits
-            if not limit.narrow
-        )
-        batch = None if lane.kind in _STEPS or lane.kind == SUSPECT else lane.kind
-        narrow = tuple(limit for limit in limits if limit.narrow)
-        return Route(lane.queue, lane.tenant, lane.tool, tool, step, lane.kind == SUSPECT, batch, wide, narrow)
+    def _window(self, backlog: str) -> _Window:
+        return self._windows.get(backlog) or self._windows.setdefault(backlog, _Window(backlog))
+
+    def _look_times(self, window: _Window, route: Route, load: "Load") -> Iterator[float]:
+        return (at for lane, at in window.lanes.items() if load.admits(lane, route))
 
 
 class Load:
@@ -145,6 +220,7 @@ class Load:
             self._has_suspect |= route.suspect
 
     def admits(self, lane: str, route: Route) -> bool:
+        """For a backlog's name, it says whether a lane of it with nothing running would be admitted."""
         if route.step is Step.FOLLOW:  # this step is done within the transaction, and takes no slot
             return True
         if route.suspect and self._has_suspect:

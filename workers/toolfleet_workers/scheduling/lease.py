@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 
 from toolfleet_workers.ledger import leases
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
+from toolfleet_workers.ledger.errors import LedgerBlocked
 from toolfleet_workers.ledger.leases import Peer
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.observer import Place
@@ -108,26 +109,38 @@ class Lease:
 
     def beat(self) -> None:
         """Renew the lease, or take a new one, and learn of the other workers."""
-        seconds, began = self._settings.lease_seconds, time.monotonic()
-        with self._database.direct(patience=max(seconds / 3, 1)) as tx:
-            worker = self.id
-            if not (worker and leases.renew(tx, worker, seconds, self.draining, self.held_lanes)):
-                if worker:
-                    log.warning("This worker's lease ran out. Its calls have passed to others.")
-                worker = f"{self._registry.name}|{self.name}|{secrets.token_hex(4)}"
-                me = Peer(worker, self._queues, sorted({*self._registry.tools, *self._given_names()}), self._catalog)
-                leases.register(
-                    tx, self._registry.name, me, self.name, self._settings.concurrency, seconds, self.draining
-                )
-            if began > self._state[1]:
-                self._in_touch_since = None
-            self._state = (worker, began + seconds)
-            self._in_touch_since = self._in_touch_since or began
+        seconds, began, worker = self._settings.lease_seconds, time.monotonic(), self.id
+        patience = max(seconds / 3, 1)
+        try:
+            with self._database.transaction(patience=patience) as tx:
+                if not (worker and leases.renew(tx, worker, seconds, self.draining, self.held_lanes)):
+                    worker = self._register(tx)
+        except LedgerBlocked:
+            if self.holds(worker):
+                raise
+            # Someone has locked the row of a lease that has now run out, so it takes a new row to go on.
+            began = time.monotonic()
+            with self._database.transaction(patience=patience) as tx:
+                worker = self._register(tx)
+        if self.id not in ("", worker):
+            log.warning("This worker's lease ran out. Its calls have passed to others.")
+        if began > self._state[1]:
+            self._in_touch_since = None
+        self._state = (worker, began + seconds)
+        self._in_touch_since = self._in_touch_since or began
+        with self._database.direct(patience=patience) as tx:
             # After an outage every lease has run out. Live workers get the time to renew theirs.
             if began - self._in_touch_since >= seconds / 2:
                 leases.reap(tx, self._registry.name)
             self.refresh_peers(tx)
         self._warn_of_other_tools()
+
+    def _register(self, tx: Tx) -> str:
+        fleet, settings = self._registry.name, self._settings
+        tools = sorted({*self._registry.tools, *self._given_names()})
+        me = Peer(f"{fleet}|{self.name}|{secrets.token_hex(4)}", self._queues, tools, self._catalog)
+        leases.register(tx, fleet, me, self.name, settings.concurrency, settings.lease_seconds, self.draining)
+        return me.id
 
     def _warn_of_other_tools(self) -> None:
         if self.draining or time.monotonic() < self._warn_at:

@@ -1,24 +1,30 @@
 """The operations that the scheduler applies. The one that admits a submitted turn is in `service.submission`."""
 
+import contextlib
+import pickle
+import tempfile
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from typing import Generic, TypeVar
+from dataclasses import replace
+from typing import IO, Generic, TypeVar
 
-from toolfleet_contracts import FleetError
+from toolfleet_contracts import Code, FleetError, NextStep
+from toolfleet_contracts.codes import Problem
 from toolfleet_workers.drafts import Draft
 from toolfleet_workers.ledger.holds import Hold
 from toolfleet_workers.ledger.leases import OpenClaim
 from toolfleet_workers.lifecycle import settling
-from toolfleet_workers.lifecycle.attempts import AttemptResult
+from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.lifecycle.records import TurnRecord
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
 from toolfleet_workers.scheduling.transaction import Operation, Transaction
-from toolfleet_workers.tools.outputs import Output
+from toolfleet_workers.tools.outputs import Output, Whole
 from toolfleet_workers.weight import weight
 
 T = TypeVar("T")
 
 _UNSTORABLE = Output('"[the output could not be stored]"')
+_NOT_STORED = Problem(Code.TOOL_FAILED, "The tool's output could not be stored.", NextStep.RETRY_LATER)
 
 
 class Settle(Operation):
@@ -43,7 +49,9 @@ class Settle(Operation):
         self._pauses = pauses
         self._done = done
         self.identities = [claimed.identity for claimed, _ in results]
-        self.weight = weight(len(results), sum([result.output.size for _, result in results if result.output]))
+        self.size = sum([result.output.size for _, result in results if result.output])
+        self.weight = weight(len(results), self.size)
+        self._spilled: IO[bytes] | None = None
 
     def apply(self, transaction: Transaction) -> None:
         for claimed, result in self.results:
@@ -63,24 +71,57 @@ class Settle(Operation):
         if self._done:
             self._done.set_result(None)
 
-    def without_payloads(self) -> "Settle":
-        """Returns the same results without outputs. A write that happened must be recorded, whatever it returned."""
-        results = [
-            (claimed, AttemptResult(result.outcome, result.problem, result.output and _UNSTORABLE))
-            for claimed, result in self.results
-        ]
-        return Settle(self.claim, results, self.exited, None, self._done)
+    def spill(self) -> bool:
+        """Moves the outputs to a temporary file until `unspill`. Returns False if there is no room for them there."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            file = stack.enter_context(tempfile.TemporaryFile())
+            pickle.dump([result.output for _, result in self.results], file)
+            file.flush()
+            stack.pop_all()
+            self._spilled = file
+            for _, result in self.results:
+                result.output = None
+        return self._spilled is not None
+
+    def unspill(self) -> None:
+        if file := self._spilled:
+            with file:
+                file.seek(0)
+                for (_, result), output in zip(self.results, pickle.load(file), strict=True):
+                    result.output = output
+            self._spilled = None
+
+    def smaller(self) -> "Settle":
+        """Returns the results with less of their outputs: first only what the model is shown, and then nothing."""
+        outputs = [result.output for _, result in self.results if result.output]
+        can_cut = any(each.size > len(each.shown) for each in outputs) and not any(each.images for each in outputs)
+        shrink = _only_shown if can_cut else self._without_output
+        return Settle(
+            self.claim, [(call, shrink(result)) for call, result in self.results], self.exited, None, self._done
+        )
+
+    def _without_output(self, result: AttemptResult) -> AttemptResult:
+        """A write that happened must be recorded, whatever it returned. A read without its output has failed."""
+        if result.output and result.outcome is AttemptOutcome.SUCCEEDED and self.claim.interruptible:
+            return AttemptResult(AttemptOutcome.FAILED, _NOT_STORED)
+        return AttemptResult(result.outcome, result.problem, result.output and _UNSTORABLE)
+
+
+def _only_shown(result: AttemptResult) -> AttemptResult:
+    if not (output := result.output):
+        return result
+    return replace(result, output=output._replace(whole=output.whole and Whole(output.shown, cut=True)))
 
 
 class Recover(Operation):
-    """Closes claims and holds that nobody is acting on. `me` is the id of this worker's lease."""
+    """Closes one turn's claims that nobody is acting on, or releases such holds. `me` is this worker's lease's id."""
 
     def __init__(self, claims: Sequence[OpenClaim], holds: Sequence[Hold], me: str) -> None:
         self._claims = claims
         self._holds = holds
         self._me = me
         self.identities = {claim.identity for claim in claims}
-        self.weight = len(claims)
+        self.weight = len(claims) + len(holds)
 
     def apply(self, transaction: Transaction) -> None:
         for identity, position, token, worker in self._claims:

@@ -6,6 +6,7 @@ is closed. A claim that is only here has been cancelled: its step is interrupted
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -24,8 +25,8 @@ _CHECK_EVERY = 0.5
 class Findings(NamedTuple):
     #: The tokens of interruptible steps that run here and have been cancelled.
     cancelled: list[str]
-    #: The operation that closes abandoned claims and holds, if there are any.
-    recover: Recover | None
+    #: The operations that close abandoned claims and holds.
+    recover: list[Recover]
 
 
 class Rescuer:
@@ -62,4 +63,8 @@ class Rescuer:
         cancelled = list(interruptible - {claim.token for claim in claims})
         claims = [claim for claim in claims if claim.worker != me or claim.token not in running]
         stale = [hold for hold, worker in holds if worker != me or hold.token not in running]
-        return Findings(cancelled, Recover(claims, stale, me) if claims or stale else None)
+        by_turn = defaultdict(list)
+        for claim in claims:
+            by_turn[claim.identity].append(claim)
+        recover = [Recover(its_claims, (), me) for its_claims in by_turn.values()]
+        return Findings(cancelled, [*recover, Recover((), stale, me)] if stale else recover)

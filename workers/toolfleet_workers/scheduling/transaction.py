@@ -1,14 +1,13 @@
 """One transaction: lock the turns that some operations name, change their records, and write them back."""
 
-import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from toolfleet_contracts import Progress
 from toolfleet_contracts.identity import split_ref
-from toolfleet_workers.ledger import backlog, bulk, holds, keys, notices, turns
+from toolfleet_workers.ledger import bulk, holds, keys, notices, parked, turns
 from toolfleet_workers.ledger.database import LedgerUnavailable
+from toolfleet_workers.ledger.parked import Line, Wake
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle import admitting, duplicates, erasure, repeated_failures
 from toolfleet_workers.lifecycle import keys as key_rules
@@ -22,6 +21,8 @@ from toolfleet_workers.tools.limit import count_name
 from toolfleet_workers.tools.registry import Registry
 
 _EVERY_WAITER = 1000
+#: The most weight of stored turns that one transaction loads, unless a single turn is larger.
+MAX_LOADED_WEIGHT = 2000
 
 
 class Operation:
@@ -31,6 +32,8 @@ class Operation:
     identities: Collection[str] = ()
     #: How much of a transaction it takes up. See `weight.py` for the unit.
     weight = 1
+    #: The bytes of payload that it writes.
+    size = 0
 
     def new_turn(self, transaction: "Transaction") -> TurnRecord | None:
         """Returns a turn to insert, unless the ledger already has one with its identity."""
@@ -50,8 +53,6 @@ class Transaction:
     def __init__(self, tx: Tx, registry: Registry, settings: Settings, cache: TurnCache) -> None:
         self.tx = tx
         self.now = tx.now
-        #: The same moment as `now`, on the monotonic clock.
-        self.began = time.monotonic()
         self.registry = registry
         self.settings = settings
         self._cache = cache
@@ -60,20 +61,30 @@ class Transaction:
         self.created: set[str] = set()
         #: The turns whose watchers get a report even if no call has a new result.
         self.turns_to_report: set[str] = set()
+        #: The holds of claims that are over, and those that were taken for a claim which was not made after all.
         self.released: list[holds.Hold] = []
+        self.unused: list[holds.Hold] = []
         #: Slots that pass straight from a released hold to a new claim.
         self.handed_over: list[holds.Hold] = []
         #: Until when upstreams have asked for a pause, by the name of a limit's count.
         self.pauses: dict[str, float] = {}
         #: The tokens of this worker's claims that are over.
         self.exited: set[str] = set()
-        #: Set by `save`: the lanes of the waiting calls that it made due, and the kinds of notice that it added.
-        self.woken: Sequence[str] = ()
+        #: When the first calls of some lines are to be due, as the limits' checks have found.
+        self.wakes: dict[Line, Wake] = {}
+        #: For each parked call that was brought forward: its lane, and when it is now due.
+        self.woken: list[tuple[str, float]] = []
+        #: The queues whose workers are to be told that a limit is theirs to take.
+        self.queues_to_wake: set[str] = set()
+        #: The operations that were not applied, because their turns were too large to load as well.
+        self.put_off: list[Operation] = []
+        #: Set by `save`: the kinds of notice that it added.
         self.notice_kinds: set[str] = set()
+        self._loaded_weight = self._announced_releases = 0
         self._as_locked: dict[str, Any] = {}
 
-    def apply(self, operations: Sequence[Operation], timers: bool = False) -> None:
-        """Inserts or locks the operations' turns and changes them in memory. `timers` adds turns whose time is up."""
+    def apply(self, operations: Sequence[Operation]) -> None:
+        """Inserts or locks the operations' turns and changes them in memory."""
         new: dict[str, TurnRecord] = {}
         for operation in operations:
             if turn := operation.new_turn(self):
@@ -83,30 +94,42 @@ class Transaction:
             if identity in self.created:
                 self._add(turn)
         named = {identity for operation in operations for identity in operation.identities}
-        self.adopt(turns.lock(self.tx, self.registry.name, named - self.created))
-        if timers:
-            waking = turns.lock_waking(self.tx, self.registry.name)
-            self.adopt(waking)
-            self.turns_to_report.update(waking)
+        locked = turns.lock(self.tx, self.registry.name, named - self.created)
+        left_out = self.adopt(locked, needed=operations[0].identities if operations else ())
         for operation in operations:
-            operation.apply(self)
+            if left_out and not left_out.isdisjoint(operation.identities):
+                self.put_off.append(operation)
+            else:
+                operation.apply(self)
         if self.created:
             self._admit([turn for turn in self.turns.values() if turn.identity in self.created])
         for turn in self.turns.values():
             advance(turn, self.now)
         self._count_failures()
 
-    def adopt(self, revisions: Mapping[str, int]) -> None:
-        """Adds turns that have just been locked, from the cache or else from the ledger."""
-        missing = []
-        for identity, revision in revisions.items():
-            if identity not in self.turns:
+    def adopt(self, locked: Iterable[turns.Locked], needed: Collection[str] = ()) -> set[str]:
+        """Adds turns that have just been locked, from the cache or else from the ledger.
+
+        It loads the smallest first, and those that are `needed` in any case. Returns the ones that it had no room for.
+        """
+        missing = {}
+        for identity, revision, weight in locked:
+            if identity not in self.turns and identity not in missing:
                 if turn := self._cache.take(identity, revision):
                     self._add(turn)
                 else:
-                    missing.append(identity)
-        for turn in turns.load(self.tx, self.registry.name, missing):
+                    missing[identity] = weight
+        if not missing:
+            return set()
+        first, left_out = next(iter(missing)), set()
+        for identity in sorted(missing, key=missing.__getitem__):
+            if self._loaded_weight < MAX_LOADED_WEIGHT or identity in needed or identity == first:
+                self._loaded_weight += missing[identity]
+            else:
+                left_out.add(identity)
+        for turn in turns.load(self.tx, self.registry.name, [each for each in missing if each not in left_out]):
             self._add(turn)
+        return left_out
 
     def find(self, ref: str) -> tuple[TurnRecord, CallRecord] | None:
         """Returns the call and its turn, if that turn is locked."""
@@ -114,23 +137,43 @@ class Transaction:
         turn = self.turns.get(identity)
         return (turn, turn.calls[position]) if turn and position < len(turn.calls) else None
 
-    def follow(self, due: Iterable[tuple[TurnRecord, CallRecord]]) -> None:
-        """Bring duplicates up to date with their originals, and bulk calls with their items."""
-        moved = {}
+    def follow(self, due: Sequence[tuple[TurnRecord, CallRecord]]) -> None:
+        """Brings duplicates up to date with their originals, and bulk calls with their items."""
+        refs = {call.duplicate_of for _, call in due if call.duplicate_of}
+        originals = turns.load_calls(self.tx, [ref for ref in refs if not self.find(ref)])
+        totals = {turn.ref(call): call.items for turn, call in due if not call.duplicate_of}
+        # Items are counted only when none waits, runs or has a change that is not yet saved.
+        busy = bulk.still_open(self.tx, totals) | {turn.parent for turn in self.turns.values() if turn.changed}
+        busy |= {turn.parent for turn, call in due if call.duplicate_of}
+        counted = bulk.progress(self.tx, {ref: total for ref, total in totals.items() if ref not in busy})
         for turn, call in due:
             if ref := call.duplicate_of:
-                first_turn, first = self.find(ref) or turns.load_call(self.tx, self.registry.name, ref)
+                first_turn, first = self.find(ref) or originals[ref]
                 duplicates.follow(turn, call, first_turn, first, self.now, self.settings.duplicate_wait_seconds)
             else:
-                sum_up(turn, call, self._progress(turn.ref(call), call), self.now, self.settings.max_shown_bytes)
-            moved[turn.identity] = turn
-        for turn in moved.values():
+                sum_up(turn, call, counted.get(turn.ref(call)), self.now, self.settings.max_shown_bytes)
+        for turn in dict.fromkeys(turn for turn, _ in due):
             advance(turn, self.now)
 
-    def _progress(self, ref: str, call: CallRecord) -> Progress | None:
-        """Counts a bulk call's items. Returns None while one waits, runs or has a change that is not yet saved."""
-        unsaved = any(turn.parent == ref and turn.changed for turn in self.turns.values())
-        return None if unsaved or bulk.is_open(self.tx, ref) else bulk.progress(self.tx, ref, call.items)
+    def wake_waiters(self, names: Mapping[str, int] | None = None, wakes: Mapping[Line, Wake] | None = None) -> None:
+        """Wakes one claim's worth of calls for each slot that has been released since this was last called.
+
+        names: other names whose waiters are woken now, each with how many.
+        wakes: further lines to bring forward, in the same statement.
+        """
+        counts = Counter(names)
+        if len(self.released) > self._announced_releases:
+            freed = [hold.name for hold in self.released[self._announced_releases :]]
+            self._announced_releases = len(self.released)
+            counts.update(freed)
+            if self.handed_over:
+                counts -= Counter([hold.name for hold in self.handed_over])
+        claims = {
+            **(wakes or {}),
+            **{line: Wake(self.now, counts[line.name]) for line in parked.lines(self.tx, counts)},
+        }
+        calls = {line: Wake(at, count * self._batch_size(line.tool)) for line, (at, count) in claims.items() if count}
+        self.woken += parked.wake(self.tx, self.registry.name, calls)
 
     def save(self, worker: str = "") -> list[TurnRecord]:
         """Write every change. Returns the turns that changed."""
@@ -157,19 +200,33 @@ class Transaction:
         to_wake |= {
             turn.parent: 1 for turn in changed if turn.parent and turn.new_results and (turn.ready or turn.stop)
         }
-        holds.release(tx, self.released)
+        holds.release(tx, self.released + self.unused)
         if len(holds.take(tx, self.handed_over, worker)) < len(self.handed_over):
             raise LedgerUnavailable("A slot went to another worker while it was being handed over.")
-        freed = Counter(hold.name for hold in self.released) - Counter(hold.name for hold in self.handed_over)
-        self.woken = backlog.wake(tx, to_wake | freed)
+        self.wake_waiters(to_wake, self._lines_that_moved(saved) | self.wakes)
         return saved
 
     def close(self) -> None:
         """Puts the open turns back in the cache. Call it last, after the commit has been acted on."""
         for turn in self.turns.values():
             if not turn.ready:
-                turn.forget_changes()
                 self._cache.put(turn)
+                turn.forget_changes()
+
+    def _lines_that_moved(self, saved: Sequence[TurnRecord]) -> dict[Line, Wake]:
+        """Only the first calls of a line have a timer that is near, so when one changes, the next must take over."""
+        moved: Counter[Line] = Counter()
+        for turn in saved:
+            for line in turn.lines_left:
+                moved[Line(*line)] += 2
+            for call in turn.changed.values():
+                if call.waits_for and call.in_line:
+                    moved.setdefault(Line(call.waits_for, call.tool), 1)
+        return {line: Wake(self.now, count) for line, count in moved.items()}
+
+    def _batch_size(self, tool: str) -> int:
+        options = self.registry.options_of(tool)
+        return options.batch.size if options and options.batch else 1
 
     def _add(self, turn: TurnRecord) -> None:
         self.turns[turn.identity] = turn

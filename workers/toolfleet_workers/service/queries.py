@@ -75,7 +75,8 @@ class Queries:
 
     def progress(self, ref: str) -> Progress:
         turn, call = self.bulk_call(ref)
-        return self._database.query(bulk.progress, turn.ref(call), call.items)
+        (counted,) = self._database.query(bulk.progress, {turn.ref(call): call.items}).values()
+        return counted
 
     def items(self, ref: str, state: State | None, start: int, limit: int) -> list[Item]:
         turn, call = self.bulk_call(ref)

@@ -12,6 +12,7 @@ from toolfleet_workers.lifecycle.reports import report_of
 from toolfleet_workers.scheduling.transaction import Operation, Transaction
 from toolfleet_workers.service.queries import Queries
 from toolfleet_workers.tools import defaults
+from toolfleet_workers.weight import size_of_weight
 
 #: How a request ended: with a reply to send, with an error, or with nothing to say for now.
 Answer = Reply | Exception | None
@@ -26,7 +27,7 @@ class Admit(Operation):
         self._done = done
         self._replayed = self._same = False
         self.identities = (draft.identity,)
-        self.weight = draft.weight
+        self.weight, self.size = draft.weight, size_of_weight(draft.weight, len(draft.calls))
 
     def new_turn(self, transaction: Transaction) -> TurnRecord:
         return self._draft.record(transaction.registry, transaction.now)

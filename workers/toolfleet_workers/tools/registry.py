@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -39,6 +40,12 @@ class Registry:
     @cached_property
     def limits(self) -> Mapping[str, Limit]:
         return {limit.name: limit for tool in self.tools.values() for limit in tool.options.limits}
+
+    @cached_property
+    def limits_across_queues(self) -> frozenset[str]:
+        """The names of the limits that tools on more than one queue share."""
+        uses = {(limit.name, tool.options.queue) for tool in self.tools.values() for limit in tool.options.limits}
+        return frozenset(name for name, queues in Counter(name for name, _ in uses).items() if queues > 1)
 
     @property
     def uses_rates(self) -> bool:

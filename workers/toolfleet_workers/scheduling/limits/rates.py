@@ -5,13 +5,13 @@ from collections import defaultdict
 
 from toolfleet_workers.scheduling.claims import Rate
 from toolfleet_workers.scheduling.limits.base import Candidate, LimitCheck
-from toolfleet_workers.scheduling.limits.rate_stores import Rates
+from toolfleet_workers.scheduling.limits.rate_stores import HORIZON, Rates
 from toolfleet_workers.scheduling.limits.waiting import Waiting
 from toolfleet_workers.scheduling.transaction import Transaction
 
 
 class RateCheck(LimitCheck):
-    """It asks Redis while the transaction holds its row locks, once for each distinct set of rates.
+    """It asks Redis while the transaction holds its row locks, once for all of its candidates.
 
     Only that transaction knows which calls want a place, so asking outside it would take a second one to claim them.
     Measured on loopback, asking takes 0.6 ms and a transaction 2.7 ms. If Redis stops answering, one transaction waits
@@ -27,14 +27,21 @@ class RateCheck(LimitCheck):
         for candidate in candidates:
             by_rates[candidate.claim.rates].append(candidate)
         passed = by_rates.pop((), [])
-        for rates, group in by_rates.items():
-            grants, slowest, retry_in = self._rates.reserve(rates, len(group))
+        if not by_rates:
+            return passed
+        wanted = [(rates, len(group)) for rates, group in by_rates.items()]
+        reservations = self._rates.reserve(wanted, HORIZON, transaction.tx)
+        now = transaction.now + time.monotonic() - transaction.tx.began
+        for group, (grants, slowest, retry_in) in zip(by_rates.values(), reservations, strict=True):
+            limits = {name: limit for limit, name in group[0].claim.limits if limit.interval}
+            # Half a horizon of places opens between two looks. A burst is used up by asking for ever more.
+            claims = int(HORIZON / 2 / limits[slowest].interval) + 1 + (len(grants) if retry_in < HORIZON / 4 else 0)
             for candidate, grant in zip(group, grants, strict=False):
                 candidate.claim.grant = grant
                 passed.append(candidate)
-            until = transaction.now + time.monotonic() - transaction.began + retry_in
-            for index, candidate in enumerate(group[len(grants) :]):
-                limit = next(limit for limit, name in candidate.claim.limits if name == slowest)
-                at = until + index * limit.interval if limit.narrow else until
-                self._waiting.until(transaction, candidate, limit.name, slowest, at, limit.interval)
+                for name, limit in limits.items():
+                    if limit.per:
+                        self._waiting.opens(candidate, name, now + retry_in, claims)
+            for candidate in group[len(grants) :]:
+                self._waiting.until(transaction, candidate, limits[slowest].name, slowest, now + retry_in, claims)
         return passed

@@ -3,6 +3,7 @@
 A taken slot is a row in the ledger, called a hold. It lasts until its claim's handler has exited.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 from toolfleet_workers.ledger import holds
@@ -38,6 +39,12 @@ class SlotCheck(LimitCheck):
         reservation, self._reservation = self._reservation, None
         if reservation:
             reservation.keep_only(transaction, admitted)
+            if waited := [each for each in admitted if each.claim.holds and each.calls[0][1].waits_for]:
+                free = reservation.free_after(admitted)
+                for candidate in waited:
+                    for name, _, _ in candidate.claim.holds:
+                        self._waiting.lanes.contended[name] = transaction.now
+                        self._waiting.opens(candidate, name, transaction.now, free[name])
 
     def _fits(self, transaction: Transaction, candidate: Candidate, got: dict[str, Hold]) -> bool:
         """Whether the candidate may start with the slots that it got. A batch drops calls whose resource is busy."""
@@ -52,10 +59,10 @@ class SlotCheck(LimitCheck):
                 free.append((turn, call))
                 used.add(resource)
             elif candidate.whole:
-                self._waiting.for_release(transaction, candidate.calls, resource)
+                self._waiting.for_release(transaction, candidate, candidate.calls, resource)
                 return False
             else:
-                self._waiting.for_release(transaction, [(turn, call)], resource)
+                self._waiting.for_release(transaction, candidate, [(turn, call)], resource)
         candidate.calls = free
         return bool(free)
 
@@ -71,7 +78,8 @@ class SlotReservation:
         counted = {name for name, size in sizes.items() if size > 1} | {hold.name for hold in releasing}
         taken = holds.taken(transaction.tx, counted)
         self._passed_on = {(hold.name, hold.slot) for hold in taken if hold in releasing}
-        busy = {(hold.name, hold.slot) for hold in taken} - self._passed_on
+        self._sizes = sizes
+        self._busy = busy = {(hold.name, hold.slot) for hold in taken} - self._passed_on
         #: The holds that each candidate got, by name.
         self.got: dict[Candidate, dict[str, Hold]] = {candidate: {} for candidate in wanted}
         next_slot = dict.fromkeys(sizes, 0)
@@ -102,7 +110,13 @@ class SlotReservation:
                 if self._passed_on:
                     transaction.handed_over += [hold for hold in candidate.claim.holds if hold[:2] in self._passed_on]
         unused = (hold for got in self.got.values() for hold in got.values())
-        transaction.released += [hold for hold in unused if hold[:2] not in self._passed_on]
+        transaction.unused += [hold for hold in unused if hold[:2] not in self._passed_on]
+
+    def free_after(self, admitted: Sequence[Candidate]) -> dict[str, int]:
+        """Returns how many slots of each name are left once these candidates have started."""
+        used = Counter(name for name, _ in self._busy)
+        used.update(hold.name for candidate in admitted for hold in candidate.claim.holds)
+        return {name: max(size - used[name], 0) for name, size in self._sizes.items()}
 
 
 def _wanted(candidate: Candidate) -> dict[str, int]:

@@ -1,81 +1,109 @@
 """Making calls wait when a check has turned them away. They wait in the ledger, and hold no slot.
 
-A limit that applies to a whole lane blocks that lane on this worker, and its calls stay as they are. A narrower
-limit postpones only the calls that it concerns, so that the rest of their lane can pass them.
+A count that all tenants share blocks its backlogs on this worker, and their calls stay as they are. For any other
+count, and for a resource, the calls are parked in a line. Only the first calls of a line have a timer that is near.
+When they leave it, the next ones get one, so no call has a fixed place that a cancellation could leave empty.
 """
 
+import math
 from collections.abc import Sequence
 
-from toolfleet_workers.ledger import backlog
+from toolfleet_workers.ledger.parked import Line, Wake
 from toolfleet_workers.observing.observers import Observers
 from toolfleet_workers.scheduling.lanes import Lanes
+from toolfleet_workers.scheduling.lease import Lease
 from toolfleet_workers.scheduling.limits.base import Candidate, TurnAndCall
 from toolfleet_workers.scheduling.transaction import Transaction
 
-#: Releasing a slot wakes the calls that wait for it. These timers cover a wake-up that this worker misses.
-_LANE_RECHECK = 0.25
-_CALL_RECHECK = 1.0
-_RECHECK_SPACING = 0.05
-_TIDY_EVERY = 1.0
+#: Releasing a slot wakes the calls that wait for it. These timers cover a wake-up that is missed.
+_BACKLOG_RECHECK = 0.25
+_LINE_RECHECK = 1.0
+#: Every call in a line is looked at after this long, or after its age if that is more, whatever became of the first.
+_BACKSTOP = 300.0
 
 
 class Waiting:
-    """Calls that wait for the same thing get due times one after another, so a long queue is not scanned repeatedly."""
-
-    def __init__(self, lanes: Lanes, observers: Observers) -> None:
-        self._lanes = lanes
+    def __init__(self, lanes: Lanes, observers: Observers, lease: Lease) -> None:
+        self.lanes = lanes
         self._observers = observers
-        #: By the name of a slot or resource: the latest due time that this worker has given out.
-        self._last_recheck: dict[str, float] = {}
-        #: The same by the name of a rate or pause, within the current transaction.
-        self._last_due: dict[str, float] = {}
-        self._tidy_at = 0.0
+        self._lease = lease
+        # What the current transaction has learnt of each line. Each kind of finding overrides those before it.
+        self._rechecks: dict[Line, Wake] = {}
+        self._openings: dict[Line, Wake] = {}
+        self._refusals: dict[Line, Wake] = {}
 
-    def begin(self, now: float) -> None:
-        """Prepares for a new transaction."""
-        self._last_due = {}
-        if now >= self._tidy_at:
-            self._tidy_at = now + _TIDY_EVERY
-            self._last_recheck = {name: at for name, at in self._last_recheck.items() if at > now}
+    def begin(self) -> None:
+        self._rechecks, self._openings, self._refusals = {}, {}, {}
+
+    def finish(self, transaction: Transaction) -> None:
+        transaction.wakes = self._rechecks | self._openings | self._refusals
 
     def until(
-        self, transaction: Transaction, candidate: Candidate, limit: str, name: str, at: float, spacing: float = 0.0
+        self, transaction: Transaction, candidate: Candidate, limit: str, name: str, at: float, claims: int = 1
     ) -> None:
-        """Makes a candidate wait until the time `at`, or later if others are ahead of it.
+        """Makes a candidate wait for the count `name`, which allows about so many `claims` at the time `at`.
 
         limit: the limit's name, for metrics.
-        name: the name of the count that is used up. Calls that wait for one name are due `spacing` seconds apart.
         """
         self._observers.throttled(limit)
-        if self._holds_whole_lane(candidate, name):
-            self._lanes.blocked[name] = at
-            return
-        # A call that was already waiting keeps its place. A new one goes behind the last that the ledger has.
-        if candidate.calls[0][1].waits_for != name:
-            if name not in self._last_due:
-                self._last_due[name] = backlog.last_due(transaction.tx, name)
-            at = self._last_due[name] = max(at, self._last_due[name] + spacing)
-        _postpone(candidate.calls, name, at)
+        if not self._block(candidate, name, at):
+            self._turn_away(transaction, candidate, candidate.calls, name, Wake(at, claims))
 
     def for_slot(self, transaction: Transaction, candidate: Candidate, limit: str, name: str) -> None:
         """Makes a candidate wait until a slot of the count `name` is released."""
         self._observers.throttled(limit)
-        if self._holds_whole_lane(candidate, name):
-            self._lanes.blocked[name] = transaction.now + _LANE_RECHECK
-        else:
-            self.for_release(transaction, candidate.calls, name)
+        self.for_release(transaction, candidate, candidate.calls, name)
 
-    def for_release(self, transaction: Transaction, calls: Sequence[TurnAndCall], name: str) -> None:
-        """Makes calls wait until the slot or resource `name` is released."""
-        at = max(transaction.now + _CALL_RECHECK, self._last_recheck.get(name, 0) + _RECHECK_SPACING)
-        self._last_recheck[name] = at
-        _postpone(calls, name, at)
+    def for_release(
+        self, transaction: Transaction, candidate: Candidate, calls: Sequence[TurnAndCall], name: str
+    ) -> None:
+        """Makes some of a candidate's calls wait until the slot or resource `name` is released."""
+        if not self._block(candidate, name, transaction.now + _BACKLOG_RECHECK, may_open=True):
+            self.lanes.contended[name] = transaction.now
+            self._turn_away(transaction, candidate, calls, name, Wake(transaction.now + _LINE_RECHECK, 1))
 
-    def _holds_whole_lane(self, candidate: Candidate, name: str) -> bool:
-        return any(name == count for _, count in self._lanes.route(candidate.claim.lane).wide)
+    def behind_others(self, transaction: Transaction, candidate: Candidate, limit: str, name: str) -> None:
+        """Puts a candidate at the end of a line that already exists."""
+        self._observers.throttled(limit)
+        self._rechecks[Line(name, candidate.claim.tool_name)] = Wake(transaction.now + _LINE_RECHECK, 1)
+        self._park(transaction, candidate.calls, name, transaction.now)
+
+    def opens(self, candidate: Candidate, name: str, at: float, claims: int) -> None:
+        """Notes, for a candidate that has waited and now passes, when the count `name` allows how many more claims."""
+        if any(call.waits_for for _, call in candidate.calls):
+            line, wake = Line(name, candidate.claim.tool_name), Wake(at if claims else math.inf, claims)
+            self._openings[line] = max(wake, self._openings.get(line, wake))
+
+    def _block(self, candidate: Candidate, name: str, until: float, may_open: bool = False) -> bool:
+        """Blocks the candidate's backlog if all of it waits for that count, and returns whether it did."""
+        route = self.lanes.route(candidate.claim.lane)
+        if whole := candidate.whole or any(name == shared for _, shared in route.shared):
+            self.lanes.block(route, name, until, may_open)
+        return whole
+
+    def _turn_away(
+        self, transaction: Transaction, candidate: Candidate, calls: Sequence[TurnAndCall], name: str, wake: Wake
+    ) -> None:
+        line = Line(name, candidate.claim.tool_name)
+        self._refusals[line] = min(wake, self._refusals.get(line, wake))
+        for _, call in calls:
+            # The rest of its old line would only be turned away too, and might then move back and forth as a whole.
+            if call.waits_for not in (None, name) and call.in_line and _covers(candidate, name, call.waits_for):
+                self._rechecks[Line(call.waits_for, call.tool)] = Wake(transaction.now + _LINE_RECHECK, 1)
+        self._park(transaction, calls, name, wake.at)
+
+    def _park(self, transaction: Transaction, calls: Sequence[TurnAndCall], name: str, at: float) -> None:
+        # A worker of the previous release, which has no catalog, takes a line's first call without waking the next.
+        least = _BACKSTOP if all(peer.catalog is not None for peer in self._lease.peers) else _LINE_RECHECK
+        for turn, call in calls:
+            assert call.step is not None
+            turn.plan(call, call.step, at + max(least, transaction.now - turn.created_at), waits_for=name)
 
 
-def _postpone(calls: Sequence[TurnAndCall], name: str, at: float) -> None:
-    for turn, call in calls:
-        assert call.step is not None
-        turn.plan(call, call.step, at, waits_for=name)
+def _covers(candidate: Candidate, name: str, other: str) -> bool:
+    """Whether the calls that wait for `other` are likely to come under the count `name` too."""
+    limits = {count: limit for limit, count in candidate.claim.limits}
+    if name not in limits:
+        return False
+    per = set(limits[name].per)
+    return other not in limits or per <= set(limits[other].per) or (per == {"tenant"} and "actor" in limits[other].per)

@@ -1,0 +1,160 @@
+"""Running one of the scheduler's transactions, and acting on it once it has committed."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Protocol
+
+from toolfleet_workers.fault_points import FaultPoint, reach
+from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.observer import Place
+from toolfleet_workers.observing.observers import Observers
+from toolfleet_workers.scheduling.cache import TurnCache
+from toolfleet_workers.scheduling.claimer import Claimer
+from toolfleet_workers.scheduling.claims import Claim
+from toolfleet_workers.scheduling.lanes import Lanes
+from toolfleet_workers.scheduling.large_writes import LARGE_BYTES
+from toolfleet_workers.scheduling.lease import Lease
+from toolfleet_workers.scheduling.limits.chain import Limits
+from toolfleet_workers.scheduling.overlap import Overlap
+from toolfleet_workers.scheduling.picker import Picker
+from toolfleet_workers.scheduling.poller import Poller
+from toolfleet_workers.scheduling.quarantine import Allowance
+from toolfleet_workers.scheduling.rescuer import Rescuer
+from toolfleet_workers.scheduling.transaction import Operation, Transaction
+from toolfleet_workers.settings import Settings
+from toolfleet_workers.tools.registry import Registry
+
+_LARGE_WEIGHT = 150
+
+
+class CommitListener(Protocol):
+    """Acts on what the scheduler has committed. Its methods run on the scheduler's thread, and must not block."""
+
+    def start(self, claims: Sequence[Claim]) -> None: ...
+    def interrupt(self, tokens: Collection[str]) -> None: ...
+    def announce(self, transaction: Transaction) -> None: ...
+    def wake_others(self, queues: Collection[str]) -> None: ...
+    def deliver_notices(self, kinds: Collection[str] | None = None) -> None: ...
+
+
+class Committer:
+    """Its methods are for whichever thread holds the lock of `overlap`."""
+
+    def __init__(
+        self,
+        registry: Registry,
+        settings: Settings,
+        database: Database,
+        lease: Lease,
+        lanes: Lanes,
+        limits: Limits,
+        observers: Observers,
+        listener: CommitListener,
+        overlap: Overlap,
+    ) -> None:
+        self._registry = registry
+        self._settings = settings
+        self._database = database
+        self._lease = lease
+        self._lanes = lanes
+        self._limits = limits
+        self._observers = observers
+        self._listener = listener
+        self._overlap = overlap
+        self._cache = TurnCache(settings.concurrency)
+        self.poller = Poller(registry, database, lease, lanes)
+        self.rescuer = Rescuer(registry.name, database, lease, lanes)
+        #: The database's clock minus the monotonic clock.
+        self._clock_offset = 0.0
+        #: When the next deadline or approval runs out, on the database's clock.
+        self._timer_at = math.inf
+
+    def next_work_at(self) -> float:
+        """Returns when a timer runs out or a call can next be claimed, on the monotonic clock."""
+        if not self._may_claim():
+            return self._timer_at - self._clock_offset
+        return 0.0 if self.poller.stranded else min(self._timer_at, self._lanes.next_due()) - self._clock_offset
+
+    def poll(self) -> None:
+        found = self.poller.poll()
+        self._clock_offset = found.now - time.monotonic()
+        self._timer_at = math.inf if found.next_timer is None else found.next_timer
+        if found.next_notice is not None and found.next_notice <= found.now:
+            self._listener.deliver_notices()
+
+    def commit(self, operations: Sequence[Operation], allowance: Allowance | None, lock_wait: float) -> list[Operation]:
+        """Applies the operations in one transaction, and returns those that it had no room for.
+
+        allowance: if given, the transaction also fires timers and claims due calls.
+        """
+        worker, running = self._lease.id, self._lanes.claims
+        large = sum([each.weight for each in operations]) > _LARGE_WEIGHT or (
+            bool(operations) and operations[0].size > LARGE_BYTES
+        )
+        claims: list[Claim] = []
+        with contextlib.ExitStack() as on_failure:
+            with contextlib.ExitStack() as writing, self._database.transaction(large, lock_wait=lock_wait) as tx:
+                self._clock_offset = tx.now - time.monotonic()
+                transaction = Transaction(tx, self._registry, self._settings, self._cache)
+                transaction.apply(operations)
+                picker = Picker(transaction, self._lanes, allowance or Allowance(0, ""))
+                timers_due = allowance is not None and self._timer_at <= tx.now
+                fired = timers_due and picker.fire_timers()
+                if claiming := allowance is not None and self._may_claim():
+                    claims = Claimer(transaction, picker, self._lanes, self._limits, worker).claim(self.poller.stranded)
+                # They count as running before the commit, so that the rescuer never takes them for abandoned.
+                running.update((claim.token, claim) for claim in claims)
+                on_failure.callback(lambda: [running.pop(claim.token) for claim in claims])
+                if large and not self._database.is_sqlite:
+                    self._overlap.begin_writing(until=writing)
+                saved = transaction.save(worker)
+                next_due = picker.next_due()
+                reach(FaultPoint.BEFORE_COMMIT, transaction)
+            on_failure.pop_all()
+        reach(FaultPoint.AFTER_COMMIT, transaction)
+        # From here on nothing may raise, or the operations would be applied again as if they had failed.
+        if claiming:
+            self.poller.stranded = {}
+        self._start_claims(transaction, claims)
+        if timers_due:  # only the ledger knows which timer comes next
+            self._timer_at = math.inf
+            self.poller.poll_soon(0.02 if fired else 0.1)
+        self._timer_at = min([self._timer_at, *(turn.wake_at for turn in saved if turn.wake_at)])
+        self._guarded(lambda _: self._pass_on_work(transaction, picker.update_hints(next_due)), transaction)
+        for operation in operations:
+            if operation not in transaction.put_off:
+                self._guarded(operation.committed, transaction, operation)
+        self._guarded(self._listener.announce, transaction)
+        self._guarded(lambda _: self._observers.committed(saved, transaction.now), transaction)
+        transaction.close()
+        return transaction.put_off
+
+    def _may_claim(self) -> bool:
+        return not self._lease.draining and self._lease.holds(self._lease.id)
+
+    def _start_claims(self, transaction: Transaction, claims: Sequence[Claim]) -> None:
+        for token in transaction.exited:
+            self._lanes.claims.pop(token, None)
+        if claims:
+            self._listener.start(claims)
+        self.rescuer.committed(transaction, claims)
+
+    def _pass_on_work(self, transaction: Transaction, lanes_left: Collection[str]) -> None:
+        """Starts the outbox on new notices, and wakes other workers for due calls that this one cannot take."""
+        if transaction.notice_kinds:
+            self._listener.deliver_notices(transaction.notice_kinds)
+        if (lanes_left or transaction.queues_to_wake) and self._lease.peers:
+            others = self._lanes.queues_for_others(lanes_left, self._may_claim())
+            self._listener.wake_others(others | transaction.queues_to_wake)
+
+    def _guarded(
+        self, act: Callable[[Transaction], None], transaction: Transaction, operation: Operation | None = None
+    ) -> None:
+        try:
+            act(transaction)
+        except Exception as error:
+            self._observers.raised(error, Place("scheduler"))
+            if operation:
+                operation.failed(error)

@@ -1,0 +1,87 @@
+"""Counting a fleet's rates in Redis."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+import orjson
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from toolfleet_producers.tracing import untraced
+from toolfleet_workers.ledger.tx import Tx
+from toolfleet_workers.scheduling.limits.rate_stores import AWAY_SECONDS, Counted, SharedRates, Wanted
+
+# Each key holds the time, on the server's clock, at which its count is next idle. An entry is granted under all of its
+# rates or under none. Each request is a number of entries and a list of rates, whose keys come in the same order.
+_RESERVE = """
+local clock = redis.call('TIME')
+local now, horizon = clock[1] + clock[2] / 1e6, tonumber(ARGV[1])
+local answers, first = {}, 0
+for _, request in ipairs(cjson.decode(ARGV[2])) do
+  local count, rates, idle_at, answer = request[1], request[2], {}, {'0', '0'}
+  for i = 1, #rates do idle_at[i] = math.max(tonumber(redis.call('GET', KEYS[first + i]) or 0), now) end
+  for entry = 1, count + 1 do
+    local at, slowest = now, 1
+    for i, rate in ipairs(rates) do
+      if idle_at[i] - rate[2] > at then at, slowest = idle_at[i] - rate[2], i end
+    end
+    if entry > count or at - now > horizon then
+      answer[1], answer[2] = tostring(at - now), tostring(slowest - 1)
+      break
+    end
+    for i, rate in ipairs(rates) do idle_at[i] = math.max(idle_at[i], at) + rate[1] end
+    answer[#answer + 1] = tostring(at - now)
+  end
+  if #answer > 2 then
+    for i, at in ipairs(idle_at) do
+      redis.call('SET', KEYS[first + i], string.format('%.6f', at), 'PX', math.ceil((at - now) * 1000) + 1000)
+    end
+  end
+  answers[#answers + 1], first = answer, first + #rates
+end
+return answers
+"""
+
+
+class RedisRates(SharedRates):
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        # A command is never retried, since its script may already have run.
+        self._redis = redis.Redis.from_url(
+            url, socket_timeout=AWAY_SECONDS, socket_connect_timeout=AWAY_SECONDS, retry=Retry(NoBackoff(), 0)
+        )
+        self._reserve = self._redis.register_script(_RESERVE)
+        #: While Redis is away: when to look whether it is back.
+        self._probe_at: float | None = None
+
+    def count(self, stage: str, wanted: Sequence[Wanted], horizon: float, tx: Tx | None) -> list[Counted] | None:
+        if (probe_at := self._probe_at) is None:
+            try:
+                return self._count(stage, wanted, horizon)
+            except redis.RedisError:
+                self._probe_at = time.monotonic()
+        elif time.monotonic() >= probe_at:
+            self._probe_at = time.monotonic() + AWAY_SECONDS
+            with contextlib.suppress(RuntimeError):  # the worker is stopping
+                self.threads.submit(self._probe)
+        return None
+
+    def close(self) -> None:
+        super().close()
+        self._redis.close()
+
+    def _count(self, stage: str, wanted: Sequence[Wanted], horizon: float) -> list[Counted]:
+        keys = [f"toolfleet.{stage}.{rate.name}" for rates, _ in wanted for rate in rates]
+        requests = [(count, [(r.interval, (r.burst - 1) * r.interval) for r in rates]) for rates, count in wanted]
+        asked = time.monotonic()
+        with untraced():
+            answers = self._reserve(keys, [horizon, orjson.dumps(requests)])
+        return [Counted([*map(float, rest)], float(wait), int(slowest), asked) for wait, slowest, *rest in answers]
+
+    def _probe(self) -> None:
+        """Looks on another thread whether Redis is back, so that an outage stalls the scheduler only once."""
+        with contextlib.suppress(redis.RedisError):
+            self._count("gate", [], 0)
+            self._probe_at = None

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
 import jiter
@@ -52,7 +54,7 @@ def parse(text: str, limits: InputLimits) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise Refused(Code.INVALID_ARGUMENTS, "The arguments must be a JSON object.")
     depth = limits.max_argument_depth
-    if text.count("{") + text.count("[") > depth and _deeper_than(value, depth):
+    if text.count("{") + text.count("[") > depth and any(islice(levels(value), depth, None)):
         raise too_deep(limits)
     return value
 
@@ -65,12 +67,13 @@ def canonical(arguments: dict[str, Any]) -> str:
         raise Refused(Code.INVALID_JSON, "The arguments are not valid JSON: a number is too large.") from None
 
 
-def _deeper_than(value: object, depth: int) -> bool:
+def levels(value: object) -> Iterator[list[Any]]:
+    """The objects and arrays of parsed JSON, one level of nesting at a time."""
     level: list[Any] = [value]
-    for _ in range(depth):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
-    return bool(level)
+    while level:
+        yield level
+        children = chain.from_iterable(node.values() if type(node) is dict else node for node in level if node)
+        level = [child for child in children if type(child) is dict or type(child) is list]
 
 
 def too_deep(limits: InputLimits) -> Refused:

@@ -7,6 +7,7 @@ schema that the model was given.
 from collections.abc import Iterable, Mapping
 
 from toolfleet_contracts import Call, Code, InvalidRequest, NextStep, arguments
+from toolfleet_contracts.budget import Budget
 from toolfleet_contracts.calls import ProposedCall
 from toolfleet_contracts.codes import Problem, Refused
 from toolfleet_contracts.formats import Proposal
@@ -30,11 +31,11 @@ def propose(
 ) -> list[ProposedCall]:
     """The calls to send. A refused call is sent too, with the reason, so that it is audited and gets a result."""
     limits.check_count(len(proposal.calls))
-    calls = []
+    calls, budget = [], Budget()
     for position, call in enumerate(proposal.calls):
         if not isinstance(call.name, str) or not isinstance(call.id, str | None):
             raise InvalidRequest(f"The name and the id of call {position} must be strings.")
-        text, refusal = _check_arguments(call, schemas.get(call.name), limits)
+        text, refusal = _check_arguments(call, schemas.get(call.name), limits, budget)
         if proposal.cut_off:
             refusal = Problem(
                 Code.INCOMPLETE_CALL,
@@ -54,7 +55,9 @@ def propose(
     return calls
 
 
-def _check_arguments(call: Call, schema: Schema | None, limits: InputLimits) -> tuple[str, Problem | None]:
+def _check_arguments(
+    call: Call, schema: Schema | None, limits: InputLimits, budget: Budget
+) -> tuple[str, Problem | None]:
     """The text to send as the arguments, and the reason to refuse the call, if there is one."""
     try:
         text = arguments.to_text(call.arguments)
@@ -65,7 +68,9 @@ def _check_arguments(call: Call, schema: Schema | None, limits: InputLimits) -> 
     try:
         values = arguments.parse(text, limits)
         if schema:
-            schema.check(values)
+            budget.next_call(len(text))
+            schema.check(values, text, budget)
+            budget.accepted()
     except Refused as refused:
         # Oversized arguments are replaced by their digest, so a worker can still tell whether a turn is a replay.
         return digest(text) if refused.problem.code == Code.ARGUMENTS_TOO_LARGE else text, refused.problem

@@ -98,7 +98,7 @@ SCHEMA = Schema(
         ({"size": "S", "count": "2"}, "`count` must be of type integer."),
         ({"size": "S", "count": True}, "`count` must be of type integer."),
         ({"size": "S", "count": 0}, "`count` is invalid: the value is less than the minimum of 1."),
-        ({"size": "S", "day": "2026-02-30"}, "`day` must be a valid date."),
+        ({"size": "S", "day": "2026-02-30"}, "`day` must be a valid date (YYYY-MM-DD)."),
         ({"size": "S", "colour": None}, "`colour` is not a known argument."),
         ({"size": "S", "to": {"zip": 1}}, "`to.zip` must be of type string."),
         ({"size": "S", "to": 1}, "`to` must be of type object, or must be of type null."),

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from toolfleet_contracts import Code, Effect, arguments
+from toolfleet_contracts.budget import Budget, OutOfTime
 from toolfleet_contracts.calls import ProposedCall
 from toolfleet_contracts.codes import Problem, Refused
 from toolfleet_contracts.identity import make_ref, turn_identity
 from toolfleet_contracts.merge import Merge, run_order
 from toolfleet_contracts.messages import Submit
+from toolfleet_contracts.schemas import too_costly
 from toolfleet_contracts.text import digest, storable
 from toolfleet_workers.drafts import Draft, DraftCall
 from toolfleet_workers.hooks.runner import Hooks
@@ -58,8 +60,10 @@ class Admission:
         if any(after := [call.after for call in request.calls]):
             run_order(after)
         actor, calls, parts, size = request.actor, [], [], 0
+        budget = Budget()
         for proposed in request.calls:
-            call, sent_digest = self._validate_call(request, proposed, inherited)
+            budget.next_call(len(proposed.arguments))
+            call, sent_digest = self._validate_call(request, proposed, inherited, budget)
             calls.append(call)
             parts.append(f"{proposed.name}/{sent_digest}/{call.policy.get('after', '')}")
             size += len(call.text or "")
@@ -74,7 +78,7 @@ class Admission:
         await asyncio.gather(*(self._run_hooks_of(draft, position, call) for position, call in asked))
 
     def _validate_call(
-        self, request: Submit, proposed: ProposedCall, inherited: Inherited | None
+        self, request: Submit, proposed: ProposedCall, inherited: Inherited | None, budget: Budget
     ) -> tuple[DraftCall, str]:
         """Returns the checked call, and the digest of its arguments as they were sent."""
         tool = self._registry.find(proposed.name)
@@ -89,12 +93,6 @@ class Admission:
         call.refusal = refusal
         if theirs := proposed.refusal:
             call.refusal = Problem(storable(theirs.code, 64), storable(theirs.message, 8000), theirs.next_step)
-        if tool and parsed and (tool.secrets or inherited):
-            own = Secrets.of_call(tool.secrets, proposed.arguments)
-            hiding = Secrets.of_all([own, inherited.secrets]) if inherited else own
-            hiding = Secrets(tool.secrets, hiding.values)
-            call.masked = hiding.mask_arguments(parsed)
-            call.secrets = Secrets.of_call(tool.secrets, proposed.arguments, call.masked)
         if tool is None or not tool.visible_to(request.actor):
             if not (theirs and theirs.code == Code.INCOMPLETE_CALL):
                 call.refusal = problems.not_available(call.name)
@@ -103,11 +101,13 @@ class Admission:
             if inherited:
                 call.policy |= inherited.policy
             if parsed is not None and not call.refusal:
-                self._load(request, call, tool, proposed.arguments, parsed)
+                self._load(request, call, tool, proposed.arguments, parsed, inherited, budget)
                 call.refusal = call.refusal or admitting.merge_refusal(
                     request.merge, tool.options.effect, "undo" in tool.hooks
                 )
             call.may_need_approval = tool.options.may_need_approval and not call.policy.get("covered")
+        if call.refusal and inherited and parsed and not call.masked:
+            call.masked = inherited.secrets.mask_arguments(parsed)
         if call.refusal and (tool is None or tool.secrets or call.masked):
             # Nothing says which fields of a misspelled tool or argument are secret.
             call.text = None if parsed is None else arguments.to_text(Secrets(frozenset(parsed)).mask(parsed))
@@ -118,9 +118,24 @@ class Admission:
                 call.store(defaults.freeze(tool.signature, call.loaded, tool.secrets, only_generated=True))
         return call, sent_digest
 
-    def _load(self, request: Submit, call: DraftCall, tool: Tool[..., Any], text: str, parsed: dict[str, Any]) -> None:
+    def _load(
+        self,
+        request: Submit,
+        call: DraftCall,
+        tool: Tool[..., Any],
+        text: str,
+        parsed: dict[str, Any],
+        inherited: Inherited | None,
+        budget: Budget,
+    ) -> None:
+        """Everything that is kept of a call comes from its values as they were read, and not as they were sent."""
         try:
-            call.loaded = loaded = tool.signature.load(text, parsed)
+            try:
+                text = tool.signature.read(text, parsed, budget)
+            finally:  # a refusal's message is masked too
+                if parsed and (tool.secrets or inherited):
+                    _find_secrets(call, tool, text, parsed, inherited, budget)
+            call.loaded = loaded = tool.signature.convert(text, parsed, budget)
             call.secrets = call.secrets.with_loaded(loaded.values, loaded.text)
             ctx = Context(request.actor, self._hooks.deps, conversation=request.conversation, dry_run=request.dry_run)
             call.policy |= _policy(self._registry.name, tool, ctx, loaded)
@@ -131,6 +146,9 @@ class Admission:
                     call.key = digest(*scope, keys.identify(tool, ctx, loaded, call.masked))
                 else:
                     call.key = digest(*scope, request.conversation, request.actor.id, call.digest)
+            budget.accepted()
+        except OutOfTime as error:
+            call.refusal = too_costly(error).problem
         except Refused as refused:
             call.refusal = refused.problem._replace(message=call.secrets.safe_text(refused.problem.message, 8000))
         except Exception as error:  # the tool's own validators, key or resource
@@ -158,6 +176,21 @@ class Admission:
             call.policy |= asked.policy
             call.preview = asked.preview
             call.store(asked.arguments)
+
+
+def _find_secrets(
+    call: DraftCall,
+    tool: Tool[..., Any],
+    text: str,
+    parsed: dict[str, Any],
+    inherited: Inherited | None,
+    budget: Budget,
+) -> None:
+    own = Secrets.of_call(tool.secrets, text)
+    budget.afford(own.seconds_to_mask(text))
+    hiding = Secrets.of_all([own, inherited.secrets]) if inherited else own
+    call.masked = Secrets(tool.secrets, hiding.values).mask_arguments(parsed)
+    call.secrets = Secrets.of_call(tool.secrets, text, call.masked)
 
 
 def _needs_hooks(call: DraftCall) -> bool:

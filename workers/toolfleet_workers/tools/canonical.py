@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel
@@ -23,6 +24,11 @@ def normalize(value: Any) -> Any:
         return int(value) if value.is_integer() else value
     if type(value) is dict:
         return {str(name): item if type(item) in _PLAIN else normalize(item) for name, item in value.items()}
+    if type(value) is list:
+        return [item if type(item) in _PLAIN else normalize(item) for item in value]
+    if _is_plain_model(type(value)):  # type: ignore[arg-type]
+        fields = {name: item for name, item in value.__dict__.items() if name[:1] != "_"}
+        return normalize(fields | (value.__pydantic_extra__ or {}))
     match value:
         case Enum():
             return normalize(value.value)
@@ -47,6 +53,14 @@ def normalize(value: Any) -> Any:
     if hasattr(value, "__dataclass_fields__"):
         return {name: normalize(getattr(value, name)) for name in value.__dataclass_fields__}
     return to_jsonable_python(value, bytes_mode="hex")
+
+
+@lru_cache(maxsize=1024)
+def _is_plain_model(kind: type) -> bool:
+    """Whether `dict(instance)` gives its fields, which can then be read several times faster."""
+    if not issubclass(kind, BaseModel) or hasattr(kind, "keys") or "keys" in kind.model_fields:
+        return False
+    return kind.__iter__ is BaseModel.__iter__
 
 
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode

@@ -61,6 +61,11 @@ class Secrets:
         """Return text from a tool's code with its secrets masked, in a form that can be stored and shown."""
         return storable(self._scrubbed(text), limit)
 
+    def seconds_to_mask(self, json_text: str) -> float:
+        """An estimate from above for a call's arguments. Every secret is looked for in every string and number."""
+        parts = json_text.count(",") + json_text.count(":")
+        return len(self.values) * (2e-5 + parts * 1e-7 + len(json_text) * 2e-9)
+
     def occur_in(self, text: str) -> bool:
         return any(spelling in text for spelling in self._spellings)
 

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import re
 import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping, Set
@@ -10,19 +11,22 @@ from decimal import Decimal
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from toolfleet_contracts.arguments import to_text
-from toolfleet_contracts.schemas import Schema, field_name, invalid_arguments, nodes
+from toolfleet_contracts.budget import Budget
+from toolfleet_contracts.schemas import Schema, invalid_arguments, nodes
 from toolfleet_workers.tools import fields, secret_fields
 from toolfleet_workers.tools.batch import BatchItem
 from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.conversion import Converter
 from toolfleet_workers.tools.injected import refuse_injected
 
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
+_MANY_DIGITS = re.compile(r"[\d.]{16}")
 
 
 class Arguments(NamedTuple):
@@ -59,16 +63,23 @@ class PlainSignature:
         return secret_fields.in_schema(self.schema.document) | named
 
     def load(self, text: str, parsed: dict[str, Any]) -> Arguments:
-        """Validate arguments, given both as JSON text and parsed. Raises `Refused` if they are invalid."""
-        if self.schema.check(parsed) or not parsed:
-            text = to_text(parsed)
-        return self._typed(text, parsed)
+        """Validate arguments that come from the ledger or from a tool's code. Raises `Refused` if they are invalid."""
+        budget = Budget.for_admitted()
+        return self.convert(self.read(text, parsed, budget), parsed, budget)
+
+    def read(self, text: str, parsed: dict[str, Any], budget: Budget) -> str:
+        """Check arguments against the schema, given both as JSON text and parsed. Raises `Refused` if they break it.
+
+        Returns the text of the values as they were read, and changes `parsed` to them in place.
+        """
+        return to_text(parsed) if self.schema.check(parsed, text, budget) or not parsed else text
+
+    def convert(self, text: str, parsed: dict[str, Any], budget: Budget) -> Arguments:
+        """Give arguments that have been read the tool's own types. Raises `Refused` if those do not take them."""
+        return Arguments(text, parsed, parsed)
 
     def bind(self, handler: Callable[..., Any], ctx: Context, arguments: Arguments) -> Callable[[], Any]:
         return lambda: handler(ctx, arguments.args)
-
-    def _typed(self, text: str, parsed: dict[str, Any]) -> Arguments:
-        return Arguments(text, parsed, parsed)
 
 
 class ModelSignature(PlainSignature):
@@ -84,6 +95,7 @@ class ModelSignature(PlainSignature):
         for key in ("title", "description"):
             schema.pop(key, None)
         super().__init__(schema)
+        self._to_model = Converter(model).convert
         self._has_decimals = any(node.get("type") == "decimal" for node in nodes(model.__pydantic_core_schema__))
         self.has_factories = any("default_factory" in node for node in nodes(model.__pydantic_core_schema__))
         self.top_fields = fields.fields_of(model)
@@ -92,30 +104,24 @@ class ModelSignature(PlainSignature):
         marked = super().secrets(named)
         return marked.union(secret_fields.in_model(self._model, marked))
 
-    def load(self, text: str, parsed: dict[str, Any]) -> Arguments:
-        loaded = super().load(text, parsed)
-        maybe_rounded = _long_fractions(text) if self._has_decimals and parsed else None
-        if maybe_rounded and not maybe_rounded.isdisjoint(_decimals(_ANY.dump_python(loaded.values))):
-            raise invalid_arguments(["A number has too many digits to be read exactly; write it as a string"])
-        return loaded
+    def read(self, text: str, parsed: dict[str, Any], budget: Budget) -> str:
+        read = super().read(text, parsed, budget)
+        if self._has_decimals and parsed and (maybe_rounded := _long_fractions(text)):
+            values = self.convert(read, parsed, budget).values
+            if not maybe_rounded.isdisjoint(_decimals(_ANY.dump_python(values))):
+                raise invalid_arguments(["A number has too many digits to be read exactly; write it as a string"])
+        return read
 
     @property
     def names(self) -> set[str]:
         return set(self._names.values())
 
-    def _typed(self, text: str, parsed: dict[str, Any]) -> Arguments:
-        model = self._validated(text)
+    def convert(self, text: str, parsed: dict[str, Any], budget: Budget) -> Arguments:
+        model = self._to_model(text, parsed, budget)
         return Arguments(text, self._values(model), model)
 
     def _values(self, model: BaseModel) -> dict[str, Any]:
         return {self._names[name]: value for name, value in model.__dict__.items()}
-
-    def _validated(self, text: str) -> BaseModel:
-        try:
-            return self._model.model_validate_json(text, strict=False)
-        except ValidationError as error:
-            faults = [f"{field_name(fault['loc'])} is invalid: {fault['msg']}" for fault in error.errors()]
-            raise invalid_arguments(faults) from None
 
 
 class FunctionSignature(ModelSignature):
@@ -145,8 +151,8 @@ class FunctionSignature(ModelSignature):
         values = {**arguments.values, self._context: ctx} if self._context else arguments.values
         return lambda: handler(**values)
 
-    def _typed(self, text: str, parsed: dict[str, Any]) -> Arguments:
-        values = self._values(self._validated(text))
+    def convert(self, text: str, parsed: dict[str, Any], budget: Budget) -> Arguments:
+        values = self._values(self._to_model(text, parsed, budget))
         return Arguments(text, values, SimpleNamespace(**values))
 
 
@@ -174,7 +180,8 @@ def _long_fractions(text: str) -> set[Decimal]:
         if len(number.lower().partition("e")[0].replace(".", "").strip("-0")) > sys.float_info.dig:
             found.add(Decimal(repr(float(number))))
 
-    json.loads(text, parse_float=note)
+    if _MANY_DIGITS.search(text):
+        json.loads(text, parse_float=note)
     return found
 
 

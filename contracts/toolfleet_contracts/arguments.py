@@ -1,5 +1,6 @@
 """Reading a call's arguments. JSON is never repaired, and what is ambiguous is refused."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -35,7 +36,10 @@ def to_text(arguments: object) -> str:
 
 
 def parse(text: str, limits: InputLimits) -> dict[str, Any]:
-    """The arguments as an object. Raises `Refused` if they are too large, not valid JSON or not an object."""
+    """The arguments as an object, even if the whole of it came in quotes.
+
+    Raises `Refused` if they are too large, not valid JSON or not an object.
+    """
     if (size := size_of(text)) > limits.max_argument_bytes:
         raise Refused(
             Code.ARGUMENTS_TOO_LARGE,
@@ -44,11 +48,14 @@ def parse(text: str, limits: InputLimits) -> dict[str, Any]:
     if not text or text.isspace():
         return {}
     try:
-        value = jiter.from_json(text.encode(), allow_inf_nan=False, catch_duplicate_keys=True)
+        value = _from_json(text)
     except ValueError as error:
         if str(error).startswith("recursion limit"):
             raise too_deep(limits) from None
-        raise Refused(Code.INVALID_JSON, f"The arguments are not valid JSON: {str(error)[:200]}.") from None
+        raise Refused(Code.INVALID_JSON, f"The arguments are not valid JSON: {_why(text, error)}.") from None
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        with contextlib.suppress(ValueError):
+            text, value = value, _from_json(value)
     if value is None:
         return {}
     if not isinstance(value, dict):
@@ -57,6 +64,38 @@ def parse(text: str, limits: InputLimits) -> dict[str, Any]:
     if text.count("{") + text.count("[") > depth and any(islice(levels(value), depth, None)):
         raise too_deep(limits)
     return value
+
+
+def without_quotes(text: str) -> str:
+    """The text of arguments that `parse` has accepted, without the quotes that may be around the whole of them."""
+    return json.loads(text) if text[:1] != "{" and text.lstrip()[:1] == '"' else text
+
+
+def json_value(text: str) -> Any:
+    """Any one JSON value, read as strictly as arguments are. Raises `ValueError`."""
+    value = _from_json(text)
+    if type(value) is not int:
+        _encode_sorted(value)  # raises for 1e999
+    return value
+
+
+def _from_json(text: str) -> Any:
+    return jiter.from_json(text.encode(), allow_inf_nan=False, catch_duplicate_keys=True)
+
+
+def _why(text: str, error: ValueError) -> str:
+    """The parser's reason, unless the first thing wrong is NaN or Infinity, which it does not name."""
+
+    def refuse(name: str) -> None:
+        raise LookupError(name)
+
+    try:
+        json.loads(text, parse_constant=refuse)
+    except LookupError as constant:
+        return f"{constant.args[0]} is not a JSON number; send a finite one, or leave the field out"
+    except (ValueError, RecursionError):
+        pass
+    return str(error)[:200]
 
 
 def canonical(arguments: dict[str, Any]) -> str:

@@ -69,7 +69,7 @@ def _check_arguments(
         values = arguments.parse(text, limits)
         if schema:
             budget.next_call(len(text))
-            schema.check(values, text, budget)
+            schema.check(values, arguments.without_quotes(text), budget)
             budget.accepted()
     except Refused as refused:
         # Oversized arguments are replaced by their digest, so a worker can still tell whether a turn is a replay.

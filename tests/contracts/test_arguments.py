@@ -42,7 +42,7 @@ def test_what_json_cannot_say_is_refused_and_not_altered(value):
     assert refusal(to_text(value)).code == "INVALID_JSON"
 
 
-@pytest.mark.parametrize("text", ["[]", "3", '"{}"'])
+@pytest.mark.parametrize("text", ["[]", "3", '"[]"', '"{"', '""', json.dumps(json.dumps("{}"))])
 def test_arguments_are_an_object(text):
     assert refusal(text).code == "INVALID_ARGUMENTS"
 
@@ -95,7 +95,7 @@ SCHEMA = Schema(
         ({}, '`size` is required (one of "S", "M").'),
         ({"size": None}, '`size` is required (one of "S", "M").'),
         ({"size": "XL"}, '`size` must be one of "S", "M".'),
-        ({"size": "S", "count": "2"}, "`count` must be of type integer."),
+        ({"size": "S", "count": "two"}, "`count` must be of type integer."),
         ({"size": "S", "count": True}, "`count` must be of type integer."),
         ({"size": "S", "count": 0}, "`count` is invalid: the value is less than the minimum of 1."),
         ({"size": "S", "day": "2026-02-30"}, "`day` must be a valid date (YYYY-MM-DD)."),

@@ -71,7 +71,7 @@ def test_bad_arguments_are_refused_by_name_and_good_siblings_run(start, entered,
         client.tools(USER)
     bad = {
         "`to` is required": {},
-        "`count` must be of type integer": {"to": oslo, "count": "2"},
+        "`count` must be of type integer": {"to": oslo, "count": "2.5"},
         "`price`": {"to": oslo, "price": "NaN"},
         "`on` must be a valid date": {"to": oslo, "on": "tomorrow"},
         '"slow", "fast"': {"to": oslo, "speed": "warp"},

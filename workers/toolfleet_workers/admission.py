@@ -60,13 +60,17 @@ class Admission:
         if any(after := [call.after for call in request.calls]):
             run_order(after)
         actor, calls, parts, size = request.actor, [], [], 0
-        budget = Budget()
-        for proposed in request.calls:
+        budget, as_read = Budget(), list(request.calls)
+        for position, proposed in enumerate(request.calls):
             budget.next_call(len(proposed.arguments))
-            call, sent_digest = self._validate_call(request, proposed, inherited, budget)
+            call, sent_digest, text = self._validate_call(request, proposed, inherited, budget)
             calls.append(call)
+            if text != proposed.arguments:
+                as_read[position] = proposed.model_copy(update={"arguments": text})
             parts.append(f"{proposed.name}/{sent_digest}/{call.policy.get('after', '')}")
             size += len(call.text or "")
+        if as_read != request.calls:  # a turn that is sent again may be compared with the stored values
+            request = request.model_copy(update={"calls": as_read})
         identity = turn_identity(self._registry.name, actor.tenant, request.conversation, request.turn, request.dry_run)
         return Draft(request, identity, digest(actor.id, request.merge, *parts), calls, weight(len(calls), size))
 
@@ -79,9 +83,9 @@ class Admission:
 
     def _validate_call(
         self, request: Submit, proposed: ProposedCall, inherited: Inherited | None, budget: Budget
-    ) -> tuple[DraftCall, str]:
-        """Returns the checked call, and the digest of its arguments as they were sent."""
-        tool = self._registry.find(proposed.name)
+    ) -> tuple[DraftCall, str, str]:
+        """Returns the checked call, the digest of its arguments as they were sent, and their text as they were read."""
+        tool, text = self._registry.find(proposed.name), proposed.arguments
         parsed: dict[str, Any] | None
         try:
             parsed, refusal = arguments.parse(proposed.arguments, self._settings), None
@@ -101,7 +105,7 @@ class Admission:
             if inherited:
                 call.policy |= inherited.policy
             if parsed is not None and not call.refusal:
-                self._load(request, call, tool, proposed.arguments, parsed, inherited, budget)
+                text = self._load(request, call, tool, text, parsed, inherited, budget)
                 call.refusal = call.refusal or admitting.merge_refusal(
                     request.merge, tool.options.effect, "undo" in tool.hooks
                 )
@@ -116,7 +120,7 @@ class Admission:
             call.store(Frozen(call.loaded.text if call.loaded else arguments.to_text(parsed), []))
             if tool and call.loaded and tool.signature.has_factories and tool.options.effect is not Effect.READ:
                 call.store(defaults.freeze(tool.signature, call.loaded, tool.secrets, only_generated=True))
-        return call, sent_digest
+        return call, sent_digest, text
 
     def _load(
         self,
@@ -127,11 +131,14 @@ class Admission:
         parsed: dict[str, Any],
         inherited: Inherited | None,
         budget: Budget,
-    ) -> None:
-        """Everything that is kept of a call comes from its values as they were read, and not as they were sent."""
+    ) -> str:
+        """Returns the arguments as they were read. Everything that is kept of the call comes from those."""
+        text = sent = arguments.without_quotes(text)
         try:
             try:
-                text = tool.signature.read(text, parsed, budget)
+                if (text := tool.signature.read(sent, parsed, budget)) is not sent and parsed:
+                    call.digest = digest(arguments.canonical(parsed))
+                    arguments.parse(text, self._settings)  # what came out of quotes is within the limits too
             finally:  # a refusal's message is masked too
                 if parsed and (tool.secrets or inherited):
                     _find_secrets(call, tool, text, parsed, inherited, budget)
@@ -154,6 +161,7 @@ class Admission:
         except Exception as error:  # the tool's own validators, key or resource
             place = Place("arguments", tool.name, None, request.actor.tenant)
             call.refusal = self._hooks.unchecked(error, place, call.secrets)
+        return text
 
     async def _run_hooks_of(self, draft: Draft, position: int, call: DraftCall) -> None:
         tool, loaded, request = call.tool, call.loaded, draft.request

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, Unpack, overload
 
@@ -99,7 +100,7 @@ class Fleet:
         **options: Unpack[ToolOptions],
     ) -> Tool[P, R]:
         """Register `handler(ctx, arguments: dict)` under a plain JSON Schema."""
-        return self._register(handler, name, description or "", schema, options)
+        return self._register(handler, name, description or "", partial(PlainSignature, schema), options)
 
     def bulk(
         self,
@@ -153,7 +154,11 @@ class Fleet:
         """
         from toolfleet_workers.mcp.mounting import mount
 
-        return mount(self.add_tool, server, prefix, only, tools or {}, trust_errors, options)
+        def add_tool(name: str, description: str, schema: Any, handler: Any, **given: Unpack[ToolOptions]) -> Any:
+            # Servers declare `date-time` for types that take a local time, so the server decides about the offset.
+            return self._register(handler, name, description, partial(PlainSignature, schema, local_times=True), given)
+
+        return mount(add_tool, server, prefix, only, tools or {}, trust_errors, options)
 
     def on_approval_requested(self, listener: Listener) -> Listener:
         """`listener(call)` hears, at least once, of each call that starts to wait for approval."""
@@ -191,17 +196,19 @@ class Fleet:
         handler: Callable[P, R],
         name: str | None,
         description: str | None,
-        schema: Mapping[str, Any] | None,
+        plain: Callable[[], PlainSignature] | None,
         given: ToolOptions,
         bulk: Bulk | None = None,
     ) -> Tool[P, R]:
         name = getattr(handler, "__name__", "") if name is None else name
         with _explained(name):
             options = Options.model_validate(given)
-            if schema is not None:
-                signature = PlainSignature(schema)
+            if plain:
+                signature = plain()
+            elif options.batch:
+                signature = batch_signature(handler)
             else:
-                signature = batch_signature(handler) if options.batch else FunctionSignature(handler)
+                signature = FunctionSignature(handler)
             if description is None:
                 description = inspect.cleandoc(handler.__doc__ or "")
             tool = Tool(handler, name, description, signature, options, bulk)

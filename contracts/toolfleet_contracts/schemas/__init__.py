@@ -13,7 +13,7 @@ from toolfleet_contracts.budget import Budget, OutOfTime
 from toolfleet_contracts.schemas.dialect import Dialect
 from toolfleet_contracts.schemas.faults import field_name, invalid_arguments, refusal, too_costly
 from toolfleet_contracts.schemas.graph import Graph
-from toolfleet_contracts.schemas.reading import Reading
+from toolfleet_contracts.schemas.reading import Reading, has_whole_floats
 
 __all__ = ["Schema", "field_name", "invalid_arguments", "nodes", "too_costly"]
 
@@ -26,25 +26,31 @@ _MAX_UNIQUE_SIZE = 600
 
 
 class Schema:
-    def __init__(self, schema: Mapping[str, Any]) -> None:
-        """Raises ValueError for a schema that is invalid or that refers to another document."""
+    def __init__(self, schema: Mapping[str, Any], *, local_times: bool = True, makes_integers: bool = False) -> None:
+        """Raises ValueError for a schema that is invalid or that refers to another document.
+
+        local_times: a `date-time` or a `time` may lack its offset, because a later check decides about that.
+        makes_integers: `1.0` becomes `1` where only an integer may be, because no later step does that.
+        """
         self.document = dict(schema)
-        dialect = Dialect(self.document, local_times=False)
+        dialect = Dialect(self.document, local_times)
         self._is_valid = dialect.compile(self.document).is_valid
         self._root = root = Graph(self.document, dialect).root
+        self._makes_integers = makes_integers and root.has_integers
         self._max_native_size = _MAX_UNIQUE_SIZE if root.has_unique else float("inf")
         self._small_size = min(2 * _NEGLIGIBLE_SECONDS / (_SECONDS_PER_NODE * root.width), self._max_native_size)
 
     def check(self, arguments: dict[str, Any], text: str | None = None, budget: Budget | None = None) -> bool:
         """Raise `Refused` unless the arguments match the schema. Returns whether they had to be changed.
 
-        Values that have one meaning are changed to it, in place; see `Reading`. `text` is the arguments as JSON.
+        Values that have one meaning are changed to it, in place; see `reading.py`. `text` is the arguments as JSON.
         """
         text = to_text(arguments) if text is None else text
-        if len(text) <= self._small_size and self._is_valid(arguments):
+        has_floats = self._makes_integers and has_whole_floats(arguments, text)
+        if len(text) <= self._small_size and not has_floats and self._is_valid(arguments):
             return False
         try:
-            read = self._read(arguments, text, budget or Budget())
+            read = self._read(arguments, text, budget or Budget(), has_floats)
         except OutOfTime as error:
             raise too_costly(error) from None
         except RecursionError:
@@ -55,20 +61,21 @@ class Schema:
         arguments.update(read)
         return True
 
-    def _read(self, arguments: dict[str, Any], text: str, budget: Budget) -> Any:
+    def _read(self, arguments: dict[str, Any], text: str, budget: Budget, has_floats: bool) -> Any:
         values = 1 + text.count(",") + text.count("[") + len(text) / 16
         max_width = budget.seconds_left() / 2 / (values * _SECONDS_PER_NODE)
         is_quick = self._root.width <= max_width and len(text) <= self._max_native_size
-        if is_quick and self._is_valid(arguments):
+        is_valid = is_quick and self._is_valid(arguments)
+        if is_valid and not has_floats:
             return arguments
-        reading = Reading(budget, max_width)
+        reading = Reading(budget, max_width, self._makes_integers, has_floats)
         read, faults = reading.visit(self._root, arguments)
         # One keyword's change may break another's rule, so what has been changed is checked again as it is.
         if not faults and read is not arguments and not (is_quick and self._is_valid(read)):
             faults = reading.exact.visit(self._root, read)[1]
         if faults:
             raise refusal(faults)
-        if is_quick and read is arguments:  # the walk never overrules the native validator's refusal
+        if is_quick and not is_valid and read is arguments:  # the walk never overrules the native validator's refusal
             raise invalid_arguments(["The arguments do not fit the tool's schema"])
         return read
 

@@ -60,7 +60,9 @@ class Walk:
         alternatives = [Fault((), TYPE, each, value) for each in branches if type_of(value) not in each.types]
         return value, [Fault((), TYPE, node, value, alternatives)]
 
-    def _of_fitting_branches(self, choice: Choice, value: Any, fitting: list[Any], faults: list[Fault]) -> Outcome:
+    def _of_fitting_branches(
+        self, choice: Choice, value: Any, fitting: list[Any], failing: list[Sequence[Fault]]
+    ) -> Outcome:
         if len(fitting) > 1 and choice.only_one:
             return value, [Fault((), "fits more than one of the forms that it may take, and must fit exactly one")]
         return value, ()
@@ -150,7 +152,7 @@ class Walk:
                 else:
                     fitting.append(read)
         if fitting:
-            return self._of_fitting_branches(choice, value, fitting, [fault for each in failing for fault in each])
+            return self._of_fitting_branches(choice, value, fitting, failing)
         return value, _nearest(failing)
 
     def _apply_rare(self, node: Node, value: Any, faults: list[Fault]) -> Any:

@@ -1,5 +1,6 @@
 """A tool's signature, which gives both the schema that the model sees and the validator for its arguments."""
 
+import contextlib
 import copy
 import inspect
 import json
@@ -26,6 +27,7 @@ from toolfleet_workers.tools.conversion import Converter
 from toolfleet_workers.tools.injected import refuse_injected
 
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
+_QUOTED_CONTAINER = re.compile(r'("(?:\s|\\[nrt])*+[\[{](?:[^"\\]|\\.)*+")|"(?:[^"\\]|\\.)*+"')
 _MANY_DIGITS = re.compile(r"[\d.]{16}")
 
 
@@ -46,12 +48,15 @@ class PlainSignature:
     #: Only a typed tool has fields whose defaults the fleet applies.
     top_fields: tuple[fields.Field, ...] = ()
     has_factories = False
+    #: Whether the handler gets the JSON values themselves, with no conversion to types.
+    _is_plain = True
 
-    def __init__(self, schema: Mapping[str, Any]) -> None:
+    def __init__(self, schema: Mapping[str, Any], local_times: bool = False) -> None:
+        """local_times: a date and time may lack its offset, because whatever gets the arguments decides about that."""
         document = {"type": "object", **copy.deepcopy(dict(schema))}
         if document["type"] != "object":
             raise ValueError('its schema must have the type "object"')
-        self.schema = Schema(document)
+        self.schema = Schema(document, local_times=local_times, makes_integers=self._is_plain)
 
     @property
     def names(self) -> set[str] | None:
@@ -88,13 +93,15 @@ class ModelSignature(PlainSignature):
     The JSON Schema is checked first, so pydantic never coerces a wrong type.
     """
 
+    _is_plain = False
+
     def __init__(self, model: type[BaseModel]) -> None:
         self._model = model
         self._names = {name: field.alias or name for name, field in model.model_fields.items()}
         schema = model.model_json_schema(schema_generator=_ClosedSchemaGenerator)
         for key in ("title", "description"):
             schema.pop(key, None)
-        super().__init__(schema)
+        super().__init__(schema, local_times=True)
         self._to_model = Converter(model).convert
         self._has_decimals = any(node.get("type") == "decimal" for node in nodes(model.__pydantic_core_schema__))
         self.has_factories = any("default_factory" in node for node in nodes(model.__pydantic_core_schema__))
@@ -181,6 +188,10 @@ def _long_fractions(text: str) -> set[Decimal]:
             found.add(Decimal(repr(float(number))))
 
     if _MANY_DIGITS.search(text):
+        # A string may hold an array or an object that is read out of its quotes.
+        for quoted in filter(_MANY_DIGITS.search, _QUOTED_CONTAINER.findall(text)):
+            with contextlib.suppress(ValueError, RecursionError):
+                json.loads(json.loads(quoted), parse_float=note)
         json.loads(text, parse_float=note)
     return found
 

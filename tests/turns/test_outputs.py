@@ -42,7 +42,7 @@ def cycle():
         ("a\x00b", "a\x00b"),
         ({"k\ud800": Note("v\udfff")}, {"k\ufffd": {"text": "v\ufffd"}}),
         (float("nan"), "NaN"),
-        (b"\xff", "_w=="),
+        (b"\xff", {"bytes": 1, "base64": "/w=="}),
         ({"it": object()}, {"it": "[a object that cannot be shown]"}),
         (cycle(), {"a": 1, "self": "[a dict that cannot be shown]"}),
         (Card(holder="A", number="4242"), {"holder": "A", "number": "**********"}),

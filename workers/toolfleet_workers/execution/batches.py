@@ -5,7 +5,7 @@ from typing import Any
 
 from toolfleet_contracts import Actor
 from toolfleet_workers.execution.attempt import Attempt, Results
-from toolfleet_workers.execution.calls import confirm
+from toolfleet_workers.execution.calls import confirm, result_of_output
 from toolfleet_workers.execution.pre_checks import pre_check
 from toolfleet_workers.lifecycle import batches, problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
@@ -70,7 +70,7 @@ def _answer(attempt: Attempt, claimed: ClaimedCall, item: BatchItem[Any], ctx: C
     (answer,) = item.answer
     if not isinstance(answer, ToolError | Retry):
         output = attempt.hooks.output(attempt.claim.tool, answer, attempt.secrets)
-        return AttemptResult(AttemptOutcome.SUCCEEDED, output=output, request_id=attempt.request_id(ctx))
+        return result_of_output(attempt, claimed, ctx, output)
     result = attempt.result_of_error(answer, claimed, ctx)
     result.alone = True
     return result

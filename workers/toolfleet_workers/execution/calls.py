@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import logging
+from typing import Any
 
+from toolfleet_contracts import Effect
 from toolfleet_workers.execution.attempt import Attempt, Results
 from toolfleet_workers.execution.isolation import Children, ChildUnavailable
 from toolfleet_workers.execution.pre_checks import pre_check
@@ -12,8 +15,14 @@ from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.scheduling.claims import ClaimedCall
 from toolfleet_workers.tools.context import Context
-from toolfleet_workers.tools.outputs import Output, only_names
+from toolfleet_workers.tools.outputs import Output
 from toolfleet_workers.tools.signals import Retry
+
+log = logging.getLogger("toolfleet")
+
+
+class OutputIsNotJson(Exception):
+    """None of what a handler returned can be written as JSON."""
 
 
 class EvidenceIsNotJson(Exception):
@@ -39,10 +48,25 @@ async def run(children: Children, attempt: Attempt) -> Results:
     if isinstance(returned, AttemptResult):
         return attempt.for_all(returned)
     output = returned if isinstance(returned, Output) else attempt.hooks.output(tool, returned, claimed.secrets)
-    result = AttemptResult(AttemptOutcome.SUCCEEDED, output=output, request_id=attempt.request_id(ctx))
+    result = result_of_output(attempt, claimed, ctx, output)
     if "read_back" in tool.hooks:
         await confirm(attempt, claimed, ctx, result)
     return attempt.for_all(result)
+
+
+def result_of_output(attempt: Attempt, claimed: ClaimedCall, ctx: Context, output: Output) -> AttemptResult:
+    """A read is only its output, so it fails if that is lost. Any other call has had its effect, and succeeds."""
+    tool, request_id = attempt.claim.tool, attempt.request_id(ctx)
+    if output.unwritten:
+        name = claimed.secrets.safe_text(output.unwritten)
+        why = f"{tool.name} returned a {name}, which cannot be written as JSON. Return the data that it holds."
+        log.warning("%s", why)
+        if tool.options.effect is Effect.READ:
+            failure = AttemptResult(AttemptOutcome.FAILED, problems.UNWRITABLE, request_id=request_id)
+            failure.error, place = OutputIsNotJson.__name__, attempt.place("handler", claimed)
+            failure.traceback = attempt.hooks.unexpected(OutputIsNotJson(why), place, claimed.secrets)
+            return failure
+    return AttemptResult(AttemptOutcome.SUCCEEDED, output=output, request_id=request_id)
 
 
 async def _enter_in_child(children: Children, attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> object:
@@ -69,16 +93,21 @@ async def _look_upstream(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -
     tool, hooks = attempt.claim.tool, attempt.hooks
     try:
         found = await hooks.call(tool.hooks["read_back"], ctx, attempt.arguments(claimed).args)
-        if not found:
+        if _is_empty(found):
             return AttemptResult(AttemptOutcome.NOT_FOUND)
         output = hooks.output(tool, found, claimed.secrets)
-        if only_names(output, found):
+        if output.unwritten:
             raise EvidenceIsNotJson
     except Exception as error:
         hooks.unexpected(error, attempt.place("read_back", claimed), claimed.secrets)
         return AttemptResult(AttemptOutcome.RAISED, error=type(error).__name__)
     request_id = attempt.request_id(ctx)
     return AttemptResult(AttemptOutcome.SUCCEEDED, output=output, evidence=output.shown, request_id=request_id)
+
+
+def _is_empty(found: Any) -> bool:
+    """An array or a table has no truth value, so a collection is asked for its length."""
+    return len(found) == 0 if getattr(found, "ndim", 0) else not found
 
 
 async def dry_run(attempt: Attempt) -> Results:

@@ -39,6 +39,7 @@ UNKNOWN = Problem(
 NOT_APPLIED = Problem(Code.NOT_APPLIED, "It is confirmed that this call changed nothing.", NextStep.RETRY_LATER)
 TIMED_OUT = Problem(Code.TIMEOUT, "The tool did not answer in time.", NextStep.RETRY_LATER)
 CRASHED = Problem(Code.TOOL_FAILED, "The tool failed unexpectedly.", NextStep.DO_NOT_RETRY)
+UNWRITABLE = Problem(Code.TOOL_FAILED, "The tool's output cannot be written as JSON.", NextStep.DO_NOT_RETRY)
 UNREACHABLE = Problem(Code.TOOL_FAILED, "The tool could not reach a service it needs.", NextStep.RETRY_LATER)
 UNANSWERED = Problem(Code.TOOL_FAILED, "The tool gave no answer for this call.", NextStep.RETRY_LATER)
 GAVE_UP = Problem(Code.TOOL_FAILED, "The tool could not do this, and changed nothing.", NextStep.DO_NOT_RETRY)

@@ -5,16 +5,19 @@ counts as the tool's.
 """
 
 import asyncio
+import contextlib
 import inspect
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sized
 from typing import Any
+
+_PLAIN = frozenset({str, int, float, bool, type(None), dict, list})
 
 
 def unrolled(value: Any) -> Any:
     """Return the value with iterators turned into lists, at the top level and one level down."""
-    if type(value) is dict and any(map(is_iterator, value.values())):
+    if type(value) is dict and any(map(_is_lazy, value.values())):
         return {name: _listed(item) for name, item in value.items()}
-    if type(value) in (list, tuple) and any(map(is_iterator, value)):
+    if type(value) in (list, tuple) and any(map(_is_lazy, value)):
         return list(map(_listed, value))
     return _listed(value)
 
@@ -33,5 +36,19 @@ def is_iterator(value: object) -> bool:
     return hasattr(value, "__next__") and isinstance(value, Iterator)
 
 
+def _is_lazy(value: object) -> bool:
+    return type(value) not in _PLAIN and (is_iterator(value) or _is_query(value))
+
+
+def _is_query(value: object) -> bool:
+    """Whether it is like a Django QuerySet, which fetches its rows when it is measured and then keeps them."""
+    return hasattr(type(value), "__aiter__") and isinstance(value, Sized)
+
+
 def _listed(value: Any) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    if _is_query(value):
+        with contextlib.suppress(Exception):  # the handler has returned, so this costs only the output
+            len(value)
     return list(value) if is_iterator(value) else value

@@ -1,24 +1,18 @@
 """Encodes a handler's return value as JSON. Encoding must not fail, because the handler has already done its work."""
 
 import contextlib
-import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+import jiter
 from pydantic_core import to_json
 
 from toolfleet_contracts import Image
-from toolfleet_contracts.arguments import SECRET_TYPES
-from toolfleet_contracts.input_limits import size_of
-from toolfleet_contracts.text import storable
-from toolfleet_workers.tools.lazy import is_iterator
 from toolfleet_workers.tools.masking import MASK, Secrets
+from toolfleet_workers.tools.output_json import unwritten_type, write, write_with_secrets
 
-_MAX_DEPTH = 100
-#: Python refuses to read a JSON integer of about twice this many digits.
-_DIGITS = 2000
+_MASK = MASK.encode()
 
 
 class Whole(NamedTuple):
@@ -39,6 +33,8 @@ class Output(NamedTuple):
     images: Sequence[dict[str, str]] = ()
     #: The output with its secrets revealed, for the tool's `undo` hook. It is None unless something was masked.
     unmasked: str | None = None
+    #: The name of the value's type, if none of the value could be written.
+    unwritten: str | None = None
 
     @property
     def size(self) -> int:
@@ -56,33 +52,39 @@ def encode(value: Any, secrets: Secrets, shown_bytes: int, kept_bytes: int, for_
     images: list[dict[str, str]] = []
     if isinstance(value, Image):
         value = _extract_image(value, images, kept_bytes)
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple) and any(issubclass(kind, Image) for kind in set(map(type, value))):
         value = [_extract_image(item, images, kept_bytes) if isinstance(item, Image) else item for item in value]
-    text = _to_json(value)
+    data = write(value)
+    unwritten = unwritten_type(data)
     if secrets:
-        text = _to_json(secrets.mask_output(json.loads(text)))
+        data = write(secrets.mask_output(json.loads(data)))
     unmasked = None
-    if for_undo and MASK in text and size_of(text) <= kept_bytes:
+    if for_undo and len(data) <= kept_bytes and _MASK in data:
         with contextlib.suppress(Exception):
-            unmasked = _dump(_repaired(value, (), reveal=True))
-    if size_of(text) <= shown_bytes:
-        return Output(text, None, images, unmasked)
-    whole = Whole(text, False) if size_of(text) <= kept_bytes else Whole(beginning(text, kept_bytes), True)
-    return Output(beginning(text, shown_bytes), whole, images, unmasked)
+            unmasked = write_with_secrets(value).decode()
+    if len(data) <= shown_bytes:
+        return Output(data.decode(), None, images, unmasked, unwritten)
+    # Only as much is decoded as is kept, and a character that the cut splits is dropped.
+    cut, text = len(data) > kept_bytes, str(memoryview(data)[: max(kept_bytes, shown_bytes)], "utf-8", "ignore")
+    del data
+    whole = Whole(beginning(text, kept_bytes) if cut else text, cut)
+    return Output(beginning(text, shown_bytes), whole, images, unmasked, unwritten)
 
 
 def beginning(json_text: str, size: int) -> str:
-    """A JSON string of at most `size` bytes that holds the start of the value."""
-    text = json.loads(json_text) if json_text.startswith('"') else json_text
-    length = min(len(text), size)
+    """A JSON string of at most `size` bytes that holds the start of the value. Only the start of the text is read."""
+    text = json_text[:size]
+    if text.startswith('"'):
+        text = _start_of_string(text)
+    length = len(text)
     while (excess := len(cut := to_json(text[:length]))) > size and length:
         length = min(length - 1, length * size // excess)
     return cut.decode()
 
 
-def only_names(output: Output, value: object) -> bool:
-    """Whether the output is just a note of the value's type."""
-    return output.shown == _dump(_unserialisable(value))
+def _start_of_string(text: str) -> str:
+    """Reads a JSON string that may stop anywhere, even within an escape."""
+    return str(jiter.from_json(text.encode(), partial_mode="trailing-strings", cache_mode="none"))
 
 
 def _extract_image(image: Image, images: list[dict[str, str]], room: int) -> str:
@@ -91,49 +93,3 @@ def _extract_image(image: Image, images: list[dict[str, str]], room: int) -> str
         return "[an image was left out: too large]"
     images.append(image.model_dump())
     return f"[image {len(images)}]"
-
-
-def _unserialisable(value: object) -> str:
-    # The repr is not used, because it could contain secrets.
-    return f"[a {type(value).__name__} that cannot be shown]"
-
-
-def _dump(value: Any) -> str:
-    return to_json(value, inf_nan_mode="strings", bytes_mode="base64", fallback=_unserialisable).decode()
-
-
-def _to_json(value: Any) -> str:
-    try:
-        text = _dump(value)
-        if len(text) > _DIGITS and any(text[at : at + _DIGITS].isdigit() for at in range(0, len(text), _DIGITS)):
-            json.loads(text)
-        return text
-    except Exception:
-        try:
-            return _dump(_repaired(value, ()))
-        except Exception:
-            return _dump(_unserialisable(value))
-
-
-def _repaired(value: Any, parents: tuple[int, ...], reveal: bool = False) -> Any:
-    """Return a copy of the value that can be serialised.
-
-    It replaces lone surrogates, cycles, very deep nesting, huge integers and iterators. With `reveal`, pydantic's
-    secret types are replaced by their values.
-    """
-    if id(value) in parents or len(parents) > _MAX_DEPTH or is_iterator(value):
-        return _unserialisable(value)
-    if isinstance(value, int) and value.bit_length() > 4 * _DIGITS:
-        return _dump(value)
-    parents = (*parents, id(value))
-    if reveal and isinstance(value, SECRET_TYPES):
-        value = value.get_secret_value()
-    if isinstance(value, BaseModel):
-        value = value.model_dump(by_alias=True)
-    elif dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {storable(str(name)): _repaired(item, parents, reveal) for name, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [_repaired(item, parents, reveal) for item in value]
-    return storable(value) if isinstance(value, str) else value

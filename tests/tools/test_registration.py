@@ -1,4 +1,4 @@
-import functools
+import asyncio
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
@@ -83,6 +83,8 @@ def test_names_may_not_collide(fleet, second):
         ({"timeout": 0}, "timeout"),
         ({"timeout": None}, "timeout"),
         ({"approval": "no"}, "approval"),
+        ({"approval": lambda ctx, args: True}, r"predicate takes \(args\)"),
+        ({"key": asyncio.sleep}, "cannot be async"),
         ({"approvers": {"finance"}}, "needs approval="),
         ({"aproval": True}, "aproval"),
         ({"env": ["PATH"]}, "isolation"),
@@ -118,7 +120,7 @@ def test_handlers_of_the_wrong_shape_are_refused(fleet):
         (generator, "generator"),
         (undescribed, "no description"),
         (aliased, "has an alias"),
-        (functools.partial(plain, order_id="A-1"), "it is a partial"),
+        (Address, "wrap it in a function"),
     ]:
         with pytest.raises(ValueError, match=complaint):
             fleet.tool(handler)

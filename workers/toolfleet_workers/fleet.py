@@ -1,6 +1,5 @@
 """`Fleet`: the decorators with which an application defines its tools."""
 
-import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -15,6 +14,7 @@ from toolfleet_workers.lifecycle import notices
 from toolfleet_workers.observer import Observer
 from toolfleet_workers.observing.background import check_observer
 from toolfleet_workers.settings import Settings, TestSettings
+from toolfleet_workers.tools import functions
 from toolfleet_workers.tools.options import Options, ToolOptions
 from toolfleet_workers.tools.registry import Registry, RegistryBuilder
 from toolfleet_workers.tools.signatures import FunctionSignature, PlainSignature, batch_signature
@@ -49,6 +49,8 @@ class Fleet:
     ) -> None:
         if unknown := settings.keys() - Settings.model_fields.keys():
             raise TypeError(f"There is no setting {min(unknown)!r}.")
+        if lifespan is not None and not functions.takes(lifespan):
+            raise ValueError("A lifespan is a function without arguments.")
         self.name = slug(name, "fleet")
         self.lifespan = lifespan
         self.observers = tuple(map(check_observer, observers))
@@ -114,7 +116,7 @@ class Fleet:
         """Register a generator that changes nothing itself, and yields pages of arguments for `child`."""
 
         def register(handler: Callable[P, R]) -> Tool[P, R]:
-            with _explained(name or handler.__name__):
+            with _explained(name or functions.name_of(handler)):
                 if self.tools.get(getattr(child, "name", "")) is not child or child.bulk:
                     raise ValueError("its child must be an ordinary tool of this fleet")
                 if merge not in ("collect", "fail_fast"):
@@ -200,7 +202,7 @@ class Fleet:
         given: ToolOptions,
         bulk: Bulk | None = None,
     ) -> Tool[P, R]:
-        name = getattr(handler, "__name__", "") if name is None else name
+        name = functions.name_of(handler) if name is None else name
         with _explained(name):
             options = Options.model_validate(given)
             if plain:
@@ -210,7 +212,7 @@ class Fleet:
             else:
                 signature = FunctionSignature(handler)
             if description is None:
-                description = inspect.cleandoc(handler.__doc__ or "")
+                description = functions.description_of(handler)
             tool = Tool(handler, name, description, signature, options, bulk)
             self.builder.add_tool(tool)
         return tool

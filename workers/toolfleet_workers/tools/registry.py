@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import Any
 
 from toolfleet_contracts import CallView, ConfigurationError
+from toolfleet_workers.tools.functions import takes
 from toolfleet_workers.tools.limit import Limit
 from toolfleet_workers.tools.options import Options
 from toolfleet_workers.tools.tool import Tool
@@ -78,6 +79,8 @@ class RegistryBuilder:
             self._limits |= {limit.name: limit for limit in tool.options.limits}
 
     def add_listener(self, kind: str, listener: Listener) -> None:
+        if not takes(listener, "call"):
+            raise ValueError("A listener must take one argument, the call.")
         with self._changing("a listener"):
             self._listeners[kind] = (*self._listeners.get(kind, ()), listener)
 

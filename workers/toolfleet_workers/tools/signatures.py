@@ -20,7 +20,7 @@ from pydantic_core import core_schema
 from toolfleet_contracts.arguments import to_text
 from toolfleet_contracts.budget import Budget
 from toolfleet_contracts.schemas import Schema, invalid_arguments, nodes
-from toolfleet_workers.tools import fields, secret_fields
+from toolfleet_workers.tools import fields, functions, secret_fields
 from toolfleet_workers.tools.batch import BatchItem
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.conversion import Converter
@@ -135,23 +135,23 @@ class FunctionSignature(ModelSignature):
     """A signature made from a function's parameters, except the one that takes the `Context`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        hints = _hints(function)
         self._context: str | None = None
         numbered: dict[str, Any] = {}
-        for name, parameter in inspect.signature(function).parameters.items():
-            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                raise ValueError(f"its parameter {parameter} cannot be passed by name")
-            if Context in (hints.get(name), *typing.get_args(hints.get(name))):
+        for parameter in functions.parameters_of(function):
+            name, annotation, default, description = parameter
+            if parameter.is_context:
                 self._context = name
                 continue
-            refuse_injected(name, hints.get(name), parameter.default)
-            if name not in hints:
+            refuse_injected(name, annotation, default)
+            if annotation is inspect.Parameter.empty:
                 raise ValueError(f"its parameter {name!r} has no type annotation")
-            default = ... if parameter.default is parameter.empty else parameter.default
-            if FieldInfo.from_annotated_attribute(hints[name], default).validation_alias not in (None, name):
+            default = ... if default is inspect.Parameter.empty else default
+            declared = FieldInfo.from_annotated_attribute(annotation, default)
+            if declared.validation_alias not in (None, name):
                 raise ValueError(f"its parameter {name!r} has an alias; for such a name, use add_tool")
+            field = Field(alias=name, description=declared.description or description)
             # Numbered fields, because a parameter may be called `schema`, `copy` or `_id`.
-            numbered[f"f{len(numbered)}"] = (Annotated[hints[name], Field(alias=name)], default)
+            numbered[f"f{len(numbered)}"] = (Annotated[annotation, field], default)
         super().__init__(create_model("Arguments", __config__=ConfigDict(extra="forbid"), **numbered))
 
     def bind(self, handler: Callable[..., Any], ctx: Context, arguments: Arguments) -> Callable[[], Any]:
@@ -165,13 +165,13 @@ class FunctionSignature(ModelSignature):
 
 def batch_signature(function: Callable[..., Any]) -> ModelSignature:
     """Return the signature of the model `M` in `def handler(ctx, items: list[BatchItem[M]])`."""
-    parameters = list(inspect.signature(function).parameters)
+    parameters = list(functions.open_parameters(function).values())
     if len(parameters) == 2:
-        match typing.get_args(_hints(function).get(parameters[1])):
+        match typing.get_args(functions.annotation_of(function, parameters[1])):
             case (item,) if typing.get_origin(item) is BatchItem:
                 (model,) = typing.get_args(item)
                 if isinstance(model, type) and issubclass(model, BaseModel):
-                    refuse_injected(parameters[1], model)
+                    refuse_injected(parameters[1].name, model)
                     return ModelSignature(model)
     raise ValueError("a batch handler takes (ctx, items: list[BatchItem[M]]), where M is a pydantic model")
 
@@ -202,15 +202,6 @@ def _decimals(value: object) -> Iterator[Decimal]:
     elif isinstance(value, dict | list | tuple | set | frozenset):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _decimals(item)
-
-
-def _hints(function: Callable[..., Any]) -> dict[str, Any]:
-    if not inspect.isroutine(inspect.unwrap(function)):
-        raise ValueError(f"it is a {type(function).__name__}; wrap it in a function with typed parameters")
-    try:
-        return typing.get_type_hints(function, include_extras=True)
-    except NameError as error:
-        raise ValueError(f"its annotations must be resolvable from its module: {error}") from None
 
 
 class _ClosedSchemaGenerator(GenerateJsonSchema):

@@ -54,6 +54,8 @@ class Template:
 
 
 def _takes_context(function: Callable[..., object]) -> bool:
+    if inspect.iscoroutinefunction(function):
+        raise ValueError("a key or resource function cannot be async")
     try:
         signature = inspect.signature(function)
     except ValueError:  # built in, such as `str` or an `attrgetter`

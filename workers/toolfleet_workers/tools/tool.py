@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 from toolfleet_contracts import Actor, Effect, ToolSpec
 from toolfleet_contracts.text import digest
+from toolfleet_workers.tools import functions
 from toolfleet_workers.tools.options import Options
 from toolfleet_workers.tools.signatures import PlainSignature
 from toolfleet_workers.tools.templates import Template
@@ -110,10 +111,8 @@ class Tool(Generic[P, R]):
         if name in ("read_back", "undo") and (self.bulk or self.options.effect is Effect.READ):
             raise ValueError(f"Tool {self.name!r} changes nothing itself, so it cannot have {name}.")
         shape = ("ctx", "args", "output") if name == "undo" else ("ctx", "args")
-        try:
-            inspect.signature(hook).bind(*shape)
-        except TypeError:
-            raise ValueError(f"The {name} hook of {self.name!r} must take ({', '.join(shape)}).") from None
+        if not functions.takes(hook, *shape, follow_wrapped=True):
+            raise ValueError(f"The {name} hook of {self.name!r} must take ({', '.join(shape)}).")
         self.hooks[name] = hook
         return hook
 
@@ -125,6 +124,10 @@ class Tool(Generic[P, R]):
         generator = inspect.isgeneratorfunction(self.handler) or inspect.isasyncgenfunction(self.handler)
         if generator != bool(self.bulk):
             raise ValueError("a bulk tool is a generator, and no other tool is")
+        if type(self.signature) is PlainSignature and not functions.takes(self.handler, "ctx", "arguments"):
+            raise ValueError("the handler of a JSON Schema tool takes (ctx, arguments)")
+        if callable(self.options.approval) and not functions.takes(self.options.approval, "args"):
+            raise ValueError("an approval predicate takes (args); a rule about the actor belongs in `authorize`")
         templates = [self.key, self.resource, *(t for limit in self.options.limits for t in limit.templates)]
         used = {name for template in templates if template for name in template.arguments}
         if (known := self.signature.names) is not None and (unknown := used - known):
@@ -138,5 +141,5 @@ class Tool(Generic[P, R]):
             )
         if self.options.isolation:
             module, name = getattr(self.handler, "__module__", ""), getattr(self.handler, "__qualname__", "<")
-            if module == "__main__" or "<" in name or self.bulk:
+            if module == "__main__" or "<" in name or self.bulk or functions.is_partial(self.handler):
                 raise ValueError("an isolated handler is a plain top-level function in an importable module")

@@ -114,8 +114,8 @@ def test_mistakes_are_found_when_mounting(fleet, tmp_path):
     server = paged_server([])
     with pytest.raises(ValueError, match=r"no tool 'secnod'. It has: first, second"):
         fleet.mount(server, tools={"secnod": {"approval": True}})
-    with pytest.raises(ValueError, match="no description"):
-        fleet.mount(server)
+    with pytest.raises(ValueError, match="timeout"):
+        fleet.mount(server, timeout=0)
     with pytest.raises(ValueError, match="a command as a list"):
         fleet.mount("python server.py")
     with pytest.raises(ConfigurationError, match="Cannot list the MCP server's tools"):

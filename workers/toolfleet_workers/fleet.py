@@ -156,9 +156,10 @@ class Fleet:
         """
         from toolfleet_workers.mcp.mounting import mount
 
-        def add_tool(name: str, description: str, schema: Any, handler: Any, **given: Unpack[ToolOptions]) -> Any:
-            # Servers declare `date-time` for types that take a local time, so the server decides about the offset.
-            return self._register(handler, name, description, partial(PlainSignature, schema, local_times=True), given)
+        def add_tool(
+            name: str, signature: PlainSignature, handler: Any, description: str, **given: Unpack[ToolOptions]
+        ) -> Tool[..., Any]:
+            return self._register(handler, name, description or "", lambda: signature, given)
 
         return mount(add_tool, server, prefix, only, tools or {}, trust_errors, options)
 

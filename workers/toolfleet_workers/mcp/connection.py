@@ -1,11 +1,14 @@
 """A worker's connection to a mounted MCP server: opened at first use, and again after it is lost."""
 
 import asyncio
+import dataclasses
 import inspect
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from mcp import Client, StdioServerParameters, types
+
+from toolfleet_workers.mcp.listing import tolerate_odd_tools
 
 _TIMEOUT_SECONDS = 60
 
@@ -79,7 +82,9 @@ class Connection:
     def _new_client(self) -> Client:
         if inspect.isroutine(self._server):
             made: Client = self._server()
-            return made
+            return dataclasses.replace(made, middleware=[tolerate_odd_tools, *(made.middleware or ())])
         # The SDK would validate a result after the tool has run, and a failure there would make a success look
         # uncertain.
-        return Client(self._server, validate_tool_results=False, keep_open_on_network_error=True)
+        return Client(
+            self._server, validate_tool_results=False, keep_open_on_network_error=True, middleware=[tolerate_odd_tools]
+        )

@@ -4,7 +4,7 @@ Nothing that the server says about its tools is believed: neither that one only 
 error changed nothing.
 """
 
-import base64
+import json
 import logging
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -13,12 +13,15 @@ from typing import Any, cast
 from mcp import MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
-from toolfleet_contracts import Code, ConfigurationError, Effect, Image, NextStep, State
+from toolfleet_contracts import Code, ConfigurationError, Effect, NextStep, State
 from toolfleet_workers.mcp import STATUS_KEY, TURN_KEY
 from toolfleet_workers.mcp.connection import Connection
+from toolfleet_workers.mcp.listing import SCHEMA_KEY
+from toolfleet_workers.mcp.results import error_text, output_of
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.signals import Retry, ToolError
-from toolfleet_workers.tools.tool import Tool
+from toolfleet_workers.tools.signatures import PlainSignature
+from toolfleet_workers.tools.tool import Tool, portable
 
 log = logging.getLogger("toolfleet")
 
@@ -36,7 +39,7 @@ def mount(
     trust_errors: bool,
     options: Mapping[str, Any],
 ) -> dict[str, Tool[..., Any]]:
-    """Implements `Fleet.mount`. `add_tool` registers one tool, and takes the arguments of `Fleet.add_tool`."""
+    """Implements `Fleet.mount`. `add_tool` registers one tool, and takes its signature and its options."""
     if isinstance(only, str):
         raise TypeError("only= is a list of names, not one string.")
     if any(given.keys() & {"batch", "isolation"} for given in (options, *overrides.values())):
@@ -50,15 +53,43 @@ def mount(
     # A misspelled name would leave a tool without its approval or its roles.
     if unknown := {*(only or ()), *overrides} - offered.keys():
         raise ValueError(f"The MCP server has no tool {min(unknown)!r}. It has: {', '.join(offered)}.")
-    mounted = {}
+    mounted: dict[str, Tool[..., Any]] = {}
+    taken: dict[str, str] = {}
     for name, tool in offered.items():
-        if only is None or name in only:
-            given = {"description": tool.description or tool.title, **options, **overrides.get(name, {})}
-            reads = given.get("effect") == Effect.READ
-            handler = _handler(connection, name, reads, trust_errors)
-            mounted[name] = add_tool(name=prefix + name, schema=tool.input_schema, handler=handler, **given)
-            mounted[name].prepare = partial(_connect, connection, name, probe=not reads)
+        if only is not None and name not in only:
+            continue
+        # What the server got wrong costs only this tool. A mistake in the options is the caller's, and is raised.
+        try:
+            signature = _signature(tool)
+            if (first := taken.setdefault(portable(prefix + name), name)) != name:
+                raise ValueError(f"models would see it under the same name as {first!r}")
+        except Exception as error:
+            log.warning("The MCP tool %r is not mounted: %s", name, str(error).partition("\n")[0][:300])
+            continue
+        given = {**options, **overrides.get(name, {})}
+        if "description" not in given:
+            given["description"] = _description(tool)
+        reads = given.get("effect") == Effect.READ
+        mounted[name] = add_tool(prefix + name, signature, _handler(connection, name, reads, trust_errors), **given)
+        mounted[name].prepare = partial(_connect, connection, name, probe=not reads)
     return mounted
+
+
+def _signature(tool: types.Tool) -> PlainSignature:
+    if not tool.name.strip():
+        raise ValueError("it has no name")
+    if not isinstance(schema := (tool.meta or {}).get(SCHEMA_KEY), dict):
+        raise ValueError("its input schema is not an object")
+    # Servers declare `date-time` for types that take a local time, so the server decides about the offset.
+    return PlainSignature(schema, local_times=True)
+
+
+def _description(tool: types.Tool) -> str:
+    for text in (tool.description, tool.title):
+        if text and text.strip():
+            return text
+    log.warning("The MCP tool %r has no description, so models see only its name. Give it one in tools=.", tool.name)
+    return tool.name
 
 
 def _handler(connection: Connection, name: str, reads: bool, trust_errors: bool) -> Callable[..., Any]:
@@ -78,14 +109,16 @@ def _handler(connection: Connection, name: str, reads: bool, trust_errors: bool)
             raise ConnectionError("The connection to the MCP server was lost.") from error
         except MCPError as error:
             if error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND):
-                raise failure(error.message) from None
+                raise failure(
+                    error.message if error.data in (None, "") else f"{error.message}\n{json.dumps(error.data)}"
+                ) from None
             raise
         # The server may be another fleet, whose answer is not final in these states.
         if (result.meta or {}).get(STATUS_KEY) in (State.PENDING_APPROVAL, State.UNKNOWN):
             raise McpToolError("The call has not ended in the fleet that serves it.")
         if result.is_error:
-            raise failure("\n".join(block.text for block in result.content if isinstance(block, types.TextContent)))
-        return _output(result)
+            raise failure(error_text(result))
+        return output_of(result)
 
     return call
 
@@ -102,30 +135,6 @@ async def _connect(connection: Connection, name: str, probe: bool) -> None:
         if client and isinstance(error, ConnectionClosedError | SessionNotFoundError):
             connection.drop(client)
         raise Retry from None
-
-
-def _output(result: types.CallToolResult) -> Any:
-    values = list(map(_value, result.content))
-    if result.structured_content is not None:  # the text repeats it
-        others = (
-            v for v, block in zip(values, result.content, strict=True) if not isinstance(block, types.TextContent)
-        )
-        values = [result.structured_content, *others]
-    return values[0] if len(values) == 1 else values or None
-
-
-def _value(block: types.ContentBlock) -> Any:
-    match block:
-        case types.TextContent():
-            return block.text
-        case types.ImageContent():
-            try:
-                return Image.from_bytes(base64.b64decode(block.data), block.mime_type)
-            except ValueError:
-                return "[an image was left out: models do not take its encoding]"
-        case types.ResourceLink() | types.EmbeddedResource(resource=types.TextResourceContents()):
-            return block.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"meta", "annotations"})
-    return f"[binary content was left out: {block.type}]"
 
 
 def _innermost(error: BaseException) -> BaseException:

@@ -99,7 +99,7 @@ class Admission:
             call.refusal = Problem(storable(theirs.code, 64), storable(theirs.message, 8000), theirs.next_step)
         if tool is None or not tool.visible_to(request.actor):
             if not (theirs and theirs.code == Code.INCOMPLETE_CALL):
-                call.refusal = problems.not_available(call.name)
+                call.refusal = problems.not_available(call.name, self._registry.nearest(call.name, request.actor))
         else:
             call.tool, call.name = tool, tool.name
             if inherited:

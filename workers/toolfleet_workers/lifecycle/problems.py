@@ -1,5 +1,7 @@
 """What the model is told when the fleet, and not the tool, decides how a call ends."""
 
+from collections.abc import Sequence
+
 from toolfleet_contracts import Code, NextStep
 from toolfleet_contracts.codes import Problem
 
@@ -103,8 +105,16 @@ def key_of_another_actor(done: bool) -> Problem:
     return Problem(Code.IDEMPOTENCY_CONFLICT, f"Someone else {what}. This call did not run.", NextStep.ASK_USER)
 
 
-def not_available(name: str) -> Problem:
-    """Return the problem for a tool that is missing or hidden from the actor. The model must not learn which."""
+def not_available(name: str, nearest: Sequence[str] = ()) -> Problem:
+    """Return the problem for a tool that is missing or hidden from the actor. The model must not learn which.
+
+    nearest: tools with similar names that the actor may use.
+    """
+    if nearest:
+        message = (
+            f"There is no tool named {name!r}. Did you mean {' or '.join(map(repr, nearest))}? Use its exact name."
+        )
+        return Problem(Code.TOOL_NOT_AVAILABLE, message, NextStep.FIX_ARGUMENTS)
     message = f"There is no tool named {name!r}. Use only the tools that you were given."
     return Problem(Code.TOOL_NOT_AVAILABLE, message, NextStep.DO_NOT_RETRY)
 

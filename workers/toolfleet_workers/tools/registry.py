@@ -9,10 +9,11 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
-from toolfleet_contracts import CallView, ConfigurationError
+from toolfleet_contracts import Actor, CallView, ConfigurationError
 from toolfleet_workers.tools.functions import takes
 from toolfleet_workers.tools.limit import Limit
 from toolfleet_workers.tools.options import Options
+from toolfleet_workers.tools.similar_names import SimilarNames
 from toolfleet_workers.tools.tool import Tool
 
 Listener = Callable[[CallView], Any]
@@ -30,6 +31,10 @@ class Registry:
     def find(self, name: str) -> Tool[..., Any] | None:
         """Returns the tool that was registered under this name, or that models see under it."""
         return self._by_any_name.get(name)
+
+    def nearest(self, unknown: str, actor: Actor) -> list[str]:
+        """Returns the names, of tools that this actor may use, that are most like one which it cannot."""
+        return self._similar_names.nearest(unknown, lambda name: self.tools[name].visible_to(actor))
 
     def options_of(self, name: str) -> Options | None:
         return tool.options if (tool := self.find(name)) else None
@@ -51,6 +56,10 @@ class Registry:
     @property
     def uses_rates(self) -> bool:
         return any(limit.rate for limit in self.limits.values())
+
+    @cached_property
+    def _similar_names(self) -> SimilarNames:
+        return SimilarNames(self.tools)
 
     @cached_property
     def _by_any_name(self) -> Mapping[str, Tool[..., Any]]:

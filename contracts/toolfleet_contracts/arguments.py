@@ -68,7 +68,7 @@ def parse(text: str, limits: InputLimits) -> dict[str, Any]:
 
 def without_quotes(text: str) -> str:
     """The text of arguments that `parse` has accepted, without the quotes that may be around the whole of them."""
-    return json.loads(text) if text[:1] != "{" and text.lstrip()[:1] == '"' else text
+    return json.loads(text) if text.lstrip().startswith('"') else text
 
 
 def json_value(text: str) -> Any:

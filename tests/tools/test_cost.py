@@ -8,7 +8,7 @@ from datetime import date
 from pathlib import Path
 
 import pytest
-from pydantic import BaseModel, ValidationError, create_model
+from pydantic import BaseModel, Field, ValidationError, create_model
 
 from tests.tools.costly import HOSTILE, Ambiguous, Leaf, Options, Plain, Tagged, judge, leaves_converted, nested
 from toolfleet_contracts.budget import Budget
@@ -39,6 +39,7 @@ def test_the_leaf_of_a_deep_union_is_not_converted_again_for_each_level(kind, va
 
 class Dated(BaseModel):
     value: date | str
+    like_a_core_schema: dict = Field({"type": "definition-ref"})
 
 
 def any_filter(chance, depth):

@@ -59,18 +59,19 @@ class Admission:
         Merge.parse(request.merge)
         if any(after := [call.after for call in request.calls]):
             run_order(after)
-        actor, calls, parts, size = request.actor, [], [], 0
-        budget, as_read = Budget(), list(request.calls)
-        for position, proposed in enumerate(request.calls):
+        calls: list[DraftCall] = []
+        actor, parts, size = request.actor, [], 0
+        budget, as_read = Budget(), {}
+        for proposed in request.calls:
             budget.next_call(len(proposed.arguments))
             call, sent_digest, text = self._validate_call(request, proposed, inherited, budget)
+            if text is not proposed.arguments:
+                as_read[len(calls)] = proposed.model_copy(update={"arguments": text})
             calls.append(call)
-            if text != proposed.arguments:
-                as_read[position] = proposed.model_copy(update={"arguments": text})
             parts.append(f"{proposed.name}/{sent_digest}/{call.policy.get('after', '')}")
             size += len(call.text or "")
-        if as_read != request.calls:  # a turn that is sent again may be compared with the stored values
-            request = request.model_copy(update={"calls": as_read})
+        if as_read:  # a turn that is sent again may be compared with the stored values
+            request = request.model_copy(update={"calls": [as_read.get(*each) for each in enumerate(request.calls)]})
         identity = turn_identity(self._registry.name, actor.tenant, request.conversation, request.turn, request.dry_run)
         return Draft(request, identity, digest(actor.id, request.merge, *parts), calls, weight(len(calls), size))
 
@@ -133,7 +134,7 @@ class Admission:
         budget: Budget,
     ) -> str:
         """Returns the arguments as they were read. Everything that is kept of the call comes from those."""
-        text = sent = arguments.without_quotes(text)
+        text = sent = text if text.startswith("{") else arguments.without_quotes(text)
         try:
             try:
                 if (text := tool.signature.read(sent, parsed, budget)) is not sent and parsed:

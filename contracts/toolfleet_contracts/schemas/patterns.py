@@ -8,11 +8,14 @@ import contextlib
 import math
 import re
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import jsonschema_rs
-import regex
 
 from toolfleet_contracts.budget import Budget, OutOfTime
+
+if TYPE_CHECKING:
+    import regex
 
 #: The linear engine's worst case, for each character of the text and each state of the pattern.
 SECONDS_PER_STATE = 4e-9
@@ -67,14 +70,16 @@ class Pattern:
         return search(self._backtracking, text, budget)
 
     @cached_property
-    def _backtracking(self) -> regex.Pattern[str] | None:
+    def _backtracking(self) -> "regex.Pattern[str] | None":
+        import regex
+
         try:
             return regex.compile(_in_python_syntax(self.source))
         except regex.error:
             return None
 
 
-def search(pattern: regex.Pattern[str], text: str, budget: Budget) -> bool:
+def search(pattern: "regex.Pattern[str]", text: str, budget: Budget) -> bool:
     """Whether the pattern is in the text. Raises `OutOfTime` if finding out takes too long."""
     if len(text) < 1000:
         with contextlib.suppress(TimeoutError):

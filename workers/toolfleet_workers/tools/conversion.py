@@ -17,13 +17,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import regex
 from pydantic import BaseModel
 from pydantic_core import PydanticCustomError, PydanticKnownError, SchemaValidator, ValidationError, core_schema
 
 from toolfleet_contracts.arguments import levels
 from toolfleet_contracts.budget import Budget, OutOfTime
-from toolfleet_contracts.schemas import field_name, invalid_arguments, nodes, patterns, too_costly
+from toolfleet_contracts.schemas import field_name, invalid_arguments, patterns, too_costly
 from toolfleet_contracts.schemas.faults import MAX_FAULTS
 
 Core = dict[str, Any]
@@ -59,7 +58,7 @@ class Converter:
         # Without the private flag, pydantic would use each model's own validator in place of its guarded schema.
         self._validate = SchemaValidator(guards.add(schema, {}), _use_prebuilt=False).validate_json
         self._is_timed = guards.are_timed
-        objects = [node["fields"] for node in nodes(schema) if node.get("type") in tuple(_OBJECTS)]
+        objects = [node["fields"] for node in _within(schema) if node["type"] in _OBJECTS]
         is_own_part = schema.get("schema", {}).get("type") == "definition-ref"
         self._seconds_per_object = max(
             (_SECONDS_PER_OBJECT + _SECONDS_PER_DEFAULT * _count_defaults(each) for each in objects[not is_own_part :]),
@@ -82,6 +81,15 @@ class Converter:
         finally:
             if token:
                 _run.reset(token)
+
+
+def _within(schema: Any) -> Iterator[Core]:
+    """A core schema and those inside it, but not defaults and metadata, which may look like one."""
+    if isinstance(schema, dict) and isinstance(schema.get("type"), str):
+        yield schema
+        schema = [each for name, each in schema.items() if name in _INNER]
+    for each in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list | tuple) else ():
+        yield from _within(each)
 
 
 def _count_defaults(fields: Any) -> int:
@@ -125,7 +133,7 @@ class _Member(NamedTuple):
 
 class _Guards:
     def __init__(self, root: Core) -> None:
-        self._definitions = {node["ref"]: node for node in nodes(root) if isinstance(node.get("ref"), str)}
+        self._definitions = {node["ref"]: node for node in _within(root) if "ref" in node}
         self.are_timed = False
 
     def add(self, schema: Any, config: Mapping[str, Any]) -> Any:
@@ -226,7 +234,7 @@ class _Guards:
         return _Member(dict, frozenset(required), tags)
 
     def _is_recursive(self, schema: Core, above: tuple[str, ...], seen: set[str]) -> bool:
-        for name in {node["schema_ref"] for node in nodes(schema) if node.get("type") == "definition-ref"}:
+        for name in {node["schema_ref"] for node in _within(schema) if node["type"] == "definition-ref"}:
             if name in above:
                 return True
             if name not in seen:
@@ -267,6 +275,8 @@ def _small_exponent(value: Any) -> Any:
 
 
 def _matcher(original: re.Pattern[str]) -> Callable[[str], str]:
+    import regex
+
     flags = sum(getattr(regex, flag.name or "", 0) for flag in re.RegexFlag(original.flags))
     pattern = regex.compile(original.pattern, flags)
 

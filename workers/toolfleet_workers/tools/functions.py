@@ -8,8 +8,6 @@ from functools import partial
 from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, NamedTuple
 
-import docstring_parser
-
 from toolfleet_workers.tools.context import Context
 
 #: `Context` as it is written where it is imported only for type checkers.
@@ -122,9 +120,13 @@ def _docstring(handler: Callable[..., Any]) -> str:
 
 
 def _described(docstring: str) -> dict[str, str]:
+    if ":" not in docstring and "---" not in docstring:
+        return {}
+    import docstring_parser
+
     try:
         # The library would take the first line for a summary, and strip the indentation of the lines below it.
-        parameters = docstring_parser.parse(f"\n{docstring}").params if ":" in docstring or "---" in docstring else []
+        parameters = docstring_parser.parse(f"\n{docstring}").params
     except Exception:  # prose that only looks like one of the styles
         return {}
     return {each.arg_name: each.description.strip() for each in parameters if each.description}

@@ -22,13 +22,15 @@ _NOTE_END = " that cannot be shown]"
 
 
 def write(value: Any) -> bytes:
-    with contextlib.suppress(Exception):
+    try:
         data = _dump(value)
         if len(data) > _DIGITS and any(data[at : at + _DIGITS].isdigit() for at in range(0, len(data), _DIGITS)):
             json.loads(data)
         # pydantic writes any bytes that are valid UTF-8 as text. A control character may mean that they were not.
         if b"\\u000" not in data or not _holds_bytes(value):
             return data
+    except Exception:
+        pass
     try:
         return _dump(_repaired(value, (), reveal=False))
     except Exception:
@@ -42,7 +44,7 @@ def write_with_secrets(value: Any) -> bytes:
 
 def unwritten_type(data: bytes) -> str | None:
     """The type that was lost, if the JSON is only a note or a list of notes."""
-    if not data.startswith((b'"[a ', b'["[a ')) or not data.endswith((b'shown]"', b'shown]"]')):
+    if not data.endswith((b'shown]"', b'shown]"]')) or not data.startswith((b'"[a ', b'["[a ')):
         return None
     notes = json.loads(data)
     notes = notes if isinstance(notes, list) else [notes]

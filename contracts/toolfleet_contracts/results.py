@@ -106,7 +106,7 @@ class Result(BaseModel):
         shown = self.for_model()
         if isinstance(shown, str):
             return storable(shown)
-        return json.dumps(shown, ensure_ascii=False, separators=(",", ":"))
+        return storable(json.dumps(shown, ensure_ascii=False, separators=(",", ":")))
 
     def to_dict(self) -> dict[str, Any]:
         """Every field as plain JSON, with `output` parsed."""

@@ -1,12 +1,12 @@
 """A turn's results, ready for the model's next turn."""
 
-import copy
-from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from dataclasses import dataclass, field
+from typing import Any
 
 from toolfleet_contracts import formats
 from toolfleet_contracts.calls import Call
 from toolfleet_contracts.errors import InvalidRequest
+from toolfleet_contracts.formats.history import history, result_messages
 from toolfleet_contracts.identity import made_call_id
 from toolfleet_contracts.merge import Outcome
 from toolfleet_contracts.results import Result
@@ -36,28 +36,31 @@ class Turn:
         if not (format := format or self.format):
             raise InvalidRequest(f"These calls came from no provider; name a format: {formats.names()}.")
         calls = self.calls or [self._call_from_result(position) for position in range(len(self.results))]
-        return formats.named(format).messages(list(zip(calls, self.results, strict=True)))
+        return result_messages(formats.named(format), calls, self.results)
 
     def history(self, response: Any) -> list[dict[str, Any]]:
         """The model's own message, and then `messages`: all that this turn adds to the history.
 
-        `response` is what was run, and is not changed. A stream's events are joined into one message,
-        a call that came without an id gets the one that its result has, and broken arguments become `{}`.
+        `response` is what was run, and is not changed. A stream's events are joined into one message, and
+        whatever the provider would refuse is replaced: a missing, repeated or ill-formed id, an ill-formed name,
+        broken arguments and lone surrogates.
         """
         proposal = formats.read(response)
         if proposal.format is None and not proposal.calls:
             return []
+        if proposal.literal and len(proposal.calls) != len(self.results):
+            proposal = proposal.literal
         if proposal.format is None or len(proposal.calls) != len(self.results):
             raise InvalidRequest("history() takes the provider's response that this turn ran.")
-        said, items = copy.deepcopy((proposal.said, [call.echo for call in proposal.calls]))
-        for item, result in zip(items, self.results, strict=True):
-            formats.named(proposal.format).mend(cast("dict[str, Any]", item), result.call_id)
-        return [*said, *replace(self, calls=proposal.calls).messages(proposal.format)]
+        return history(formats.named(proposal.format), proposal, self.results, self._made_id)
+
+    def _made_id(self, position: int) -> str:
+        return made_call_id(self.conversation, self.turn, position)
 
     def _call_from_result(self, position: int) -> Call:
         """Rebuild a call from its result. A turn that came from `attach` does not have the model's response."""
         result = self.results[position]
-        made = result.call_id == made_call_id(self.conversation, self.turn, position)
+        made = result.call_id == self._made_id(position)
         return Call(result.tool, id=None if made else result.call_id)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
-from toolfleet_contracts import Actor, InvalidRequest, State, Turn
+from toolfleet_contracts import Actor, InvalidRequest, Outcome, State, Turn
 from toolfleet_contracts.formats import Proposal
 from toolfleet_contracts.messages import Cancel, Reply, TurnReport, Watch
 from toolfleet_producers.replies import value_or_raise
@@ -49,7 +49,9 @@ def to_turn(report: TurnReport, sent: Proposal | None, ids: Sequence[str]) -> Tu
     turn.format = report.format
     if sent:
         turn.format, turn.calls, turn.handed_back = sent.format, sent.calls, sent.handed_back
-        turn.cut_off = sent.cut_off
+        # A replayed turn may have run when its response was taken for whole.
+        if sent.cut_off and all(result.status is State.REJECTED for result in results):
+            turn.cut_off, turn.outcome = sent.cut_off, Outcome.FAILED
         for result, call_id in zip(results, ids, strict=True):
             result.call_id = call_id
     return turn

@@ -39,7 +39,7 @@ def test_a_string_in_place_of_an_object_is_not_parsed(client, format):
 def test_of_several_choices_only_a_named_one_runs(client, paid, format):
     response, other = whole(format, PAY), whole(format, [("b", "pay", '{"amount":7}')])
     (key,) = response
-    response[key] += other[key]
+    response[key] += [other[key][0] | {"index": 1}]
     with pytest.raises(InvalidRequest, match="2 choices"):
         client.run(response, **where())
     with pytest.raises(InvalidRequest, match="no choice 2"):

@@ -51,7 +51,7 @@ def test_an_error_in_a_stream_runs_nothing_even_if_a_finish_follows(client, paid
 @pytest.mark.parametrize("format", ["openai-chat", "openai-responses", "anthropic", "bedrock"])
 def test_half_a_json_is_not_completed_though_the_stream_ends_cleanly(client, paid, format):
     events = stream(format, [("a", "pay", '{"to":"bob","amount":12')])
-    assert codes(client.run(events, **where())) == ["INVALID_JSON"]
+    assert codes(client.run(events, **where())) == ["INCOMPLETE_CALL"]
     assert paid == []
 
 
@@ -96,7 +96,11 @@ def test_the_events_of_two_responses_are_refused(format):
             [(None, "f", '{"x":1}'), (None, "f", '{"x":2}')],
             id="one index and no ids",
         ),
-        pytest.param([delta(0, "a", "f", "{}"), delta(1, "a", "f", "{}")], [("a", "f", "{}")] * 2, id="one id for all"),
+        pytest.param(
+            [delta(0, "a", "f", '{"x":1}'), delta(1, "a", "f", '{"x":2}')],
+            [("a", "f", '{"x":1}'), ("a", "f", '{"x":2}')],
+            id="one id for all",
+        ),
         pytest.param(
             [delta(0, "a", "f", "{"), delta(0, "b", None, "}")], [("a", "f", "{}")], id="a new id in every delta"
         ),
@@ -110,8 +114,8 @@ def test_chat_deltas_find_their_calls(deltas, expected):
 
 def test_a_chat_call_that_is_streamed_twice_does_not_run_twice(client, paid):
     twice = [chunk(delta(0, *PAY[0]))] * 2
-    assert codes(client.run([*twice, chunk(finish="tool_calls")], **where())) == ["INVALID_JSON"]
-    assert paid == []
+    assert codes(client.run([*twice, chunk(finish="tool_calls")], **where())) == [None]
+    assert paid == [("bob", 1200)]
 
 
 def test_a_finish_does_not_cover_what_follows_it_nor_mend_an_earlier_cut():

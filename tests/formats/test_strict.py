@@ -60,10 +60,11 @@ def test_what_strict_mode_makes_a_model_send_is_accepted(fleet):
         obj() | {"anyOf": [{"required": ["a"]}]},
     ],
 )
-def test_a_shape_that_strict_mode_cannot_express_is_declared_as_it_is(schema):
+def test_a_shape_that_strict_mode_cannot_express_is_declared_without_it(schema):
     spec = ToolSpec(name="t", description="A tool.", parameters=schema)
     (chat,) = formats.named("openai-chat").declare([spec], True)
-    assert (chat["function"]["strict"], chat["function"]["parameters"]) == (False, schema)
+    (plain,) = formats.named("openai-chat").declare([spec], False)
+    assert chat["function"] == plain["function"] | {"strict": False}
     assert formats.named("anthropic").declare([spec], True) == formats.named("anthropic").declare([spec], False)
 
 

@@ -10,15 +10,20 @@ from toolfleet_contracts.formats.anthropic import Anthropic
 from toolfleet_contracts.formats.base import Format, Malformed, Proposal
 from toolfleet_contracts.formats.bedrock import Bedrock
 from toolfleet_contracts.formats.gemini import Gemini
+from toolfleet_contracts.formats.lost_calls import lost_call
 from toolfleet_contracts.formats.objects import plain
+from toolfleet_contracts.formats.ollama import Ollama
 from toolfleet_contracts.formats.openai_chat import OpenAIChat
 from toolfleet_contracts.formats.openai_responses import OpenAIResponses
+from toolfleet_contracts.formats.repeats import without_repeats
+from toolfleet_contracts.formats.unsupported import unsupported
+from toolfleet_contracts.formats.vercel_ai import VercelAI
 
 __all__ = ["Format", "Proposal", "named", "names", "quoted", "read"]
 
-_ALL: tuple[Format, ...] = (OpenAIChat(), OpenAIResponses(), Anthropic(), Gemini(), Bedrock())
+_ALL: tuple[Format, ...] = (OpenAIChat(), OpenAIResponses(), Anthropic(), Gemini(), Bedrock(), Ollama(), VercelAI())
 FORMATS = {format.name: format for format in _ALL}
-_ALIASES = {"openai": "openai-chat"}
+_ALIASES = {"openai": "openai-chat", "mistral": "openai-chat", "ai-sdk": "vercel-ai", "vercel": "vercel-ai"}
 
 
 def names() -> str:
@@ -50,13 +55,18 @@ def read(response: Any, *, choice: int | None = None, hand_back: Collection[str]
             raise InvalidRequest("hand_back applies to a provider's response; leave your own calls out of a list.")
         return response
     proposal = _read(response, choice)
-    if hand_back:
-        own = {hand_back} if isinstance(hand_back, str) else hand_back
+    _hand_back(proposal, {hand_back} if isinstance(hand_back, str) else hand_back)
+    return proposal
+
+
+def _hand_back(proposal: Proposal, own: Collection[str]) -> None:
+    if proposal.literal:
+        _hand_back(proposal.literal, own)
+    if own:
         proposal.handed_back += [dict(call.echo) for call in proposal.calls if call.name in own]
         proposal.calls = [call for call in proposal.calls if call.name not in own]
     if proposal.cut_off:
         proposal.handed_back = [item | {"status": "incomplete"} for item in proposal.handed_back]
-    return proposal
 
 
 def _read(response: Any, choice: int | None) -> Proposal:
@@ -65,11 +75,14 @@ def _read(response: Any, choice: int | None) -> Proposal:
     format = _format_of_stream(value) if streamed else _format_of_response(value)
     if format is None:
         raise UnrecognisedResponse(
-            f"{_diagnosis(value)} Accepted: a whole response (the SDK's object or its dict) or the list of a "
-            f"stream's events, in one of {names()}; or a list of Call."
+            f"{_known_format(value) or _diagnosis(value)} Accepted: a whole response (the SDK's object or its dict) "
+            f"or the list of a stream's events, in one of {names()}; or a list of Call."
         )
     try:
-        return format.read_stream(value, choice) if streamed else format.read(value, choice)
+        proposal = format.read_stream(value, choice) if streamed else format.read(value, choice)
+        proposal = without_repeats(proposal, format.call_fields, streamed)
+        proposal.cut_off = proposal.cut_off or lost_call(proposal)
+        return proposal
     except FleetError:
         raise
     except Malformed as error:
@@ -78,7 +91,8 @@ def _read(response: Any, choice: int | None) -> Proposal:
         fault = f"{error} is missing"
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
         fault = "a field has the wrong type"  # the exception's own text may quote an argument
-    raise UnrecognisedResponse(f"This {format.name} {'stream' if streamed else 'response'} is malformed: {fault}.")
+    kind = "stream" if streamed else "response"
+    raise UnrecognisedResponse(_known_format(value) or f"This {format.name} {kind} is malformed: {fault}.")
 
 
 def _format_of_response(response: Any) -> Format | None:
@@ -91,6 +105,11 @@ def _format_of_stream(events: list[Any]) -> Format | None:
     if not all(isinstance(event, dict) for event in events):
         return None
     return next((format for event in events for format in _ALL if format.recognises_event(event)), None)
+
+
+def _known_format(value: Any) -> str | None:
+    items = value if isinstance(value, list) else [value]
+    return next(filter(None, (unsupported(item) for item in items if isinstance(item, dict))), None)
 
 
 def _diagnosis(value: Any) -> str:

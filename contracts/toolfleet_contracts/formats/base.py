@@ -9,6 +9,7 @@ import jiter
 from toolfleet_contracts.arguments import to_text
 from toolfleet_contracts.calls import Call, ToolSpec
 from toolfleet_contracts.errors import InvalidRequest
+from toolfleet_contracts.formats.images import ImageLimits
 from toolfleet_contracts.results import Image, Result
 
 Json = dict[str, Any]
@@ -16,6 +17,19 @@ Json = dict[str, Any]
 NO_FINISH = "it has no finish reason"
 STREAM_ERROR = "the provider sent an error"
 OPEN_CALL = "a call was never closed"
+NO_CALL = "its finish reason says that it has tool calls, and it has none"
+
+#: The finish reasons that announce a call, in any provider's words: gateways pass them on.
+CALLS_FOLLOW = frozenset({"tool_calls", "tool_use", "function_call"})
+#: The finish reasons of a complete response.
+CLEAN = CALLS_FOLLOW | {"stop", "end_turn", "eos"}
+#: The provider's own finish reasons that mean cut off. A gateway may send one beside a clean reason of its own.
+NATIVE_CUTS = frozenset(
+    {
+        "length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded",
+        "incomplete", "content_filter", "safety", "refusal", "error", "malformed_function_call",
+    }
+)  # fmt: skip
 
 
 @dataclass(slots=True)
@@ -30,10 +44,42 @@ class Proposal:
     handed_back: list[Json] = field(default_factory=list)
     #: The model's own messages, to add to the history. Each call's `echo` is an object inside them, not a copy.
     said: list[Json] = field(default_factory=list, repr=False)
+    #: Each call's index in the stream, if the format has such indexes.
+    indexes: Sequence[object] = field(default=(), repr=False, compare=False)
+    #: The response with its repeats and placeholders, if it had any. The ledger may hold the turn in that form.
+    literal: "Proposal | None" = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class CallFields:
+    """Where a format keeps the parts of a call, and what it takes there in a request."""
+
+    id: str
+    name: str
+    arguments: str
+    #: The field that holds the name and the arguments, if they are not beside the id.
+    inside: str | None = None
+    #: Whether the arguments are JSON text, and not an object.
+    as_text: bool = False
+    #: If false, results pair by order, and a call that came without an id goes back without one.
+    needs_id: bool = True
+    optional_arguments: bool = False
+    id_pattern: str = r"(?s).+"
+    #: Fields that a request must have, and that some servers leave out of a response.
+    constants: Mapping[str, str] = field(default_factory=dict)
+
+    def body(self, item: Mapping[str, Any]) -> Any:
+        return item[self.inside] if self.inside else item
+
+    def with_arguments(self, item: Mapping[str, Any], arguments: object) -> Json:
+        body = {**self.body(item), self.arguments: arguments}
+        return {**item, self.inside: body} if self.inside else body
 
 
 class Format(Protocol):
     name: str
+    call_fields: CallFields
+    image_limits: ImageLimits
 
     def recognises(self, response: Json) -> bool: ...
 
@@ -44,9 +90,6 @@ class Format(Protocol):
     def read_stream(self, events: Sequence[Json], choice: int | None) -> Proposal: ...
 
     def declare(self, tools: Sequence[ToolSpec], strict: bool) -> list[Json]: ...
-
-    def mend(self, echo: Json, call_id: str) -> None:
-        """Edit `echo`, a copy of a call, for the history: set its id, and replace broken arguments with `{}`."""
 
     def messages(self, answered: Sequence[tuple[Call, Result]]) -> list[Json]:
         """One result for each call, in call order."""
@@ -82,11 +125,6 @@ def for_history(text: str) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def echoable(arguments: Any) -> Any:
-    """Text arguments for the history, or "{}" if they are broken: some servers refuse a history with bad JSON."""
-    return arguments if isinstance(arguments, dict) or for_history(to_text(arguments)) else "{}"
-
-
 def unclean(reasons: Iterable[object], clean: frozenset[str]) -> str | None:
     """The first finish reason that is missing or not in `clean`, and so means that the response was cut off."""
     for reason in reasons:
@@ -95,6 +133,13 @@ def unclean(reasons: Iterable[object], clean: frozenset[str]) -> str | None:
         if str(reason).lower() not in clean:
             return str(reason)
     return None
+
+
+def ending(reason: object, proposal: Proposal) -> str | None:
+    """How a response with this finish reason was cut off, if it was. A stop sequence may have ended a call early."""
+    if proposal.calls or proposal.handed_back:
+        return unclean([reason], CLEAN)
+    return NO_CALL if str(reason).lower() in CALLS_FOLLOW else unclean([reason], CLEAN | {"stop_sequence"})
 
 
 def chosen(alternatives: Mapping[int, Proposal], choice: int | None, format: str) -> Proposal:

@@ -4,28 +4,33 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from toolfleet_contracts.calls import Call, ToolSpec
+from toolfleet_contracts.formats import images
 from toolfleet_contracts.formats.base import (
     OPEN_CALL,
     STREAM_ERROR,
+    CallFields,
     Json,
     Malformed,
     Proposal,
     as_value,
     call_of,
+    ending,
     for_history,
     only_one,
-    unclean,
 )
+from toolfleet_contracts.formats.declarations import portable
+from toolfleet_contracts.formats.pieces import joined
+from toolfleet_contracts.formats.property_names import with_aliases
 from toolfleet_contracts.formats.strict import for_anthropic
 from toolfleet_contracts.results import Result
 
-_CLEAN_WITH_CALLS = frozenset({"tool_use"})
-_CLEAN_WITHOUT_CALLS = _CLEAN_WITH_CALLS | {"end_turn", "stop_sequence"}
 _EVENTS = frozenset({"messageStart", "contentBlockStart", "contentBlockDelta", "contentBlockStop", "messageStop"})
 
 
 class Bedrock:
     name = "bedrock"
+    call_fields = CallFields("toolUseId", "name", "input", id_pattern=r"[A-Za-z0-9_.:-]{1,64}")
+    image_limits = images.BEDROCK
 
     def recognises(self, response: Json) -> bool:
         return isinstance(output := response.get("output"), dict) and ("message" in output or "stopReason" in response)
@@ -35,20 +40,24 @@ class Bedrock:
 
     def read(self, response: Json, choice: int | None) -> Proposal:
         message = response["output"].get("message") or {}
-        return self._proposal(message.get("content") or [], response.get("stopReason"), {})
+        return self._proposal(message.get("content") or [], response.get("stopReason"), {}, {})
 
     def read_stream(self, events: Sequence[Json], choice: int | None) -> Proposal:
         only_one(starts := sum("messageStart" in event for event in events))
         blocks: list[Json] = []
         open_at: dict[int, int] = {}  # for each open block, its index in the events and its position in `blocks`
         pieces: defaultdict[int, list[str]] = defaultdict(list)
+        deltas: defaultdict[int, list[Json]] = defaultdict(list)
+        indexes: dict[int, object] = {}
         reason = None
         cut_off = None if starts else "its beginning is missing"
         for kind, body in (entry for event in events for entry in event.items()):
             if kind == "contentBlockStart":
                 index = body["contentBlockIndex"]
-                if index in open_at and "toolUse" in blocks[open_at[index]]:
-                    cut_off = OPEN_CALL
+                if (place := open_at.get(index)) is not None and "toolUse" in blocks[place]:
+                    is_repeat = blocks[place] == body["start"] and place not in pieces
+                    cut_off = cut_off if is_repeat else OPEN_CALL
+                indexes[len(blocks)] = index
                 open_at[index] = len(blocks)
                 blocks.append({name: dict(start) for name, start in body["start"].items()})
             elif kind == "contentBlockDelta":
@@ -57,7 +66,7 @@ class Bedrock:
                     blocks.append({})
                 place = open_at[body["contentBlockIndex"]]
                 if "toolUse" not in body["delta"]:
-                    _apply_delta(blocks[place], body["delta"])
+                    deltas[place].append(body["delta"])
                 elif "toolUse" in blocks[place]:
                     pieces[place].append(body["delta"]["toolUse"].get("input") or "")
                 else:
@@ -70,51 +79,54 @@ class Bedrock:
                 cut_off = STREAM_ERROR
         texts = {place: text for place, parts in pieces.items() if (text := "".join(parts))}
         for place, block in enumerate(blocks):
+            _apply_deltas(block, joined(deltas[place]))
             if "toolUse" in block and (place in texts or "input" not in block["toolUse"]):
                 block["toolUse"]["input"] = for_history(texts.get(place, ""))
         if any("toolUse" in blocks[place] for place in open_at.values()):
             cut_off = cut_off or OPEN_CALL
-        proposal = self._proposal(blocks, reason, texts)
+        proposal = self._proposal(blocks, reason, texts, indexes)
         proposal.cut_off = (proposal.cut_off if reason else None) or cut_off or proposal.cut_off
         return proposal
 
-    def _proposal(self, blocks: list[Json], reason: object, texts: Mapping[int, str]) -> Proposal:
+    def _proposal(
+        self, blocks: list[Json], reason: object, texts: Mapping[int, str], indexes: Mapping[int, object]
+    ) -> Proposal:
         # Bedrock sends blank text blocks, and refuses them in a request.
         kept = [block for block in blocks if block and block.get("text", "-").strip()]
-        proposal = Proposal(self.name, [], said=[{"role": "assistant", "content": kept}] if kept else [])
+        labels: list[object] = []
+        proposal = Proposal(
+            self.name, [], said=[{"role": "assistant", "content": kept}] if kept else [], indexes=labels
+        )
         for place, block in enumerate(blocks):
             if (use := block.get("toolUse")) is None or use.get("type") == "server_tool_use":
                 continue
             if use.get("type") in (None, "tool_use"):
                 arguments = texts.get(place, as_value(use.get("input")))
                 proposal.calls.append(call_of(use.get("name"), arguments, use.get("toolUseId"), use))
+                labels.append(indexes.get(place, object()))
             else:
                 proposal.handed_back.append(use)
-        proposal.cut_off = unclean([reason], _CLEAN_WITH_CALLS if proposal.calls else _CLEAN_WITHOUT_CALLS)
+        proposal.cut_off = ending(reason, proposal)
         return proposal
 
     def declare(self, tools: Sequence[ToolSpec], strict: bool) -> list[Json]:
-        schemas = for_anthropic([tool.parameters for tool in tools]) if strict else [None] * len(tools)
+        schemas = [with_aliases(tool.parameters) for tool in tools]
+        reduced = for_anthropic(schemas) if strict else [None] * len(tools)
         declared = []
-        for tool, schema in zip(tools, schemas, strict=True):
-            spec = {"name": tool.name, "description": tool.description}
-            flag = {"strict": True} if schema else {}
-            declared.append({"toolSpec": {**spec, "inputSchema": {"json": schema or tool.parameters}, **flag}})
+        for tool, schema, made in zip(tools, schemas, reduced, strict=True):
+            spec = {"name": tool.name, "description": tool.description or tool.name}  # Bedrock refuses an empty one
+            flag = {"strict": True} if made else {}
+            declared.append({"toolSpec": {**spec, "inputSchema": {"json": made or portable(schema)}, **flag}})
         return declared
-
-    def mend(self, echo: Json, call_id: str) -> None:
-        echo["toolUseId"] = call_id
-        if not isinstance(echo.get("input"), dict):
-            echo["input"] = {}
 
     def messages(self, answered: Sequence[tuple[Call, Result]]) -> list[Json]:
         blocks = []
         for _, result in answered:
-            images = [
+            pictures = [
                 {"image": {"format": image.media_type.removeprefix("image/"), "source": {"bytes": image.data}}}
                 for image in result.images
             ]
-            body: Json = {"toolUseId": result.call_id, "content": [{"text": result.text()}, *images]}
+            body: Json = {"toolUseId": result.call_id, "content": [{"text": result.text()}, *pictures]}
             blocks.append({"toolResult": body | {"status": "error"} if result.is_error else body})
         return [{"role": "user", "content": blocks}]
 
@@ -122,13 +134,12 @@ class Bedrock:
         return {"role": "user", "content": [{"text": text}]}
 
 
-def _apply_delta(block: Json, delta: Json) -> None:
+def _apply_deltas(block: Json, delta: Json) -> None:
+    """`delta` is all of the block's deltas, joined."""
     if "text" in delta:
-        block["text"] = block.get("text", "") + delta["text"]
+        block["text"] = delta["text"]
     if "toolResult" in delta:
-        block["toolResult"]["content"] = [*block["toolResult"].get("content", ()), *delta["toolResult"]]
-    for name, piece in delta.get("reasoningContent", {}).items():
-        owner = block.setdefault("reasoningContent", {})
-        if name != "redactedContent":
-            owner = owner.setdefault("reasoningText", {"text": ""})
-        owner[name] = owner[name] + piece if name in owner else piece
+        block["toolResult"]["content"] = delta["toolResult"]
+    if reasoning := delta.get("reasoningContent"):
+        is_redacted = "redactedContent" in reasoning
+        block["reasoningContent"] = reasoning if is_redacted else {"reasoningText": {"text": ""} | reasoning}

@@ -13,6 +13,7 @@ from toolfleet_contracts.formats.base import (
     NO_FINISH,
     OPEN_CALL,
     STREAM_ERROR,
+    CallFields,
     Json,
     Malformed,
     Proposal,
@@ -22,6 +23,9 @@ from toolfleet_contracts.formats.base import (
     only_one,
     unclean,
 )
+from toolfleet_contracts.formats.declarations import portable
+from toolfleet_contracts.formats.images import ImageLimits
+from toolfleet_contracts.formats.property_names import with_aliases
 from toolfleet_contracts.results import Result
 from toolfleet_contracts.text import storable
 
@@ -37,6 +41,8 @@ def _get(owner: Json, name: str) -> Any:
 
 class Gemini:
     name = "gemini"
+    call_fields = CallFields("id", "name", "args", needs_id=False, optional_arguments=True)
+    image_limits = ImageLimits()
 
     def recognises(self, response: Json) -> bool:
         return "candidates" in response or bool(_get(response, "promptFeedback") or _get(response, "usageMetadata"))
@@ -62,13 +68,10 @@ class Gemini:
     def declare(self, tools: Sequence[ToolSpec], strict: bool) -> list[Json]:
         """`strict` is ignored: Gemini sets it for a whole request, by the function calling mode."""
         functions = [
-            {"name": t.name, "description": t.description, "parametersJsonSchema": t.parameters} for t in tools
+            {"name": t.name, "description": t.description, "parametersJsonSchema": portable(with_aliases(t.parameters))}
+            for t in tools
         ]
         return [{"functionDeclarations": functions}] if functions else []
-
-    def mend(self, echo: Json, call_id: str) -> None:
-        if not isinstance(echo.get("args"), dict | None):
-            echo["args"] = {}
 
     def messages(self, answered: Sequence[tuple[Call, Result]]) -> list[Json]:
         parts = []

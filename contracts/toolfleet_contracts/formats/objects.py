@@ -14,13 +14,18 @@ from pydantic import BaseModel
 _ADDED_BY_SDKS = frozenset({"parsed", "parsed_arguments", "parsed_output", "snapshot", "sdk_http_response"})
 
 
+def _is_absent(value: object) -> bool:
+    """Mistral's SDK marks a field that was not sent with a model that is false."""
+    return value is None or (isinstance(value, BaseModel) and not value)
+
+
 def plain(value: Any) -> Any:
     if isinstance(value, BaseModel):
         fields = type(value).model_fields
         return {
             (name in fields and fields[name].alias) or name: plain(item)
             for name, item in value
-            if item is not None and name not in _ADDED_BY_SDKS
+            if not _is_absent(item) and name not in _ADDED_BY_SDKS
         }
     if isinstance(value, list):
         return [item if isinstance(item, list) else plain(item) for item in value]

@@ -9,15 +9,17 @@ from toolfleet_contracts.formats.base import (
     NO_FINISH,
     OPEN_CALL,
     STREAM_ERROR,
+    CallFields,
     Json,
     Malformed,
     Proposal,
     call_of,
     data_url,
-    echoable,
     only_one,
     unclean,
 )
+from toolfleet_contracts.formats.declarations import portable
+from toolfleet_contracts.formats.images import ImageLimits
 from toolfleet_contracts.formats.strict import for_openai
 from toolfleet_contracts.results import Result
 
@@ -34,6 +36,8 @@ _ANSWERED_BY_PROVIDER = frozenset(
 
 class OpenAIResponses:
     name = "openai-responses"
+    call_fields = CallFields("call_id", "name", "arguments", as_text=True, id_pattern=r"(?s).{1,64}")
+    image_limits = ImageLimits()
 
     def recognises(self, response: Json) -> bool:
         return response.get("object") == "response" or (
@@ -77,6 +81,8 @@ class OpenAIResponses:
         cut_off = next(filter(None, endings), None) if endings else NO_FINISH
         if any(event.get("type") in ("error", "response.error") or event.get("error") for event in events):
             cut_off = STREAM_ERROR
+        if texts.keys() - items.keys() and not _count_calls([*items.values(), *output]):
+            cut_off = cut_off or "arguments came for a call that is missing"
         streamed = [_with_arguments(item, texts[key]) for key, item in items.items()]
         # The last event should repeat every item, but some servers leave it empty.
         if output and _count_calls(output) >= _count_calls(streamed):
@@ -87,6 +93,7 @@ class OpenAIResponses:
         return self._proposal(streamed, cut_off)
 
     def _proposal(self, items: list[Json], cut_off: str | None) -> Proposal:
+        items = _without_repeated_text(items)
         proposal = Proposal(self.name, [], cut_off, said=items)
         answered = {item.get("call_id") for item in items if item["type"].endswith("_output")} - {None, ""}
         for item in items:
@@ -110,14 +117,11 @@ class OpenAIResponses:
                 "type": "function",
                 "name": tool.name,
                 "description": tool.description,
-                "parameters": schema or tool.parameters,
+                "parameters": schema or portable(tool.parameters),
                 "strict": schema is not None,  # left out, it would mean "try"
             }
             for tool, schema in zip(tools, schemas, strict=True)
         ]
-
-    def mend(self, echo: Json, call_id: str) -> None:
-        echo |= {"call_id": call_id, "arguments": echoable(echo.get("arguments"))}
 
     def messages(self, answered: Sequence[tuple[Call, Result]]) -> list[Json]:
         items = []
@@ -171,6 +175,17 @@ def _count_calls(items: Sequence[Json]) -> int:
 
 def _with_arguments(item: Json, pieces: Sequence[str]) -> Json:
     """Fill in arguments that came only as deltas, so that the call does not run as if it had none."""
-    if item["type"] == "function_call" and not item.get("arguments"):
-        return item | {"arguments": "".join(pieces)}
+    if item["type"] == "function_call" and (item.get("arguments") or "{}") == "{}":
+        return item | {"arguments": "".join(pieces) or item.get("arguments") or ""}
     return item
+
+
+def _without_repeated_text(items: list[Json]) -> list[Json]:
+    """The API refuses a history that has an item's id twice. Repeated calls are dealt with for all formats alike."""
+    latest: dict[object, Json] = {}
+    kept = []
+    for item in items:
+        if item["type"] not in ("reasoning", "message") or not item.get("id") or latest.get(item["id"]) != item:
+            kept.append(item)
+        latest[item.get("id")] = item
+    return kept

@@ -5,12 +5,12 @@ always checked against the original. A schema whose shape a mode cannot express 
 tool is declared without strict mode rather than with arguments that the model could never send.
 """
 
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from toolfleet_contracts.formats.base import Json
+from toolfleet_contracts.formats.declarations import described
 
 _INEXPRESSIBLE = frozenset({"allOf", "prefixItems", "patternProperties", "$dynamicRef", "$anchor"})
 _DROPPED = frozenset({"$schema", "$id", "$comment", "title", "discriminator", "writeOnly", "readOnly"})
@@ -59,7 +59,8 @@ class _Reducer:
 
     def root(self, schema: Json) -> Json | None:
         try:
-            return None if schema.keys() & {"anyOf", "oneOf", "$ref"} else self._reduce(schema, 1)
+            plain = schema.get("type") == "object" and not schema.keys() & {"anyOf", "oneOf", "$ref", "enum", "const"}
+            return self._reduce(schema, 1) if plain else None
         except _Inexpressible:
             return None
 
@@ -82,9 +83,7 @@ class _Reducer:
             made |= self._object(rest, depth)
         if "array" in types:
             made["items"] = self._reduce(rest.pop("items", None), depth + 1)
-        if rest:
-            rules = ", ".join(f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in rest.items())
-            made["description"] = f"{made.get('description', '')} ({rules})".lstrip()
+        made = described(made, rest)
         if "$ref" in made:
             if not _DEFINITION.fullmatch(made["$ref"]) or made.keys() - {"$ref", "description"}:
                 raise _Inexpressible

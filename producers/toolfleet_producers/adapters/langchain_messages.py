@@ -14,8 +14,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, ToolCallChunk
 from langchain_core.outputs import LLMResult
 
 from toolfleet_contracts import Call
-from toolfleet_contracts.formats.base import NO_FINISH
-from toolfleet_contracts.formats.openai_chat import CLEAN, NATIVE_CUTS
+from toolfleet_contracts.formats.base import CLEAN, NATIVE_CUTS, NO_FINISH
 
 _RAW_ARGUMENTS_KEY = "toolfleet_arguments"
 _REASONS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")

@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from toolfleet_contracts import Actor, Call, FleetError, InvalidRequest, NotFound, Result, Turn, TurnConflict
-from toolfleet_contracts.formats.base import NO_FINISH
-from toolfleet_contracts.formats.openai_chat import NATIVE_CUTS
+from toolfleet_contracts.formats.base import NATIVE_CUTS, NO_FINISH
 from toolfleet_producers.adapters.link import AdapterClient, OnApproval, log, missing_extra, without_effect
 from toolfleet_producers.adapters.matching import StoredCall, unless_secret_differs
 from toolfleet_producers.async_client import AsyncClient, TurnOptions

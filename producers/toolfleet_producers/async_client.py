@@ -30,6 +30,7 @@ from toolfleet_contracts import (
 )
 from toolfleet_contracts import messages as wire
 from toolfleet_contracts.formats import Proposal
+from toolfleet_contracts.formats.property_names import PropertyNames
 from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.schemas import Schema
 from toolfleet_producers.broker import Broker
@@ -117,7 +118,9 @@ class AsyncClient:
         specs = value_or_raise(reply, reply.tools)
         if len(self._schemas) > 1000:
             self._schemas.clear()
-        self._schemas[actor.roles] = {spec.name: _compiled(orjson.dumps(spec.parameters)) for spec in specs}
+        self._schemas[actor.roles] = {
+            spec.name: schema for spec in specs if (schema := _compiled(orjson.dumps(spec.parameters)))
+        }
         return specs
 
     async def tools(self, actor: Actor, format: str = "openai-chat", strict: bool = False) -> list[Any]:
@@ -283,8 +286,10 @@ _READY = reached("ready")
 
 
 @lru_cache(maxsize=2048)
-def _compiled(schema: bytes) -> Schema:
-    return Schema(orjson.loads(schema))
+def _compiled(schema: bytes) -> Schema | None:
+    """None if a property has an alias: only a worker restores the real names, so only it can check the call."""
+    document = orjson.loads(schema)
+    return None if PropertyNames(document) else Schema(document)
 
 
 def _label(value: str | int) -> str:

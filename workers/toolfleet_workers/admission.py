@@ -86,7 +86,10 @@ class Admission:
         self, request: Submit, proposed: ProposedCall, inherited: Inherited | None, budget: Budget
     ) -> tuple[DraftCall, str, str]:
         """Returns the checked call, the digest of its arguments as they were sent, and their text as they were read."""
-        tool, text = self._registry.find(proposed.name), proposed.arguments
+        tool = self._registry.find(proposed.name)
+        if tool:  # first, because secrets are masked by their real names
+            proposed.arguments = tool.property_names.restored(proposed.arguments)
+        text = proposed.arguments
         parsed: dict[str, Any] | None
         try:
             parsed, refusal = arguments.parse(proposed.arguments, self._settings), None

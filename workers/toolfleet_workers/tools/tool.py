@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 from toolfleet_contracts import Actor, Effect, ToolSpec
+from toolfleet_contracts.formats.property_names import PropertyNames
 from toolfleet_contracts.text import digest
 from toolfleet_workers.tools import functions
 from toolfleet_workers.tools.options import Options
@@ -94,6 +95,10 @@ class Tool(Generic[P, R]):
     def visible_to(self, actor: Actor) -> bool:
         allowed = self.options.roles is None or not self.options.roles.isdisjoint(actor.roles)
         return allowed and (self.bulk is None or self.bulk.child.visible_to(actor))
+
+    @functools.cached_property
+    def property_names(self) -> PropertyNames:
+        return PropertyNames(self.signature.schema.document)
 
     def spec(self) -> ToolSpec:
         return ToolSpec(

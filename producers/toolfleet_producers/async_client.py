@@ -35,7 +35,7 @@ from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.schemas import Schema
 from toolfleet_producers.broker import Broker
 from toolfleet_producers.deliveries import DeliveryReader
-from toolfleet_producers.handle import AsyncHandle, Until, reached, still_open, to_turn
+from toolfleet_producers.handle import AsyncHandle, Until, reached, still_open, stored_as, to_turn
 from toolfleet_producers.propagation import TracePropagator
 from toolfleet_producers.proposing import Dependencies, propose
 from toolfleet_producers.replies import value_or_raise
@@ -148,6 +148,10 @@ class AsyncClient:
         pending_reply, ids = self._channel().request(request, _READY, timeout), [call.id for call in request.calls]
         del request  # free it during the wait: the channel keeps the JSON, and thousands of turns may wait at once
         reply = await pending_reply
+        if literal := stored_as(sent, reply):
+            return await self.run(
+                literal, actor=actor, conversation=conversation, turn=turn, timeout=timeout, **options
+            )
         return to_turn(value_or_raise(reply, reply.report), sent, ids)
 
     async def submit(
@@ -166,6 +170,10 @@ class AsyncClient:
         if request.calls:
             request.confirm = True
             reply = await self._channel().request(request, timeout=timeout)
+            if literal := stored_as(sent, reply):
+                return await self.submit(
+                    literal, actor=actor, conversation=conversation, turn=turn, timeout=timeout, **options
+                )
             report = value_or_raise(reply, reply.report)
         return AsyncHandle(self._channel, actor, report, request.dry_run, sent, [c.id for c in request.calls])
 
@@ -260,6 +268,7 @@ class AsyncClient:
         if unknown := options.keys() - TurnOptions.__optional_keys__:
             raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
         sent = formats.read(response)
+        options = options.copy()
         after = options.pop("after", None)
         request = self._new_request(
             wire.Submit,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
-from toolfleet_contracts import Actor, InvalidRequest, Outcome, State, Turn
+from toolfleet_contracts import Actor, InvalidRequest, Outcome, State, Turn, TurnConflict
 from toolfleet_contracts.formats import Proposal
 from toolfleet_contracts.messages import Cancel, Reply, TurnReport, Watch
 from toolfleet_producers.replies import value_or_raise
@@ -37,6 +37,18 @@ def reached(until: Until) -> Callable[[Reply], bool]:
         return results is not None and not (waiting and any(result.status in waiting for result in results))
 
     return is_final
+
+
+def stored_as(sent: Proposal, reply: Reply) -> Proposal | None:
+    """What to send instead after a conflict: the ledger may hold this response with its repeated calls.
+
+    Nothing can run twice by that, because the conflict shows that the turn's name is taken.
+    """
+    try:
+        value_or_raise(reply, reply.report)
+    except TurnConflict:
+        return sent.literal
+    return None
 
 
 def to_turn(report: TurnReport, sent: Proposal | None, ids: Sequence[str]) -> Turn:

@@ -85,6 +85,7 @@ async def post_turn(access: Granted, body: Submission, query: Annotated[Posting,
     except ResultTimeout:
         turn = None if query.until == "ready" else await handle.peek()
     pending = Turn(handle.conversation, handle.turn, [], Outcome.PENDING, handed_back=sent.handed_back)
+    pending.cut_off = sent.cut_off
     return _answer(turn or pending, handle.refs, query, sent)
 
 
@@ -147,7 +148,7 @@ def _answer(turn: Turn, refs: list[str], query: Reading, sent: Proposal | None =
         "results": [result.to_dict() for result in turn.results] if ready else None,
         "messages": turn.messages(query.format) if ready and (query.format or turn.format or not refs) else None,
         "history": turn.history(sent) if ready and sent and sent.format else None,
-        "cut_off": sent.cut_off if sent else None,
+        "cut_off": turn.cut_off,
         "handed_back": turn.handed_back,
     }
     # What is echoed keeps its digits, and a lone surrogate goes back as the escape that it came as.

@@ -98,7 +98,7 @@ async def test_streamed_json_that_langchain_completed_is_refused(client, effects
     assert [event async for event in app.astream(GO, THREAD, stream_mode="messages")]
     state = app.get_state(THREAD).values
     assert state["messages"][1].tool_calls[0]["args"] == {"amount": 12}
-    assert (shown(state)[0].get("code"), effects) == ("INVALID_JSON", [])
+    assert (shown(state)[0].get("code"), effects) == ("INCOMPLETE_CALL", [])
 
 
 async def test_the_node_answers_invalid_calls_and_merges_the_turn(client, effects):

@@ -54,6 +54,12 @@ def stored(messages):
     return ModelMessagesTypeAdapter.validate_json(ModelMessagesTypeAdapter.dump_json(messages))
 
 
+async def test_nothing_runs_if_the_last_call_stops_mid_json(client, effects):
+    agent = agent_that_calls([("pay", {"amount": 1}), ("pay", '{"amount": 12')])
+    run = await agent.run("Go.", capabilities=[FleetTools(client, USER)])
+    assert ([body["code"] for _, body in shown(run)], effects) == (["INCOMPLETE_CALL"] * 2, [])
+
+
 async def test_parallel_calls_run_in_order_and_refusals_are_results(client, effects):
     calls = [("pay", {"amount": 1}), ("pay", '{"amount": 12'), ("pay", {"amount": "x"}), ("pay", '{"amount": 4}')]
     run = await agent_that_calls(calls).run("Go.", capabilities=[FleetTools(client, USER)])

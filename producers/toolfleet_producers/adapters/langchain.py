@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from toolfleet_contracts import Actor, FleetError, InvalidRequest, Result, formats
+from toolfleet_contracts.formats.property_names import with_aliases
 from toolfleet_producers.adapters.link import AdapterClient, OnApproval, missing_extra
 from toolfleet_producers.adapters.response import Response
 from toolfleet_producers.adapters.turn_series import TurnSeries
@@ -136,7 +137,8 @@ class FleetMiddleware(AgentMiddleware[Any, Any]):
                     f"The fleet {link.client.fleet!r} and another fleet or middleware of this agent both have a tool "
                     f"named {name!r}; rename one."
                 )
-        declared = formats.named("openai-chat").declare(list(specs.values()), False)
+        aliased = [spec.model_copy(update={"parameters": with_aliases(spec.parameters)}) for spec in specs.values()]
+        declared = formats.named("openai-chat").declare(aliased, False)  # LangChain converts these for any provider
         return request.override(tools=[*request.tools, *declared])
 
     def _remember_new(self, response: ModelResponse[Any]) -> ModelResponse[Any]:

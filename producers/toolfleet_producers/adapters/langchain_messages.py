@@ -15,6 +15,7 @@ from langchain_core.outputs import LLMResult
 
 from toolfleet_contracts import Call
 from toolfleet_contracts.formats.base import CLEAN, NATIVE_CUTS, NO_FINISH
+from toolfleet_contracts.formats.lost_calls import MID_JSON, stops_mid_json
 
 _RAW_ARGUMENTS_KEY = "toolfleet_arguments"
 _REASONS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
@@ -57,10 +58,13 @@ def cut_off(message: AIMessage) -> str | None:
     metadata = message.response_metadata
     if _NATIVE_CUT.fullmatch(native := str(metadata.get("native_finish_reason"))):
         return native
+    # LangChain lists the calls that it could not parse apart, so any of those may have been the last.
+    last = [call_of(message, given).arguments for given in message.tool_calls[-1:]]
+    cut = MID_JSON if any(map(stops_mid_json, [*last, *(c["args"] for c in message.invalid_tool_calls)])) else None
     reasons = [str(metadata[name]) for name in _REASONS if metadata.get(name)]
     if not reasons:  # a provider's message says how it ended; one that code made need not
-        return NO_FINISH if metadata.get("model_provider") else None
-    return next((reason for reason in reasons if not _CLEAN.fullmatch(reason)), None)
+        return NO_FINISH if metadata.get("model_provider") else cut
+    return next((reason for reason in reasons if not _CLEAN.fullmatch(reason)), cut)
 
 
 def _raw_arguments(message: AIMessage, call_id: str | None) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from toolfleet_contracts import Actor, Call, CallView, Result, State, TurnConflict, arguments
 from toolfleet_contracts.codes import Refused
+from toolfleet_contracts.formats.property_names import PORTABLE_NAME
 from toolfleet_contracts.input_limits import InputLimits
 from toolfleet_contracts.text import digest, storable
 from toolfleet_producers.adapters.link import AdapterClient, unconfirmed
@@ -122,11 +123,13 @@ def parsed(call: Call) -> dict[str, Any] | None:
 
 
 def _contradicts(given: Any, stored: Any) -> bool:
-    """Whether they differ by more than the ledger's own changes: masks, defaults, dropped nulls and dropped quotes."""
+    """Whether they differ by more than the ledger's own changes: masks, defaults, aliases, dropped nulls and quotes."""
     if given == stored or given is None or (isinstance(stored, str) and _MASK in stored):
         return False
     if isinstance(given, dict) and isinstance(stored, dict):
-        return any(_contradicts(value, stored.get(name)) for name, value in given.items())
+        has_aliases = not all(map(PORTABLE_NAME.fullmatch, stored))
+        compared = given.keys() & stored.keys() if has_aliases else given
+        return any(_contradicts(given[name], stored.get(name)) for name in compared)
     if isinstance(given, list) and isinstance(stored, list):
         return len(given) != len(stored) or any(map(_contradicts, given, stored))
     if isinstance(given, str) and not isinstance(stored, str):

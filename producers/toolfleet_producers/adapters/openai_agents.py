@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Unpack
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from pydantic_core import from_json
-
 from toolfleet_contracts import Actor, Call, Result, ToolSpec
 from toolfleet_contracts.formats.base import data_url
+from toolfleet_contracts.formats.declarations import portable
+from toolfleet_contracts.formats.lost_calls import MID_JSON, stops_mid_json
 from toolfleet_contracts.text import digest
 from toolfleet_producers.adapters.collector import CallCollector
 from toolfleet_producers.adapters.link import AdapterClient, missing_extra
@@ -80,7 +80,7 @@ class _Toolset:
         return FunctionTool(
             spec.name,
             spec.description,
-            spec.parameters,
+            portable(spec.parameters),
             invoke,
             strict_json_schema=False,  # in strict mode the SDK would make optional arguments required
             timeout_error_function=timed_out,
@@ -112,11 +112,7 @@ class _Toolset:
         last, spec = items[-1].arguments.strip(), self.specs.get(items[-1].name)
         if not last:
             return "no arguments came; write {} for none" if spec and spec.parameters.get("properties") else None
-        try:
-            from_json(last.encode(errors="replace"))
-        except ValueError as error:
-            return "its last call stops mid-JSON" if str(error).startswith("EOF") else None
-        return None
+        return MID_JSON if stops_mid_json(last) else None
 
 
 class _FleetTool(NamedTuple):

@@ -9,6 +9,9 @@ from typing import Any, Unpack
 
 from toolfleet_contracts import Actor, Call, FleetError, InvalidRequest, NotFound, Result, Turn, TurnConflict
 from toolfleet_contracts.formats.base import NATIVE_CUTS, NO_FINISH
+from toolfleet_contracts.formats.declarations import portable
+from toolfleet_contracts.formats.lost_calls import MID_JSON, stops_mid_json
+from toolfleet_contracts.formats.property_names import with_aliases
 from toolfleet_producers.adapters.link import AdapterClient, OnApproval, log, missing_extra, without_effect
 from toolfleet_producers.adapters.matching import StoredCall, unless_secret_differs
 from toolfleet_producers.async_client import AsyncClient, TurnOptions
@@ -191,7 +194,7 @@ class _Toolset(ExternalToolset[Any]):
             ToolDefinition(
                 name=spec.name,
                 description=spec.description,
-                parameters_json_schema=spec.parameters,
+                parameters_json_schema=portable(with_aliases(spec.parameters)),
                 strict=False,  # left unset, pydantic-ai would choose, and rewrite the schema
                 metadata={self._metadata_key: spec.name},
             )
@@ -218,6 +221,8 @@ def _cut_off(response: ModelResponse) -> str | None:
         return response.state
     if response.finish_reason not in (None, "stop", "tool_call"):
         return response.finish_reason
+    if response.tool_calls and stops_mid_json(response.tool_calls[-1].args):
+        return MID_JSON
     if response.provider_name in _SCRIPTED:
         return None
     # pydantic-ai reports `stop` for a stream that broke off, so the provider's raw finish reason decides.

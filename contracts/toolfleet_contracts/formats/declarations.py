@@ -129,6 +129,10 @@ def _completed(node: Json) -> Json:
     if "object" in kinds and "properties" not in node:
         # Open in so many words, since servers that build a grammar take an object with `properties` for closed.
         node |= {"properties": {}, "additionalProperties": node.get("additionalProperties", True)}
+    if "properties" in node:  # some providers refuse `true` as a schema, and a required name that is not a property
+        fields: Json = {name: {} if form is True else form for name, form in node["properties"].items()}
+        required = node["required"] if isinstance(node.get("required"), list) else ()
+        node["properties"] = fields | {name: {} for name in required if name not in fields}
     if isinstance(node.get("items"), list):  # a tuple, as drafts before 2020-12 write it
         node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", True)
     if (members := node.pop("prefixItems", None)) is not None:

@@ -78,6 +78,8 @@ def _mended(call: Call, call_id: str, fields: CallFields) -> Call:
     fields.body(echo)[fields.name] = name
     if call.id or fields.needs_id:
         echo[fields.id] = call_id
+    else:
+        echo.pop(fields.id, None)
     return replace(call, name=name, echo=echo)
 
 

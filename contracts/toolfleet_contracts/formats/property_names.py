@@ -43,10 +43,11 @@ class PropertyNames:
 
     def restored(self, text: str) -> str:
         """JSON text with the real name for each alias, where the schema has that property. The rest is kept."""
-        if not self._real:
-            return text
+        return self._restored(text, [self._schema]) if self._real else text
+
+    def _restored(self, text: str, root: list[Any]) -> str:
         #: For each object or array that is open: the schemas that apply to it, and those of the value being read.
-        stack: list[tuple[list[Json], list[Any]]] = [([], [self._schema])]
+        stack: list[tuple[list[Json], list[Any]]] = [([], root)]
 
         def restore(token: re.Match[str]) -> str:
             if token[0] in "{[":
@@ -62,6 +63,11 @@ class PropertyNames:
                 stack[-1] = (schemas, [each for s in schemas for each in _value_of(s, real if is_alias else name)])
                 if is_alias:
                     return json.dumps(real) + token[2]
+            elif token[0].startswith(('"{', '"[')):  # an object or an array in quotes, unless text is allowed there
+                schemas, inner = self._applying(stack[-1][1]), json.loads(token[0])
+                is_text = any("string" in _listed(schema.get("type")) for schema in schemas)
+                if schemas and not is_text and (made := self._restored(inner, schemas)) != inner:
+                    return json.dumps(made)
             return token[0]
 
         try:

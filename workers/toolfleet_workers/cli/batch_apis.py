@@ -23,7 +23,7 @@ def _openai(line: dict[str, Any]) -> tuple[Any, Any]:
     if line.get("error"):
         raise _failed("failed", line["error"])
     response = line["response"]
-    if response["status_code"] != 200:
+    if response["status_code"] not in (200, "200"):
         body = response.get("body")
         raise _failed(f"failed with status {response['status_code']}", isinstance(body, dict) and body.get("error"))
     return response["body"], response["body"].get("id") or line.get("id")

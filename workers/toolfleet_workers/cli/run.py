@@ -68,6 +68,8 @@ def run(
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), results.fileno())
         raise typer.Exit(Exit.INTERRUPTED) from None
+    if job.is_empty():
+        complain("The input is empty: it has no turns.")
     job.summarise()
     raise typer.Exit(job.exit_status())
 
@@ -127,11 +129,15 @@ class _Job:
 
     def summarise(self) -> None:
         calls = ", ".join(f"{count:,} {state}" for state, count in self._calls.most_common())
+        cut_off = f", {self._cut_off:,} cut off" if self._cut_off else ""
         err.print(
-            f"{self._turns:,} turns ({self._replayed:,} replayed), {self._bad_lines:,} bad lines. "
+            f"{self._turns:,} turns ({self._replayed:,} replayed{cut_off}), {self._bad_lines:,} bad lines. "
             f"{self._calls.total():,} calls{': ' + calls if calls else ''}.{self._ledger}",
             soft_wrap=True,
         )
+
+    def is_empty(self) -> bool:
+        return not (self._turns or self._bad_lines)
 
     def exit_status(self) -> Exit:
         if self._bad_lines:

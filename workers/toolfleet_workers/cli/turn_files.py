@@ -1,15 +1,15 @@
-"""Reading a file of turns, a line at a time."""
+"""Reading a file of turns, a turn at a time."""
 
-import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TextIO
 
 from pydantic import BaseModel, ConfigDict, StrictBool, StrictInt, StrictStr, ValidationError
 
-from toolfleet_contracts import Actor, Call
+from toolfleet_contracts import Actor, Call, FleetError, formats
 from toolfleet_workers.cli.batch_apis import as_turn
-from toolfleet_workers.server.exact_json import without_repeats
+from toolfleet_workers.cli.json_records import read_records
+from toolfleet_workers.server import exact_json
 
 
 class _PlainCall(BaseModel):
@@ -50,52 +50,29 @@ class TurnLine:
 
 
 def read_turns(file: TextIO, longest: int, actor: Actor | None = None) -> Iterator[TurnLine]:
-    """Yield each line that is not blank, as a turn or with the reason why it is invalid.
-
-    `file` must be opened with errors="surrogateescape", so that a bad byte spoils only its own line. `actor` is used
-    for lines that name none.
-    """
-    number = end = 0
-    while text := file.readline(longest + 1):
-        number += 1
-        line = TurnLine(number, _size(text))
-        if len(text) > longest:
-            while not text.endswith("\n") and (text := file.readline(longest)):
-                line.size += _size(text)
-            line.fault = f"longer than {longest:,} characters (4 times max_turn_bytes)"
-        elif text := text.removeprefix("\ufeff").strip():  # each of several concatenated files may have a BOM
+    """Yield each turn of the file, or the reason why it is invalid. `actor` is used for turns that name none."""
+    for record in read_records(file, longest):
+        if record.fault:
+            yield TurnLine(record.number, record.size, record.end, fault=record.fault)
+        for value in record.values:
+            line = TurnLine(record.number, record.size // len(record.values), record.end)
             try:
-                _fill(line, _parse(text), actor)
-            except ValueError as error:
+                _fill(line, value, actor)
+            except (ValueError, FleetError) as error:
                 line.fault = str(error)
-        line.end = end = end + line.size
-        if line.fault or line.options:
+            except RecursionError:
+                line.fault = "nested too deeply"
             yield line
-
-
-def _size(text: str) -> int:
-    return len(text.encode(errors="surrogateescape"))
-
-
-def _parse(text: str) -> Any:
-    try:
-        if b"\x00" in text.encode():
-            raise UnicodeError
-        return json.loads(text, object_pairs_hook=without_repeats)
-    except UnicodeError:
-        raise ValueError("not UTF-8 text; save the file as UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"not one whole JSON object ({error.msg} at column {error.colno}); put one turn on each line"
-        ) from None
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
 
 
 def _explained(place: tuple[int | str, ...], message: str) -> str:
     if place[0] in ("conversation", "turn") and len(place) > 1:  # one branch of the union
         return f"{place[0]}: must be a string, or a whole number without a point"
     return f"{'.'.join(map(str, place))}: {message}"
+
+
+def _with_exact_numbers(call: Call) -> Call:
+    return call if isinstance(call.arguments, str) else replace(call, arguments=exact_json.dumps(call.arguments))
 
 
 def _fill(line: TurnLine, value: Any, actor: Actor | None) -> None:
@@ -116,5 +93,6 @@ def _fill(line: TurnLine, value: Any, actor: Actor | None) -> None:
     if parsed.response == []:
         raise ValueError("the response is a stream with no events")
     calls = [Call(call.name, call.arguments, call.id) for call in parsed.calls or ()]
-    line.response = calls if parsed.response is None else parsed.response
+    sent = formats.read(calls if parsed.response is None else parsed.response)
+    line.response = replace(sent, calls=list(map(_with_exact_numbers, sent.calls)))
     line.options = {name: value for name, value in parsed if name not in ("response", "calls")}

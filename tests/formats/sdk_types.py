@@ -16,6 +16,8 @@ from openai._models import construct_type as construct_openai
 from pydantic import TypeAdapter
 
 FORMATS = ["openai-chat", "openai-responses", "anthropic", "gemini", "bedrock"]
+#: With the formats whose SDKs are not among the test tools.
+ALL_FORMATS = [*FORMATS, "ollama", "vercel-ai"]
 
 _MESSAGES = {
     "openai-chat": openai.types.chat.ChatCompletionMessageParam,

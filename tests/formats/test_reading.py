@@ -5,7 +5,7 @@ import json
 import pytest
 from google.genai import types as genai
 
-from tests.formats.sdk_types import FORMATS, as_objects, check_messages
+from tests.formats.sdk_types import ALL_FORMATS, FORMATS, as_objects, check_messages
 from tests.formats.wire import chunk, delta, stream, whole
 from tests.support.turns import USER, codes, where
 from toolfleet_contracts import FleetError, InvalidRequest, UnrecognisedResponse, follow_up, formats
@@ -13,7 +13,7 @@ from toolfleet_contracts import FleetError, InvalidRequest, UnrecognisedResponse
 PAY = [("a", "pay", '{"to":"s3cret","amount":5}')]
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 def test_a_finish_reason_that_is_not_known_to_be_clean_runs_nothing(client, paid, format):
     (result,) = client.run(whole(format, PAY, finish="brand_new"), **where()).results
     assert (result.code, paid) == ("INCOMPLETE_CALL", [])
@@ -86,7 +86,7 @@ def places(node):
 
 
 @pytest.mark.parametrize("make", [whole, stream])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 def test_a_response_damaged_anywhere_is_read_or_refused_without_quoting_it(format, make):
     junks = [None, 7, "s3cret", [], ["s3cret"], {}, {"s3cret": 1}, True]
     for place, junk in itertools.product(range(len(list(places(make(format, PAY))))), junks):

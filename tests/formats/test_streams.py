@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from tests.formats.sdk_types import FORMATS
+from tests.formats.sdk_types import ALL_FORMATS
 from tests.formats.wire import chunk, delta, parts, stream, whole
 from tests.support.turns import codes, where
 from toolfleet_contracts import UnrecognisedResponse, formats
@@ -17,7 +17,7 @@ def calls(events):
     return [(call.id, call.name, call.arguments) for call in proposal.calls]
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 def test_a_stream_cut_at_any_event_before_its_finish_runs_nothing(client, paid, format):
     chance = random.Random(5)  # not Hypothesis, which objects to a running fleet's use of `random`
     for _ in range(8):
@@ -38,6 +38,8 @@ def test_a_stream_cut_at_any_event_before_its_finish_runs_nothing(client, paid, 
         ("openai-chat", {"error": {"message": "overloaded"}}),
         ("openai-responses", {"type": "error", "message": "overloaded"}),
         ("anthropic", {"type": "error", "error": {"type": "overloaded_error"}}),
+        ("ollama", {"error": "overloaded"}),
+        ("vercel-ai", {"type": "error", "error": {}}),
         ("gemini", {"error": {"code": 503}}),
         ("bedrock", {"modelStreamErrorException": {"message": "overloaded"}}),
     ],
@@ -55,14 +57,14 @@ def test_half_a_json_is_not_completed_though_the_stream_ends_cleanly(client, pai
     assert paid == []
 
 
-@pytest.mark.parametrize(("format", "stop"), [("anthropic", -3), ("bedrock", -2), ("gemini", -2)])
+@pytest.mark.parametrize(("format", "stop"), [("anthropic", -3), ("bedrock", -2), ("gemini", -2), ("vercel-ai", -2)])
 def test_a_call_that_was_never_closed_is_cut_off(format, stop):
     events = stream(format, PAY)
     del events[stop]
     assert formats.read(events).cut_off == "a call was never closed"
 
 
-@pytest.mark.parametrize("format", ["openai-responses", "anthropic", "bedrock"])
+@pytest.mark.parametrize("format", ["openai-responses", "anthropic", "bedrock", "ollama", "vercel-ai"])
 def test_the_events_of_two_responses_are_refused(format):
     with pytest.raises(UnrecognisedResponse, match="more than one response"):
         formats.read(stream(format, PAY) * 2)

@@ -18,6 +18,15 @@ def whole(format, calls, finish=None):
         case "gemini":
             parts = [{"functionCall": {"id": i, "name": n, "args": json.loads(a)}} for i, n, a in calls]
             return {"candidates": [{"content": {"role": "model", "parts": parts}, "finishReason": finish or "STOP"}]}
+        case "ollama":
+            items = [{"id": i, "function": {"name": n, "arguments": json.loads(a)}} for i, n, a in calls]
+            message = {"role": "assistant", "content": "", "tool_calls": items}
+            return {"message": message, "done": True, "done_reason": finish or "stop"}
+        case "vercel-ai":
+            content = [
+                {"type": "tool-call", "toolCallId": i, "toolName": n, "input": json.loads(a)} for i, n, a in calls
+            ]
+            return {"finishReason": finish or "tool-calls", "content": content}
     blocks = [{"toolUse": {"toolUseId": i, "name": n, "input": json.loads(a)}} for i, n, a in calls]
     return {"output": {"message": {"role": "assistant", "content": blocks}}, "stopReason": finish or "tool_use"}
 
@@ -95,7 +104,25 @@ def _bedrock(calls):
     yield {"messageStop": {"stopReason": "tool_use"}}
 
 
+def _ollama(calls):
+    for call in calls:
+        yield {"message": whole("ollama", [call[:3]])["message"], "done": False}
+    yield whole("ollama", [])
+
+
+def _vercel(calls):
+    yield from ({"type": "start"}, {"type": "start-step"})
+    for call_id, name, text, pieces in calls:
+        yield {"type": "tool-input-start", "id": call_id, "toolName": name}
+        yield from ({"type": "tool-input-delta", "id": call_id, "delta": piece} for piece in pieces)
+        yield {"type": "tool-input-end", "id": call_id}
+        yield from whole("vercel-ai", [(call_id, name, text)])["content"]
+    yield {"type": "finish-step", "finishReason": "tool-calls"}
+
+
 _STREAMS = {
+    "ollama": _ollama,
+    "vercel-ai": _vercel,
     "openai-chat": _chat,
     "openai-responses": _responses,
     "anthropic": _anthropic,

@@ -30,6 +30,15 @@ def test_an_actor_without_the_role_is_not_offered_the_tool(site):
     assert {tool["name"] for tool in listed} == set(site.fleet.tools) - {"refund"}
 
 
+def test_a_vercel_result_with_a_repeated_call_runs_it_once_and_a_lost_call_fails_the_turn(site):
+    part = {"type": "tool-call", "toolCallId": "a", "toolName": "echo", "input": {"a": 1}}
+    turn = site.post(response={"finishReason": "tool-calls", "content": [part, part]})
+    assert (turn["outcome"], len(turn["results"])) == ("complete", 1)
+    assert turn["history"] == [{"role": "assistant", "content": [part]}, *turn["messages"]]
+    lost = site.post(response={"finishReason": "tool-calls", "content": []})
+    assert lost["outcome"] == "failed" and "it has none" in lost["cut_off"]
+
+
 def test_a_response_gives_the_next_messages_and_posting_it_again_runs_nothing(site):
     response = anthropic(("echo", {"a": 1}), ("nothing", {}))
     first, again = (site.post(response=response, turn="twice") for _ in range(2))

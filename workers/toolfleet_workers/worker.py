@@ -20,7 +20,7 @@ from toolfleet_workers.execution.isolation import Children
 from toolfleet_workers.execution.pacing import Pacing
 from toolfleet_workers.execution.runner import Runner, Steps
 from toolfleet_workers.hooks import django
-from toolfleet_workers.hooks.loop import ToolLoop
+from toolfleet_workers.hooks.loop import Loop
 from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.intake.router import RequestRouter
 from toolfleet_workers.ledger import migrations
@@ -164,7 +164,7 @@ class Worker:
         self._hooks = hooks = Hooks(settings, observers, self._testing)
         stack.callback(hooks.close)
         children = Children(settings)
-        self.loop = loop = ToolLoop(observers, self._application_celery)
+        self.loop = loop = Loop(observers, self._application_celery)
         stack.callback(loop.stop, children.close)
         hooks.deps = loop.enter(lifespan)
 

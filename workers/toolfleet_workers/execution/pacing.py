@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from toolfleet_workers.hooks.loop import ToolLoop
+from toolfleet_workers.hooks.loop import Loop
 from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.ledger import holds
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
@@ -18,7 +18,7 @@ GRANT_TRIES = 3
 
 
 class Pacing:
-    def __init__(self, rates: Rates | None, database: Database, hooks: Hooks, loop: ToolLoop) -> None:
+    def __init__(self, rates: Rates | None, database: Database, hooks: Hooks, loop: Loop) -> None:
         self._loop = loop
         self._rates = rates
         self._database = database

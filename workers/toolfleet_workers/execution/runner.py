@@ -1,11 +1,11 @@
-"""Starting claimed steps on the tool loop. Whatever happens in a step, its results are recorded."""
+"""Starting claimed steps on a loop. Whatever happens in a step, its results are recorded."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
 from toolfleet_workers.execution import batches
 from toolfleet_workers.execution.attempt import Attempt, Results
-from toolfleet_workers.hooks.loop import ToolLoop
+from toolfleet_workers.hooks.loop import Loop
 from toolfleet_workers.hooks.threads import own_thread
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.lifecycle import problems
@@ -26,9 +26,7 @@ class Runner:
     steps: the function that takes each kind of step for a single call.
     """
 
-    def __init__(
-        self, loop: ToolLoop, steps: Steps, new_attempt: Callable[[Claim], Attempt], observers: Observers
-    ) -> None:
+    def __init__(self, loop: Loop, steps: Steps, new_attempt: Callable[[Claim], Attempt], observers: Observers) -> None:
         self._loop = loop
         self._steps = steps
         self._new_attempt = new_attempt

@@ -19,7 +19,7 @@ from toolfleet_workers.observing.observers import Observers
 T = TypeVar("T")
 
 
-class ToolLoop:
+class Loop:
     def __init__(self, observers: Observers, celery_app: Any = None) -> None:
         """`celery_app` is the application's own Celery app. It is made the current one wherever tools run."""
         self._observers = observers

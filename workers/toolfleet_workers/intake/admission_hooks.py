@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from toolfleet_workers.admission import Admission
 from toolfleet_workers.drafts import Draft
-from toolfleet_workers.hooks.loop import ToolLoop
+from toolfleet_workers.hooks.loop import Loop
 from toolfleet_workers.scheduling.transaction import Operation
 from toolfleet_workers.service.submission import Admit, Answer, Done
 
@@ -30,7 +30,7 @@ class _Wait:
 
 
 class AdmissionHooks:
-    def __init__(self, loop: ToolLoop, admission: Admission, submit: Callable[[Operation], None]) -> None:
+    def __init__(self, loop: Loop, admission: Admission, submit: Callable[[Operation], None]) -> None:
         self._loop = loop
         self._admission = admission
         self._submit = submit

@@ -14,7 +14,7 @@ from toolfleet_contracts.messages import Failure, Header, Reply
 from toolfleet_producers.broker import envelope
 from toolfleet_workers.admission import Admission
 from toolfleet_workers.fault_points import FaultPoint, reach
-from toolfleet_workers.hooks.loop import ToolLoop
+from toolfleet_workers.hooks.loop import Loop
 from toolfleet_workers.intake import requests
 from toolfleet_workers.intake.admission_hooks import AdmissionHooks
 from toolfleet_workers.intake.in_flight import Countdown, InFlightLimit
@@ -42,7 +42,7 @@ class RequestRouter:
         registry: Registry,
         database: Database,
         lease: Lease,
-        loop: ToolLoop,
+        loop: Loop,
         admission: Admission,
         scheduler: Scheduler,
         replies: Replies,

@@ -50,6 +50,8 @@ class PlainSignature:
     has_factories = False
     #: Whether the handler gets the JSON values themselves, with no conversion to types.
     _is_plain = True
+    #: Whether loading arguments runs the application's code, such as a validator.
+    runs_code = False
 
     def __init__(self, schema: Mapping[str, Any], local_times: bool = False) -> None:
         """local_times: a date and time may lack its offset, because whatever gets the arguments decides about that."""
@@ -105,6 +107,7 @@ class ModelSignature(PlainSignature):
         self._to_model = Converter(model).convert
         self._has_decimals = any(node.get("type") == "decimal" for node in nodes(model.__pydantic_core_schema__))
         self.has_factories = any("default_factory" in node for node in nodes(model.__pydantic_core_schema__))
+        self.runs_code = any(map(_calls_application, nodes(model.__pydantic_core_schema__)))
         self.top_fields = fields.fields_of(model)
 
     def secrets(self, named: Set[str]) -> set[str]:
@@ -174,6 +177,15 @@ def batch_signature(function: Callable[..., Any]) -> ModelSignature:
                     refuse_injected(parameters[1].name, model)
                     return ModelSignature(model)
     raise ValueError("a batch handler takes (ctx, items: list[BatchItem[M]]), where M is a pydantic model")
+
+
+def _calls_application(node: dict[str, Any]) -> bool:
+    """Whether a node of a core schema has a validator or a factory that is neither pydantic's nor Python's own."""
+    function = node.get("function") or node.get("default_factory")
+    if not callable(function):
+        return node.get("post_init") in (True, "model_post_init") or node.get("custom_init") is True
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    return not package.startswith("pydantic") and (package == "functools" or package not in sys.stdlib_module_names)
 
 
 def _long_fractions(text: str) -> set[Decimal]:

@@ -103,6 +103,8 @@ class Claim:
     batch: str | None = None
     #: Whether the step has ended, so that only recording its results is left.
     ended: bool = False
+    #: Whether its handler runs on past its timeout. It then keeps its holds, and gives up its slot.
+    overdue: bool = False
     made_at: float = field(default_factory=time.monotonic)
 
     @property

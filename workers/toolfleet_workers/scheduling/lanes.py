@@ -208,7 +208,7 @@ class Load:
     """How this worker's slots are used."""
 
     def __init__(self, lanes: Lanes, claims: Iterable[Claim]) -> None:
-        running = list(claims)
+        running = [claim for claim in claims if not claim.overdue]
         self._reserve = lanes.reserve
         self.room = lanes.capacity - len(running)
         self.by_lane = Counter([claim.lane for claim in running])

@@ -88,7 +88,7 @@ class SimulatedWorker(Observer):
         self._worker.observers.add(self)
         self._worker.start(None)
         self._worker.replies.publisher.send = self._published
-        self._loop = self._worker.loop.loop
+        self._loops = [self._worker.loop.loop, self._worker.worker_loop.loop]
 
     def receive(self, request):
         body = envelope.wrap(REQUESTS_TASK, Header(reply_to="model"), [request.model_dump_json()])["body"]
@@ -101,13 +101,14 @@ class SimulatedWorker(Observer):
         return self._ledger.transactions > before
 
     def run_tools(self):
-        """Run the tool loop until every task waits. True if any had something to do."""
+        """Run both loops until every task waits. True if any had something to do."""
         for turn in range(10_000):
-            self._loop.call_soon(self._loop.stop)
-            self._loop.run_forever()
-            if not self._loop._ready:
+            for loop in self._loops:
+                loop.call_soon(loop.stop)
+                loop.run_forever()
+            if not any(loop._ready for loop in self._loops):
                 return turn > 0 or self._worker.scheduler.has_operations
-        raise AssertionError("The tool loop never comes to rest.")
+        raise AssertionError("The loops never come to rest.")
 
     def beat(self):
         self._worker.lease.beat()
@@ -125,10 +126,11 @@ class SimulatedWorker(Observer):
 
     def discard(self):
         """Nothing more of this worker's reaches the ledger."""
-        for task in asyncio.all_tasks(self._loop):
+        for task in set().union(*map(asyncio.all_tasks, self._loops)):
             task.cancel()
         self.run_tools()
-        self._loop.close()
+        for loop in self._loops:
+            loop.close()
 
     def raised(self, error, place):
         if not isinstance(error, ConnectionError):  # which only the upstream raises

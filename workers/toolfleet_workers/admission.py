@@ -5,8 +5,9 @@ Duplicates and approval need the ledger, and follow when the turn is recorded.
 """
 
 import asyncio
+import inspect
+from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 from toolfleet_contracts import Code, Effect, arguments
 from toolfleet_contracts.budget import Budget, OutOfTime
@@ -18,7 +19,10 @@ from toolfleet_contracts.messages import Submit
 from toolfleet_contracts.schemas import too_costly
 from toolfleet_contracts.text import digest, storable
 from toolfleet_workers.drafts import Draft, DraftCall
+from toolfleet_workers.hooks.loop import Loop
+from toolfleet_workers.hooks.room import Room
 from toolfleet_workers.hooks.runner import Hooks
+from toolfleet_workers.hooks.threads import contained
 from toolfleet_workers.lifecycle import admitting, problems
 from toolfleet_workers.lifecycle.call_fields import Policy
 from toolfleet_workers.observer import Place
@@ -45,9 +49,6 @@ class Admission:
         self._registry = registry
         self._settings = settings
         self._hooks = hooks
-        # Taken before a hook's timeout starts, so that a burst of turns cannot time its own hooks out.
-        self._room = asyncio.Semaphore(2 * settings.concurrency)
-        self._room_of_tenant: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     def validate(self, request: Submit, inherited: Inherited | None = None) -> Draft:
         """Checks each call's tool and arguments. Raises `InvalidRequest` for a turn that cannot be recorded at all.
@@ -78,9 +79,34 @@ class Admission:
     def needs_hooks(self, draft: Draft) -> bool:
         return any(map(_needs_hooks, draft.calls))
 
+    def loop_for(self, draft: Draft) -> Loop:
+        """Returns the loop on which `run_hooks` is best run: the tool loop only if it would need that anyway."""
+        for call in draft.calls:
+            tool = call.tool
+            if tool and any(map(inspect.iscoroutinefunction, (tool.hooks.get("authorize"), tool.options.approval))):
+                return self._hooks.tool_loop
+        return self._hooks.worker_loop
+
     async def run_hooks(self, draft: Draft) -> None:
+        """Runs the calls' hooks side by side. A call gets a task only once there is room for it."""
         asked = [(position, call) for position, call in enumerate(draft.calls) if _needs_hooks(call)]
-        await asyncio.gather(*(self._run_hooks_of(draft, position, call) for position, call in asked))
+        room, tenant, loop = self._hooks.room(), draft.request.actor.tenant, self._hooks.this_loop()
+        if len(asked) == 1:
+            entered_at = await room.enter(tenant)
+            try:
+                return await self._run_hooks_of(draft, *asked[0])
+            finally:
+                room.leave(tenant, entered_at)
+        tasks = []
+        try:
+            for position, call in asked:
+                leave = partial(_leave, room, tenant, await room.enter(tenant))
+                tasks.append(task := loop.spawn(self._run_hooks_of(draft, position, call)))
+                task.add_done_callback(leave)
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
 
     def _validate_call(
         self, request: Submit, proposed: ProposedCall, inherited: Inherited | None, budget: Budget
@@ -162,9 +188,9 @@ class Admission:
             call.refusal = too_costly(error).problem
         except Refused as refused:
             call.refusal = refused.problem._replace(message=call.secrets.safe_text(refused.problem.message, 8000))
-        except Exception as error:  # the tool's own validators, key or resource
+        except BaseException as error:  # the tool's own validators, key or resource
             place = Place("arguments", tool.name, None, request.actor.tenant)
-            call.refusal = self._hooks.unchecked(error, place, call.secrets)
+            call.refusal = self._hooks.unchecked(contained(error), place, call.secrets)
         return text
 
     async def _run_hooks_of(self, draft: Draft, position: int, call: DraftCall) -> None:
@@ -172,16 +198,16 @@ class Admission:
         assert tool is not None and loaded is not None
         ref = make_ref(draft.identity, position)
         ctx = Context(request.actor, self._hooks.deps, ref, conversation=request.conversation, dry_run=request.dry_run)
-        share = self._room_of_tenant.setdefault(request.actor.tenant, asyncio.Semaphore(self._settings.concurrency))
-        async with share, self._room:
+        try:
             call.refusal = await self._hooks.refusal(tool, ("authorize",), ctx, loaded, call.secrets)
             if call.refusal or not call.may_need_approval:
                 return
-            try:
-                asked = await self._hooks.approval(tool, ctx, loaded, call.secrets)
-            except Exception as error:
-                call.refusal = self._hooks.hook_failed(error, "approval", tool, ctx, call.secrets)
-                return
+            asked = await self._hooks.approval(tool, ctx, loaded, call.secrets)
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # also from the validators and serializers that a preview runs
+            call.refusal = self._hooks.hook_failed(contained(error), "approval", tool, ctx, call.secrets)
+            return
         if asked and draft.parent:  # its bulk call needed none when it started
             call.refusal = problems.NOW_NEEDS_APPROVAL
         elif asked:
@@ -203,6 +229,10 @@ def _find_secrets(
     hiding = Secrets.of_all([own, inherited.secrets]) if inherited else own
     call.masked = Secrets(tool.secrets, hiding.values).mask_arguments(parsed)
     call.secrets = Secrets.of_call(tool.secrets, text, call.masked)
+
+
+def _leave(room: Room, tenant: str, entered_at: float, _: object) -> None:
+    room.leave(tenant, entered_at)
 
 
 def _needs_hooks(call: DraftCall) -> bool:

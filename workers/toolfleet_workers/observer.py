@@ -100,6 +100,10 @@ class Place(NamedTuple):
     tenant: str | None = None
 
 
+class LoopBlocked(Exception):
+    """Is passed to `Observer.raised` while code blocks an event loop. Its traceback shows where that code stands."""
+
+
 class Observer:
     """Override the methods that you need, and pass an instance in `Fleet(observers=[...])`.
 

@@ -18,6 +18,7 @@ from toolfleet_workers.execution.bulk_list import BulkList
 from toolfleet_workers.execution.bulk_pages import BulkPages
 from toolfleet_workers.execution.isolation import Children
 from toolfleet_workers.execution.pacing import Pacing
+from toolfleet_workers.execution.placement import Runners
 from toolfleet_workers.execution.runner import Runner, Steps
 from toolfleet_workers.hooks import django
 from toolfleet_workers.hooks.loop import Loop
@@ -104,7 +105,7 @@ class Worker:
             retention = self.settings.retention_days * 86400
             cleaning = keep_cleaning(self.registry.name, retention, self.database, self._hooks, self.observers)
             for chore in (cleaning, self.outbox.run()):
-                self.loop.loop.call_soon_threadsafe(self.loop.spawn, chore)
+                self.worker_loop.call_soon(self.worker_loop.spawn, chore)
             self._running = stack.pop_all()
 
     def stop_claiming(self) -> None:
@@ -138,6 +139,7 @@ class Worker:
                 now - claim.made_at,
                 claim.tool.options.timeout,
                 claim.ended,
+                claim.overdue,
             )
             for claim in claims
         ]
@@ -150,6 +152,9 @@ class Worker:
             scheduler_silent_for=now - self.scheduler.passed_at,
             lease_silent_for=now - self.lease.beat_at,
             tool_loop_blocked_for=self.loop.blocked_for(),
+            worker_loop_blocked_for=self.worker_loop.blocked_for(),
+            message_held_for=self.router.held_for(),
+            too_much_is_stuck=self._hooks.stuck.needs_restart,
         )
 
     def _build(self, stack: contextlib.ExitStack, lifespan: Callable[[], Any] | None) -> None:
@@ -161,12 +166,14 @@ class Worker:
         stack.callback(replies.publisher.close)
 
         # These run the application's code.
-        self._hooks = hooks = Hooks(settings, observers, self._testing)
-        stack.callback(hooks.close)
         children = Children(settings)
-        self.loop = loop = Loop(observers, self._application_celery)
+        self.loop = tool_loop = Loop("tool", observers, self._application_celery)
+        self.worker_loop = loop = Loop("worker", observers, self._application_celery)
+        self._hooks = hooks = Hooks(settings, observers, tool_loop, loop, self._testing)
+        stack.callback(hooks.close)
+        stack.callback(tool_loop.stop)
         stack.callback(loop.stop, children.close)
-        hooks.deps = loop.enter(lifespan)
+        hooks.deps = tool_loop.enter(lifespan)
 
         # A call passes through these in turn: the router, the scheduler, the runner, and the scheduler again.
         admission = Admission(registry, settings, hooks)
@@ -174,7 +181,7 @@ class Worker:
         self.scheduler = scheduler = Scheduler(
             registry, settings, database, self.lease, self.lanes, limits, observers, _AfterCommit(self)
         )
-        self.router = RequestRouter(registry, database, self.lease, loop, admission, scheduler, replies, observers)
+        self.router = RequestRouter(registry, database, self.lease, hooks, admission, scheduler, replies, observers)
         stack.callback(self.router.close)
         steps: Steps = {
             Step.RUN: partial(calls.run, children),
@@ -185,7 +192,7 @@ class Worker:
             Step.ADMIT_PAGES: BulkPages(database, admission, scheduler.submit).gather,
         }
         new_attempt = partial(Attempt, hooks, self.lease, Pacing(rates, database, hooks, loop), scheduler.submit)
-        self.runner = Runner(loop, steps, new_attempt, observers)
+        self.runner = Runners(registry, tool_loop, loop, lambda each: Runner(each, steps, new_attempt, observers))
         self.outbox = OutboxRelay(registry, database, hooks, replies, observers, settings.lease_seconds)
 
     def _rate_store(self) -> Rates | None:
@@ -222,4 +229,4 @@ class _AfterCommit:
             worker.replies.wake({queue for peer in worker.lease.peers for queue in peer.queues if queue in queues})
 
     def deliver_notices(self, kinds: Collection[str] | None = None) -> None:
-        self._worker.loop.loop.call_soon_threadsafe(self._worker.outbox.wake, kinds)
+        self._worker.worker_loop.call_soon(self._worker.outbox.wake, kinds)

@@ -5,16 +5,17 @@ lasts until the handler really exits, and whatever it then returns or raises is 
 """
 
 import asyncio
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from toolfleet_workers.execution.connection_errors import is_connection_error
 from toolfleet_workers.execution.isolation import RemoteError
 from toolfleet_workers.execution.pacing import Pacing
 from toolfleet_workers.hooks.runner import Hooks, problem_of
+from toolfleet_workers.hooks.stuck import StillStuck
+from toolfleet_workers.hooks.timeouts import Timeout
 from toolfleet_workers.lifecycle import errors, problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.lifecycle.steps import Step
@@ -74,6 +75,12 @@ class Attempt:
             claimed.secrets = claimed.secrets.with_loaded(loaded.values, loaded.text)
         return claimed.loaded
 
+    async def load(self, claimed: ClaimedCall) -> Arguments:
+        """Does what `arguments` does, but runs the tool's own validators like a hook, since they may block."""
+        if claimed.loaded is None and self.claim.tool.signature.runs_code:
+            await self.hooks.call(self.place("arguments", claimed), self.arguments, claimed)
+        return self.arguments(claimed)
+
     def place(self, part: str, claimed: ClaimedCall) -> Place:
         return Place(part, self.claim.tool.name, claimed.ref, self.claim.tenant)
 
@@ -92,23 +99,27 @@ class Attempt:
     ) -> Any:
         """Enters the handler through `call`. Returns what it returned, or an `AttemptResult` if it did not return.
 
-        on_loop: call it on the tool loop, and not in a thread.
+        on_loop: call it on this loop, and not in a thread.
         at_timeout: gives each call's result if the timeout strikes, from the result for calls that have no answer yet.
         """
-        claim = self.claim
+        claim, hooks = self.claim, self.hooks
+        place = self.place("undo" if claim.step is Step.UNDO else "handler", self.calls[0])
+        if not hooks.stuck.allows(place):
+            return AttemptResult(AttemptOutcome.RETRY, problems.BUSY, error=StillStuck.__name__)
         if claim.grant and not await self._pacing.wait_for(claim.grant):
             return AttemptResult(AttemptOutcome.NOT_ENTERED)
-        seconds = claim.tool.options.timeout
-        ctx.deadline = time.monotonic() + seconds
         self._task = asyncio.current_task()
-        timer = asyncio.get_running_loop().call_later(seconds, self._time_out, ctx, at_timeout or self.for_all)
+        on_expiry = partial(self._time_out, ctx, at_timeout or self.for_all)
+        timeout = Timeout(claim.tool.options.timeout, place, ctx, hooks.this_loop().stalls, on_expiry)
         try:
-            if on_loop:
-                returned = self._enter_if_allowed(call)
-            else:
-                returned = await self.hooks.in_thread(self._enter_if_allowed, call, kind="handler")
-            self._cancellable = True
-            return await awaited(returned)
+            with timeout:
+                if on_loop:
+                    returned, evaluate = self._enter_if_allowed(call), awaited
+                else:
+                    returned = await hooks.in_thread(self._enter_if_allowed, call, kind="handler")
+                    evaluate = hooks.awaited
+                self._cancellable = True
+                return await evaluate(returned)
         except _NotEntered:
             return AttemptResult(AttemptOutcome.NOT_ENTERED)
         except BaseException as error:
@@ -116,7 +127,7 @@ class Attempt:
                 return AttemptResult(AttemptOutcome.RAISED, problems.TIMED_OUT, request_id=self.request_id(ctx))
             return self.result_of_error(error, self.calls[0], ctx)
         finally:
-            timer.cancel()
+            hooks.stuck.ended(timeout)
             self._cancellable = False
             if self._cancelled and self._task:
                 self._task.uncancel()
@@ -139,7 +150,7 @@ class Attempt:
         return result
 
     def interrupt(self) -> None:
-        """Cancels an async handler. A thread cannot be interrupted, so it runs on and keeps its slot."""
+        """Cancels an async handler. A thread cannot be interrupted, so it runs on."""
         if self._cancellable and self._task and not self._cancelled:
             self._cancelled = True
             self._task.cancel()
@@ -173,8 +184,10 @@ class Attempt:
             raise _NotEntered
         return unrolled(call())
 
-    def _time_out(self, ctx: Context, at_timeout: Callable[[AttemptResult], Results]) -> None:
-        self._timed_out = True
+    def _time_out(self, ctx: Context, at_timeout: Callable[[AttemptResult], Results], timeout: Timeout) -> None:
+        self._timed_out = self.claim.overdue = True
+        if self._task:
+            self.hooks.stuck.expired(timeout, self._task)
         if self.entered:
             timed_out = AttemptResult(AttemptOutcome.TIMED_OUT, problems.TIMED_OUT, request_id=self.request_id(ctx))
             results = at_timeout(timed_out)

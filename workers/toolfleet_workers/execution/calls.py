@@ -92,7 +92,8 @@ async def read_back(attempt: Attempt) -> Results:
 async def _look_upstream(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> AttemptResult:
     tool, hooks = attempt.claim.tool, attempt.hooks
     try:
-        found = await hooks.call(tool.hooks["read_back"], ctx, attempt.arguments(claimed).args)
+        args = (await attempt.load(claimed)).args
+        found = await hooks.call(attempt.place("read_back", claimed), tool.hooks["read_back"], ctx, args)
         if _is_empty(found):
             return AttemptResult(AttemptOutcome.NOT_FOUND)
         output = hooks.output(tool, found, claimed.secrets)
@@ -139,6 +140,6 @@ async def undo(database: Database, attempt: Attempt) -> Results:
     text = claimed.output or "null"
     if claimed.truncated and (whole := await attempt.hooks.in_thread(database.query, turns.whole_output, claimed.ref)):
         text = whole.body
-    args, output = attempt.arguments(claimed).args, json.loads(text)
+    args, output = (await attempt.load(claimed)).args, json.loads(text)
     returned = await attempt.enter(ctx, lambda: hook(ctx, args, output), on_loop=False)
     return attempt.for_all(returned if isinstance(returned, AttemptResult) else AttemptResult(AttemptOutcome.SUCCEEDED))

@@ -1,4 +1,4 @@
-"""Waiting for a rate from the tool loop: for a claim's own entry, and for a handler's further requests."""
+"""Waiting for a rate: for a claim's own entry, and for a handler's further requests."""
 
 import asyncio
 from collections.abc import Sequence

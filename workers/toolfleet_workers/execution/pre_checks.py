@@ -17,7 +17,7 @@ async def pre_check(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> Att
     if problem := deploys.refusal(tool, claimed.actor, claimed.in_doubt):
         return _refused(problem)
     try:
-        loaded = attempt.arguments(claimed)
+        loaded = claimed.loaded or await attempt.load(claimed)
     except Refused as refused:
         return _refused(refused.problem._replace(message=claimed.secrets.safe_text(refused.problem.message)))
     except Exception as error:

@@ -1,4 +1,8 @@
-"""The tool loop: the event loop on which handlers, hooks and the fleet's lifespan run."""
+"""A worker's two event loops.
+
+The tool loop runs the application's async code, which shares the lifespan's `deps` and may block by mistake. The
+worker loop starts and times everything else, so that a blocked tool loop holds up only what needs it.
+"""
 
 import asyncio
 import contextlib
@@ -12,7 +16,10 @@ from typing import Any, TypeVar
 
 from toolfleet_producers.tracing import resume_tracing
 from toolfleet_workers.hooks import current_celery
+from toolfleet_workers.hooks.stalls import Stalls
+from toolfleet_workers.hooks.stuck import MOST_ON_A_WORKER
 from toolfleet_workers.hooks.threads import ApplicationPool
+from toolfleet_workers.hooks.timeouts import current_timeout
 from toolfleet_workers.observer import Place
 from toolfleet_workers.observing.observers import Observers
 
@@ -20,12 +27,14 @@ T = TypeVar("T")
 
 
 class Loop:
-    def __init__(self, observers: Observers, celery_app: Any = None) -> None:
+    def __init__(self, name: str, observers: Observers, celery_app: Any = None) -> None:
         """`celery_app` is the application's own Celery app. It is made the current one wherever tools run."""
         self._observers = observers
+        self._place = Place(f"{name} loop")
         self.loop = asyncio.new_event_loop()
         self.loop.set_exception_handler(self._unhandled)
-        self.loop.set_default_executor(ApplicationPool(thread_name_prefix="toolfleet-default"))  # for `to_thread`
+        # For `to_thread`. A few hung jobs would fill asyncio's own pool, which also looks up host names.
+        self.loop.set_default_executor(ApplicationPool(2 * MOST_ON_A_WORKER, "toolfleet-default"))
         self.loop.call_soon(current_celery.make_current, celery_app)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stopping = False
@@ -33,8 +42,19 @@ class Loop:
         self._unanswered: tuple[object, float] | None = None
         self._leave = asyncio.Event()
         self._living: Future[None] | None = None
-        self._thread = threading.Thread(target=self._run, name="toolfleet-tools", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=f"toolfleet-{name}-loop", daemon=True)
+        self.stalls = Stalls(self.loop, self._thread, observers)
         self._thread.start()
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the calling coroutine runs on this loop."""
+        return asyncio.get_running_loop() is self.loop
+
+    def call_soon(self, function: Callable[..., object], *args: Any) -> None:
+        """Calls a function on the loop. Any thread may call this."""
+        self.loop.call_soon_threadsafe(function, *args)
+        self.stalls.expect_work()
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         """Runs a coroutine on the loop. Any thread may call this."""
@@ -48,6 +68,32 @@ class Loop:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+    async def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Awaits `work()` on this loop, from any loop, as if it ran in the caller's task.
+
+        A cancellation is passed on, and the caller still waits to hear how the work ended.
+        """
+        if self.is_current:
+            return await work()
+        if (timeout := current_timeout.get()) and self.stalls not in timeout.watches:
+            timeout.watches.append(self.stalls)
+            self.stalls.add(timeout)
+        started: Future[asyncio.Task[Callable[[], T]]] = Future()
+        finished: Future[asyncio.Task[Callable[[], T]]] = Future()
+
+        def start() -> None:
+            started.set_result(task := self.spawn(_outcome_of(work)))
+            task.add_done_callback(finished.set_result)
+
+        self.call_soon(start)
+        waiting = asyncio.wrap_future(finished)
+        while not waiting.done():
+            try:
+                await asyncio.shield(waiting)
+            except asyncio.CancelledError:
+                self.call_soon(lambda: started.result().cancel())
+        return waiting.result().result()()
 
     def blocked_for(self) -> float:
         """Returns for how long earlier calls of this method have found the loop blocked by the same task.
@@ -74,32 +120,36 @@ class Loop:
                 async with _opened(lifespan) as deps:
                     entered.set_result(deps)
                     await self._leave.wait()
-            except Exception as error:
-                if entered.done():
-                    self._observers.raised(error, Place("lifespan"))
-                else:
+            except BaseException as error:
+                if not entered.done():
                     entered.set_exception(error)
+                elif isinstance(error, asyncio.CancelledError):
+                    raise
+                else:
+                    self._observers.raised(error, Place("lifespan"))
 
         self._living = self.submit(live())
         return entered.result()
 
-    def stop(self, last: Callable[[], Awaitable[None]], patience: float = 5) -> None:
+    def stop(self, last: Callable[[], Awaitable[None]] | None = None, patience: float = 5) -> None:
         """Cancel what runs, do `last`, and end the lifespan and the loop.
 
         A handler that blocks the loop is left behind."""
+        self.stalls.close()
         with contextlib.suppress(TimeoutError):
-            self.submit(self._wind_down(last, patience)).result(patience * 2)
+            self.submit(self._wind_down(last, patience)).result(patience * 2 if self._living or last else 3)
         self._stopping = True
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join(1)
 
-    async def _wind_down(self, last: Callable[[], Awaitable[None]], patience: float) -> None:
+    async def _wind_down(self, last: Callable[[], Awaitable[None]] | None, patience: float) -> None:
         others = [*self._tasks]
         for task in others:
             task.cancel()
         if others:
             await asyncio.wait(others, timeout=1)
-        await last()
+        if last:
+            await last()
         self._leave.set()
         if self._living:
             await asyncio.wait([asyncio.wrap_future(self._living)], timeout=patience)
@@ -114,13 +164,27 @@ class Loop:
             try:
                 self.loop.run_forever()
             except BaseException as error:  # such as sys.exit() in a task that a handler started
-                self._observers.raised(error, Place("tool loop"))
+                self._observers.raised(error, self._place)
         self.loop.close()
 
     def _unhandled(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         # asyncio's own handler would log the exception's text and the task's repr.
         if error := context.get("exception"):
-            self._observers.raised(error, Place("tool loop"))
+            self._observers.raised(error, self._place)
+
+
+async def _outcome_of(work: Callable[[], Awaitable[T]]) -> Callable[[], T]:
+    """Returns a function that returns or raises what the work did. A task cannot carry every exception."""
+    try:
+        value = await work()
+    except BaseException as raised:
+        error = raised
+
+        def raise_again() -> T:
+            raise error
+
+        return raise_again
+    return lambda: value
 
 
 @contextlib.asynccontextmanager

@@ -3,12 +3,15 @@
 import asyncio
 import inspect
 import json
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 from toolfleet_contracts.codes import Problem
-from toolfleet_workers.hooks.threads import Escaped, Threads, own_thread
+from toolfleet_workers.hooks.loop import Loop
+from toolfleet_workers.hooks.room import Room
+from toolfleet_workers.hooks.stuck import StillStuck, StuckCode
+from toolfleet_workers.hooks.threads import Threads, contained, own_thread
+from toolfleet_workers.hooks.timeouts import Timeout
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.attempts import ApprovalRequest
 from toolfleet_workers.lifecycle.call_fields import Policy
@@ -27,30 +30,74 @@ from toolfleet_workers.tools.tool import HookName, Tool
 
 
 class Hooks:
-    def __init__(self, settings: Settings, observers: Observers, show_exceptions: bool = False) -> None:
+    """Its coroutines may run on either loop."""
+
+    def __init__(
+        self, settings: Settings, observers: Observers, tool_loop: Loop, worker_loop: Loop, show_exceptions: bool
+    ) -> None:
         self._settings = settings
         self._observers = observers
+        self.tool_loop = tool_loop
+        self.worker_loop = worker_loop
         self._show_exceptions = show_exceptions
         self.deps: Any = None
+        self.stuck = StuckCode(settings.concurrency)
+        self._rooms = {loop: Room(settings.concurrency, 2 * settings.concurrency) for loop in (tool_loop, worker_loop)}
         threads = Threads(settings.concurrency)
         self.in_thread, self.close = threads.run, threads.close
 
-    async def call(self, hook: Callable[..., Any], *args: Any) -> Any:
-        seconds = self._settings.hook_timeout_seconds
-        if isinstance(args[0], Context):
-            args[0].deadline = time.monotonic() + seconds
+    def this_loop(self) -> Loop:
+        return self.tool_loop if self.tool_loop.is_current else self.worker_loop
+
+    def room(self) -> Room:
+        """Returns the running loop's room for hooks at admission, where no slot bounds them."""
+        return self._rooms[self.this_loop()]
+
+    async def call(self, place: Place, hook: Callable[..., Any], *args: Any, extra_seconds: float = 0) -> Any:
+        """Returns what the hook does. Whatever that does, this ends by the timeout and raises only an `Exception`.
+
+        The hook has a task of its own, which is left behind if it does not stop when it is cancelled.
+        """
+        is_async = inspect.iscoroutinefunction(hook)
+        if is_async and not self.tool_loop.is_current:
+            return await self.tool_loop.run(lambda: self.call(place, hook, *args, extra_seconds=extra_seconds))
+        if not self.stuck.allows(place):
+            raise StillStuck
+        loop, ctx = self.this_loop(), args[0] if isinstance(args[0], Context) else None
+        outcome = loop.loop.create_future()
+
+        def fail(error: BaseException) -> None:
+            if not outcome.done():
+                outcome.set_exception(contained(error))
+
+        def expire(timeout: Timeout) -> None:
+            self.stuck.expired(timeout, task)
+            fail(TimeoutError())
+
+        async def run() -> None:
+            try:
+                with own_thread(), timeout:
+                    started = hook(*args) if is_async else self.in_thread(lambda: unrolled(hook(*args)), kind="hook")
+                    value = await self.awaited(await started)
+                if not outcome.done():
+                    outcome.set_result(value)
+            except BaseException as error:
+                fail(error)
+            self.stuck.ended(timeout)
+
+        timeout = Timeout(self._settings.hook_timeout_seconds + extra_seconds, place, ctx, loop.stalls, expire)
+        task = loop.spawn(run())
+        task.add_done_callback(lambda _: fail(asyncio.CancelledError()))  # if it was cancelled before it began
         try:
-            with own_thread():
-                async with asyncio.timeout(seconds):
-                    if inspect.iscoroutinefunction(hook):
-                        return await awaited(hook(*args))
-                    return await awaited(await self.in_thread(lambda: unrolled(hook(*args)), kind="hook"))
-        except (SystemExit, KeyboardInterrupt) as error:
-            raise Escaped(type(error).__name__) from error
-        except asyncio.CancelledError as error:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            raise Escaped("CancelledError") from error
+            return await outcome
+        finally:
+            task.cancel()
+
+    async def awaited(self, value: Any) -> Any:
+        """Evaluates what the application's code returned. If that takes awaiting, it is done on the tool loop."""
+        if inspect.isawaitable(value) or isinstance(value, AsyncIterator):
+            return await self.tool_loop.run(lambda: awaited(value))
+        return unrolled(value)
 
     async def refusal(
         self, tool: Tool[..., Any], names: Sequence[HookName], ctx: Context, loaded: Arguments, secrets: Secrets
@@ -60,7 +107,7 @@ class Hooks:
             if not (hook := tool.hooks.get(name)):
                 continue
             try:
-                answer = await self.call(hook, ctx, loaded.args)
+                answer = await self.call(_place(name, tool, ctx), hook, ctx, loaded.args)
             except Exception as error:
                 return self.hook_failed(error, name, tool, ctx, secrets)
             # Anything else, such as a message that was meant as a refusal, must not count as a yes.
@@ -77,7 +124,7 @@ class Hooks:
         options = tool.options
         if callable(options.approval) and not options.destructive:
             # Only a plain "no" waives approval: a predicate that forgot to return does not.
-            needed = await self.call(options.approval, loaded.args)
+            needed = await self.call(_place("approval", tool, ctx), options.approval, loaded.args)
             if needed is not None and not needed:
                 return None
         frozen = defaults.freeze(tool.signature, loaded, tool.secrets)
@@ -87,7 +134,8 @@ class Hooks:
         return ApprovalRequest(policy, frozen, secrets.mask_arguments(json.loads(frozen.text)), preview)
 
     async def preview(self, tool: Tool[..., Any], ctx: Context, loaded: Arguments, secrets: Secrets) -> str | None:
-        if not (hook := tool.hooks.get("preview")) or (shown := await self.call(hook, ctx, loaded.args)) is None:
+        hook = tool.hooks.get("preview")
+        if not hook or (shown := await self.call(_place("preview", tool, ctx), hook, ctx, loaded.args)) is None:
             return None
         return secrets.safe_text(shown if isinstance(shown, str) else self.output(tool, shown, secrets).shown, 8000)
 
@@ -97,7 +145,7 @@ class Hooks:
             return problem_of(error, secrets)
         if isinstance(error, Retry):
             return problems.UNCHECKED
-        return self.unchecked(error, Place(part, tool.name, ctx.idempotency_key, ctx.actor.tenant), secrets)
+        return self.unchecked(error, _place(part, tool, ctx), secrets)
 
     def unchecked(self, error: Exception, place: Place, secrets: Secrets) -> Problem:
         """Reports an exception that kept a call from being checked, and returns what the model is told."""
@@ -106,12 +154,17 @@ class Hooks:
 
     def unexpected(self, error: BaseException, place: Place, secrets: Secrets) -> str | None:
         """Report an exception. Returns its traceback if results are to show it."""
-        self._observers.raised(error, place)
+        if not isinstance(error, StillStuck):  # the timeouts that led to it have been reported
+            self._observers.raised(error, place)
         return secrets.safe_text(describe(error, with_text=True), None)[-4000:] if self._show_exceptions else None
 
     def output(self, tool: Tool[..., Any], value: Any, secrets: Secrets) -> Output:
         settings = self._settings
         return encode(value, secrets, settings.max_shown_bytes, settings.max_output_bytes, "undo" in tool.hooks)
+
+
+def _place(part: str, tool: Tool[..., Any], ctx: Context) -> Place:
+    return Place(part, tool.name, ctx.idempotency_key, ctx.actor.tenant)
 
 
 def problem_of(error: ToolError, secrets: Secrets) -> Problem:

@@ -8,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
 from toolfleet_workers.hooks import current_celery, django
+from toolfleet_workers.hooks.stuck import MOST_ON_A_WORKER
+from toolfleet_workers.hooks.timeouts import current_timeout
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -19,6 +21,15 @@ _handler_thread = contextvars.ContextVar[ThreadPoolExecutor | None]("toolfleet_h
 
 class Escaped(Exception):
     """Wraps an exception that a future cannot carry or that would stop the event loop, such as `SystemExit`."""
+
+
+def contained(error: BaseException) -> Exception:
+    """Returns an exception from the application's code in a form that any future and any `except Exception` takes."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    escaped = Escaped(type(error).__name__)
+    escaped.__cause__ = error
+    return escaped
 
 
 class ApplicationPool(ThreadPoolExecutor):
@@ -37,7 +48,11 @@ class ApplicationPool(ThreadPoolExecutor):
             finally:
                 self._after_job()
 
-        return super().submit(run)
+        job = super().submit(run)
+        if timeout := current_timeout.get():
+            timeout.threads.add(job)
+            job.add_done_callback(timeout.threads.discard)
+        return job
 
     def _after_job(self) -> None:
         django.close_connections()
@@ -85,11 +100,11 @@ def _own_thread(for_handler: bool) -> Iterator[None]:
 
 class Threads:
     def __init__(self, concurrency: int) -> None:
-        # The pools are separate, so that hooks that hang past their timeouts cannot starve handlers or the worker
-        # itself.
+        # Slots, `Room` and `StuckCode` bound what runs, so a job never waits here. A thread starts only when it is
+        # needed. The pools are separate, so that hooks cannot starve handlers or the worker itself even so.
         self._pools = {
-            "handler": ApplicationPool(2 * concurrency, "toolfleet-handler"),
-            "hook": ApplicationPool(4 * concurrency + 64, "toolfleet-hook"),
+            "handler": ApplicationPool(4 * concurrency + MOST_ON_A_WORKER, "toolfleet-handler"),
+            "hook": ApplicationPool(8 * concurrency + 2 * MOST_ON_A_WORKER, "toolfleet-hook"),
             "own": ThreadPoolExecutor(16, "toolfleet-own"),
         }
 
@@ -102,9 +117,7 @@ class Threads:
             try:
                 return function(*args)
             except BaseException as error:
-                if isinstance(error, Exception) and not isinstance(error, StopIteration):
-                    raise
-                raise Escaped(type(error).__name__) from error
+                raise contained(error)  # noqa: B904
             finally:
                 if kind != "own":
                     django.close_caches()

@@ -1,6 +1,7 @@
 """Back-pressure: how many requests a worker has in flight. The rest wait as text, which is a tenth of the size."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,8 @@ class InFlightLimit:
         self._observers = observers
         self._in_flight = 0
         self._waiting: deque[tuple[int, Callable[[], None]]] = deque()
+        #: When each message in flight was let in, oldest first.
+        self._entered_at: dict[object, float] = {}
         self._lock = threading.Lock()
         self._closed = self._resuming = False
         # Its thread is started only if a message ever has to wait.
@@ -50,11 +53,15 @@ class InFlightLimit:
         calls = sum([payload.count('"arguments":') or 1 for payload in payloads])
         cost = weight(calls, sum(map(len, payloads)))
 
+        message = object()
+
         def finished() -> None:
+            self._entered_at.pop(message, None)
             self._release(cost)
             acknowledge()
 
         def enter() -> None:
+            self._entered_at[message] = time.monotonic()
             route(Countdown(len(payloads), finished).tick)
 
         with self._lock:
@@ -63,6 +70,10 @@ class InFlightLimit:
                 return
             self._in_flight += cost
         enter()
+
+    def held_for(self) -> float:
+        now = time.monotonic()
+        return now - min(self._entered_at.copy().values(), default=now)
 
     def close(self) -> None:
         """The messages that still wait were never acknowledged, so they go back to their queue."""

@@ -13,8 +13,9 @@ from toolfleet_contracts import messages as wire
 from toolfleet_contracts.messages import Failure, Header, Reply
 from toolfleet_producers.broker import envelope
 from toolfleet_workers.admission import Admission
+from toolfleet_workers.drafts import Draft
 from toolfleet_workers.fault_points import FaultPoint, reach
-from toolfleet_workers.hooks.loop import Loop
+from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.intake import requests
 from toolfleet_workers.intake.admission_hooks import AdmissionHooks
 from toolfleet_workers.intake.in_flight import Countdown, InFlightLimit
@@ -28,7 +29,7 @@ from toolfleet_workers.scheduling.scheduler import Scheduler
 from toolfleet_workers.scheduling.transaction import Operation
 from toolfleet_workers.service.caller import Caller
 from toolfleet_workers.service.queries import Queries
-from toolfleet_workers.service.submission import Admit, Answer, Done, retry_of_failed_items
+from toolfleet_workers.service.submission import Answer, Done, retry_of_failed_items
 from toolfleet_workers.tools.registry import Registry
 
 #: A request that no worker has taken after being forwarded this often is dropped. Its producer sends it again.
@@ -42,7 +43,7 @@ class RequestRouter:
         registry: Registry,
         database: Database,
         lease: Lease,
-        loop: Loop,
+        hooks: Hooks,
         admission: Admission,
         scheduler: Scheduler,
         replies: Replies,
@@ -51,14 +52,18 @@ class RequestRouter:
         self._registry = registry
         self._database = database
         self._lease = lease
-        self._loop = loop
+        self._loop = hooks.worker_loop
         self._admission = admission
         self._scheduler = scheduler
         self._replies = replies
         self._observers = observers
         self._query_threads = ThreadPoolExecutor(4, "toolfleet-query")
         self._in_flight = InFlightLimit(observers)
-        self._admission_hooks = AdmissionHooks(loop, admission, scheduler.submit)
+        self._admission_hooks = AdmissionHooks(registry, hooks, admission, scheduler.submit)
+
+    def held_for(self) -> float:
+        """Returns for how long the oldest message that has been routed has gone unacknowledged."""
+        return self._in_flight.held_for()
 
     def close(self) -> None:
         self._in_flight.close()
@@ -138,15 +143,16 @@ class RequestRouter:
         reach(FaultPoint.TURN_RECEIVED, request)
         if not request.calls:
             raise InvalidRequest("The turn has no calls.")
+        validate = partial(self._validate, header.reply_to, retry_of)
+        answer = partial(self._answer, header.reply_to, request.id, _nothing)
+        return self._admission_hooks.admit(request, header.reply_to, validate, done, answer)
+
+    def _validate(self, reply_to: str | None, retry_of: str | None, request: wire.Submit) -> Draft:
         draft = self._admission.validate(request)
-        draft.watcher = [header.reply_to, request.id] if header.reply_to else None
+        draft.watcher = [reply_to, request.id] if reply_to else None
         if retry_of:
             draft.calls[0].policy["retry_of"], draft.calls[0].key = retry_of, None
-        if not self._admission.needs_hooks(draft):
-            return Admit(draft, done)
-        answer = partial(self._answer, header.reply_to, request.id, lambda: None)
-        self._admission_hooks.start(draft, answer, release=lambda: done(None))
-        return None
+        return draft
 
     def _admit_or_forward(self, header: Header, payload: str, request: wire.Submit, done: Done) -> None:
         """Handles a turn that names a tool which this worker lacks. In a rolling deploy, another may have it."""
@@ -225,6 +231,10 @@ class RequestRouter:
         self._observers.raised(error, Place("intake"))
         message = f"The worker failed on this request ({type(error).__name__}); see its log."
         return Failure(error=FleetError.__name__, message=message)
+
+
+def _nothing() -> None:
+    pass
 
 
 def _on_error(done: Done) -> Done:

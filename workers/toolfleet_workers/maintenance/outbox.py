@@ -24,7 +24,7 @@ _NOTICES_AT_ONCE = 50
 
 
 class OutboxRelay:
-    """It runs on the tool loop, with a task for each kind of notice so that a slow listener holds up no reply queue.
+    """It runs on the worker loop, with a task for each kind of notice so that a slow listener holds up no reply queue.
 
     retry_seconds: when a notice that was taken and not cleared is first due again.
     """
@@ -52,7 +52,7 @@ class OutboxRelay:
         return not (any(event.is_set() for event in self._wake.values()) or self._delivering)
 
     def wake(self, due_kinds: Collection[str] | None = None) -> None:
-        """Has it look for due notices of these kinds, or of all. Only the tool loop may call this."""
+        """Has it look for due notices of these kinds, or of all. Only the worker loop may call this."""
         for kind, event in self._wake.items():
             if due_kinds is None or kind in due_kinds:
                 event.set()
@@ -108,7 +108,9 @@ class OutboxRelay:
         heard = True
         for listener in self._registry.listeners[kind]:
             try:
-                await self._hooks.call(listener, call)
+                await self._hooks.call(
+                    Place(f"{kind} listener", call.tool, call.ref, call.actor.tenant), listener, call
+                )
             except Exception as error:
                 self._observers.raised(error, Place(f"{kind} listener", call.tool, call.ref, call.actor.tenant))
                 heard = False

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 
-from toolfleet_workers.observer import CallEvent, ObservedAttempt, Observer, Place
+from toolfleet_workers.observer import CallEvent, LoopBlocked, ObservedAttempt, Observer, Place
 from toolfleet_workers.observing.exceptions import describe
 
 log = logging.getLogger("toolfleet")
@@ -35,8 +35,9 @@ class LogObserver(Observer):
 
     def raised(self, error: BaseException, place: Place) -> None:
         log.error(
-            "%s raised%s\n%s",
+            "%s %s%s\n%s",
             f"The {place.part}" + (f" of {place.tool}" if place.tool else ""),
+            "blocks the event loop" if isinstance(error, LoopBlocked) else "raised",
             f" in {place.ref}" if place.ref else "",
             describe(error, self._exception_text),
             extra=ids(place.ref, place.tool, place.tenant, None),

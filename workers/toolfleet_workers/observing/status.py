@@ -22,6 +22,8 @@ class RunningAttempt(NamedTuple):
     timeout: float
     #: Whether its handler has exited, so that only recording its result is left.
     ended: bool
+    #: Whether its handler runs on past its timeout, and so has given up its slot.
+    overdue: bool = False
 
 
 class WorkerStatus(NamedTuple):
@@ -35,5 +37,10 @@ class WorkerStatus(NamedTuple):
     #: The seconds since the scheduler's loop and the lease's loop last began a pass.
     scheduler_silent_for: float = 0.0
     lease_silent_for: float = 0.0
-    #: The seconds for which one task has kept the tool loop from running any other.
+    #: The seconds for which one task has kept each event loop from running any other.
     tool_loop_blocked_for: float = 0.0
+    worker_loop_blocked_for: float = 0.0
+    #: The seconds for which the oldest message that the worker has begun on has gone unacknowledged.
+    message_held_for: float = 0.0
+    #: Whether so many threads or tasks are stuck past their timeouts that some code may not start any more.
+    too_much_is_stuck: bool = False

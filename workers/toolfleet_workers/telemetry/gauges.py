@@ -34,7 +34,7 @@ class Gauges:
         if worker.state is WorkerState.STARTING:
             return
         yield gauge("worker_slots", "Handlers that this worker can run at once.", "", {"": worker.slots})
-        yield gauge("worker_slots_used", "Slots in use.", "", {"": len(worker.attempts)})
+        yield gauge("worker_slots_used", "Slots in use.", "", {"": sum(not each.overdue for each in worker.attempts)})
         if not (found := self._read()):
             return
         queues = {name: found.queue(name) for name in sorted({*self._registry.queues, *found.queues})}

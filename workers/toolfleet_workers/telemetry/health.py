@@ -3,6 +3,7 @@
 A restart mends a loop that is stuck and does nothing for a server that is away, so only the first fails liveness.
 """
 
+import math
 import time
 from collections.abc import Callable
 
@@ -30,6 +31,8 @@ class Health:
         self._redis_url = settings.rate_store_url if registry.uses_rates else None
         self._redis: redis.Redis | None = None
         self._consuming = False
+        #: When a probe last found the ledger away.
+        self._ledger_failed_at = -math.inf
         #: When the consumer last reported, or None before it has been started.
         self._consumer_at: float | None = None
 
@@ -45,7 +48,13 @@ class Health:
         # A silent ledger holds a thread for a connection's timeout and a few transactions' timeouts.
         on_ledger = stuck + 5 + 3 * max(settings.lease_seconds, 5)
         longest = max([settings.hook_timeout_seconds, *(attempt.timeout for attempt in worker.attempts)])
-        overdue = sum(not each.ended and each.age > each.timeout + on_ledger for each in worker.attempts)
+        # While the ledger is away, messages and results are rightly held.
+        if not worker.has_ledger:
+            self._ledger_failed_at = now
+        with_ledger_for = now - self._ledger_failed_at
+        held_slots = sum(
+            not each.overdue and min(each.age, with_ledger_for) > each.timeout + on_ledger for each in worker.attempts
+        )
         # While the broker is away the consumer is rightly silent.
         consumer_silent_for = now - max(self._consumer_at or now, self._broker_failed_at())
         faults = {
@@ -53,7 +62,10 @@ class Health:
             "the lease thread is stuck": worker.lease_silent_for > on_ledger,
             "the consumer is stuck": consumer_silent_for > stuck + 10,
             "the tool loop is blocked": worker.tool_loop_blocked_for > longest + stuck,
-            "handlers long past their timeouts hold the slots": overdue >= worker.slots - worker.reserved_slots,
+            "the worker loop is blocked": worker.worker_loop_blocked_for > longest + stuck,
+            "a message is stuck in intake": min(worker.message_held_for, with_ledger_for) > on_ledger,
+            "attempts long past their timeouts hold the slots": held_slots >= worker.slots - worker.reserved_slots,
+            "too many handlers or hooks are stuck past their timeouts": worker.too_much_is_stuck,
         }
         return [fault for fault, found in faults.items() if found]
 

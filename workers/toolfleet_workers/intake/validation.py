@@ -1,0 +1,93 @@
+"""Validating a turn whose tools run the application's code to do so: validators, and key or resource functions.
+
+That code is nearly always quick, and handing it to a thread would cost more than running it. So a tenant's calls to
+such a tool are validated like a hook, on a thread and under a timeout, only until several in a row have been quick.
+From then on the router validates them itself, until one is slow.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from toolfleet_contracts.messages import Submit
+from toolfleet_workers.drafts import Draft
+from toolfleet_workers.hooks.runner import Hooks
+from toolfleet_workers.hooks.stuck import StillStuck
+from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.observer import Place
+from toolfleet_workers.tools.masking import NO_SECRETS
+from toolfleet_workers.tools.registry import Registry
+from toolfleet_workers.tools.tool import Tool
+
+QUICK_IN_A_ROW = 16
+#: The seconds within which a turn's validation is quick, and those that each of its calls adds.
+_QUICK, _QUICK_PER_CALL = 0.01, 0.0002
+#: The seconds that each call adds to the timeout.
+_TIMEOUT_PER_CALL = 0.02
+_MOST_REMEMBERED = 100_000
+
+Validate = Callable[[Submit], Draft]
+
+
+class Validation:
+    """Any thread may use it."""
+
+    def __init__(self, registry: Registry, hooks: Hooks) -> None:
+        self._hooks = hooks
+        #: The name of each tool that runs such code, under both of the names that find it.
+        self._with_code = {
+            name: tool.name
+            for tool in registry.tools.values()
+            if _runs_code(tool)
+            for name in (tool.name, tool.given_name)
+        }
+        #: How many validations in a row have been quick, by tenant and tool.
+        self._quick: dict[tuple[str, str], int] = {}
+
+    def at_once(self, request: Submit, validate: Validate) -> Draft | None:
+        """Validates the turn on this thread, or returns None if that might hold the thread up."""
+        if not self._with_code or not (uses := self._uses(request)):
+            return validate(request)
+        if all(self._quick.get(use, 0) >= QUICK_IN_A_ROW for use in uses):
+            return self._timed(request, validate)
+        return None
+
+    async def in_thread(self, request: Submit, validate: Validate) -> Draft:
+        """Validates the turn under a timeout. If that fails, the calls that needed the code are refused."""
+        tenant, room = request.actor.tenant, self._hooks.room()
+        suspect = min(self._uses(request), key=lambda use: self._quick.get(use, 0))
+        place, extra = Place("arguments", suspect[1], None, tenant), _TIMEOUT_PER_CALL * len(request.calls)
+        entered_at = await room.enter(tenant)
+        try:
+            draft: Draft = await self._hooks.call(place, self._timed, request, validate, extra_seconds=extra)
+        except (TimeoutError, StillStuck) as error:
+            self._hooks.unexpected(error, place, NO_SECRETS)
+            self._quick.pop(suspect, None)
+            calls = [
+                call.model_copy(update={"refusal": call.refusal or problems.UNCHECKED})
+                if call.name in self._with_code
+                else call
+                for call in request.calls
+            ]
+            draft = validate(request.model_copy(update={"calls": calls}))
+            draft.request = request
+        finally:
+            room.leave(tenant, entered_at)
+        return draft
+
+    def _uses(self, request: Submit) -> set[tuple[str, str]]:
+        return {(request.actor.tenant, tool) for call in request.calls if (tool := self._with_code.get(call.name))}
+
+    def _timed(self, request: Submit, validate: Validate) -> Draft:
+        began_at = time.monotonic()
+        draft = validate(request)
+        quick = time.monotonic() - began_at < _QUICK + _QUICK_PER_CALL * len(request.calls)
+        if len(self._quick) > _MOST_REMEMBERED:
+            self._quick.clear()
+        for use in self._uses(request):
+            self._quick[use] = self._quick.get(use, 0) + 1 if quick else 0
+        return draft
+
+
+def _runs_code(tool: Tool[..., Any]) -> bool:
+    return tool.signature.runs_code or any(template and template.function for template in (tool.key, tool.resource))

@@ -1,12 +1,14 @@
 """Requests and their replies, over a broker that may lose, repeat and reorder both.
 
 A request is resent, with back-off, until a worker answers. While the answer is "not yet" it is still
-resent now and then, so a lost reply costs only time.
+resent now and then, so a lost reply costs only time. Nothing is resent to a queue that no worker reads,
+since the request is still in it.
 """
 
 import asyncio
 import contextlib
 import itertools
+import math
 import secrets
 import threading
 import time
@@ -17,11 +19,14 @@ from toolfleet_contracts import FleetError, FleetUnavailable, TurnTooLarge
 from toolfleet_contracts.messages import REQUEST, REQUESTS_TASK, Header, Reply, Request, Submit, Watch
 from toolfleet_producers.blocking import BlockingFuture, is_blocking, result_timeout
 from toolfleet_producers.broker import Broker, Listener, Publisher, envelope
+from toolfleet_producers.broker.unread import UnreadQueues
 from toolfleet_producers.pending_requests import FIRST_PAUSE, PendingRequest, PendingRequests, ReplyFuture
 
 #: Workers answer every request, so this many seconds without any reply suggest that the connection is dead.
 RECONNECT_AFTER_SECONDS = 8.0
 _REVIEW_SECONDS = 0.1
+#: After this many seconds without a reply, the workers may have gone.
+_WORKERS_SEEN_SECONDS = 10.0
 _CLOSED = "The client was closed. Turns that the fleet has accepted go on."
 
 _LoopOutcome = tuple[asyncio.Future[Reply], asyncio.TimerHandle | None, Reply | Exception]
@@ -42,8 +47,11 @@ class RpcChannel:
         self._intake = broker.intake()
         self._ids = itertools.count()
         self._pending = PendingRequests(patience)
-        self._last_reply_at = 0.0
-        self._listening = False
+        self._last_reply_at = self._last_resend_at = -math.inf
+        self._listening = self._all_overdue = False
+        self._unread = UnreadQueues(broker)
+        #: Whether a worker reads the intake queue, and until when that answer holds.
+        self._intake_is_read = (False, -math.inf)
         self._closed = threading.Event()
         self._publisher = Publisher(broker)
         self._listener = Listener(broker, broker.replies(self._reply_queue), self._receive, self._on_listening)
@@ -90,8 +98,11 @@ class RpcChannel:
         self._listener.close()
 
     def _on_listening(self) -> None:
-        self._listening = True
-        self._resend([pending for pending in self._pending.all() if not pending.future.done()])
+        if self._listening:  # replies may have been lost with the last connection
+            self._all_overdue = True
+        else:
+            self._listening = True
+            self._resend(self._pending.all())
 
     def _receive(self, body: bytes | str) -> None:
         self._last_reply_at = now = time.monotonic()
@@ -104,8 +115,9 @@ class RpcChannel:
             now = time.monotonic()
             overdue, expired = self._pending.review(now)
             _wake_callers([(pending, self._unavailable()) for pending in expired])
-            if self._listening:
-                self._resend(overdue)
+            if self._listening and (overdue or self._all_overdue) and self._worth_resending(now):
+                all_overdue, self._all_overdue, self._last_resend_at = self._all_overdue, False, now
+                self._resend(self._pending.all() if all_overdue else overdue)
             if now - self._last_reply_at < FIRST_PAUSE or not self._pending.by_id:
                 unanswered_since = None
             elif overdue and unanswered_since is None:
@@ -114,8 +126,25 @@ class RpcChannel:
                 unanswered_since = None
                 self._listener.reconnect()
 
-    def _resend(self, overdue: list[PendingRequest]) -> None:
-        now = time.monotonic()
+    def _worth_resending(self, now: float) -> bool:
+        """Whether a worker would get what is resent. Unless replies show that, the broker is asked."""
+        answered_last_time = self._last_reply_at > self._last_resend_at
+        if now - self._last_reply_at < (_WORKERS_SEEN_SECONDS if answered_last_time else FIRST_PAUSE):
+            return True
+        is_read, until = self._intake_is_read
+        if now < until:
+            return is_read
+        self._intake_is_read = (False, math.inf)
+        # On a thread, so that a silent broker does not delay the callers whose patience runs out.
+        threading.Thread(target=self._look_at_intake, name="toolfleet-intake-check", daemon=True).start()
+        return False
+
+    def _look_at_intake(self) -> None:
+        is_read = not self._unread.is_unread(self._intake)
+        self._intake_is_read = (is_read, time.monotonic() + FIRST_PAUSE / 2)
+
+    def _resend(self, requests: list[PendingRequest]) -> None:
+        now, overdue = time.monotonic(), [pending for pending in requests if not pending.future.done()]
         for pending in overdue:
             self._pending.back_off(pending, now)
         if overdue:

@@ -1,4 +1,4 @@
-"""Everything that a worker publishes: replies, results, wake-ups and forwarded requests. Nothing here blocks."""
+"""Everything that a worker publishes: replies, results, wake-ups and forwarded requests. Publishing never blocks."""
 
 import time
 from collections import defaultdict
@@ -18,6 +18,7 @@ from toolfleet_contracts.messages import (
     Reply,
 )
 from toolfleet_producers.broker import Broker, Publisher, envelope
+from toolfleet_producers.broker.unread import UnreadQueues
 from toolfleet_workers.fault_points import FaultPoint, reach
 from toolfleet_workers.lifecycle.reports import plain_report
 from toolfleet_workers.scheduling.transaction import Transaction
@@ -29,6 +30,7 @@ class Replies:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self.publisher = Publisher(broker)
+        self._unread = UnreadQueues(broker)
         self._woken_at: dict[str, float] = {}
         self._replies = lru_cache(maxsize=1024)(broker.replies)
         self._calls = lru_cache(maxsize=1024)(broker.calls)
@@ -53,6 +55,10 @@ class Replies:
     def deliver(self, queue: str, deliveries: Sequence[Delivery]) -> None:
         payloads = [delivery.model_dump_json() for delivery in deliveries]
         self.publisher.send(self._broker.results(queue), RESULTS_TASK, payloads)
+
+    def is_unread(self, queue: str) -> bool:
+        """Whether this reply queue holds results that nobody reads. It waits for the broker."""
+        return self._unread.is_unread(self._broker.results(queue))
 
     def wake(self, queues: Collection[str]) -> None:
         now = time.monotonic()

@@ -1,9 +1,10 @@
 """Delivering the outbox's notices to reply queues, listeners and observers. Each is delivered at least once."""
 
 import asyncio
+import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection
-from functools import partial
+from collections.abc import Collection
+from typing import NamedTuple
 
 from toolfleet_contracts import CallView
 from toolfleet_contracts.messages import Delivery
@@ -12,15 +13,22 @@ from toolfleet_workers.ledger import audit, notices, turns
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.ledger.notices import Notice
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle.notices import OUTSIDE_CHANGE, RESULT, kinds, split_outside_change
+from toolfleet_workers.lifecycle.notices import RESULT, kinds, split_outside_change
 from toolfleet_workers.lifecycle.records import TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of
+from toolfleet_workers.maintenance.listeners import Listeners
 from toolfleet_workers.observer import Place
 from toolfleet_workers.observing.observers import Observers
 from toolfleet_workers.replies import Replies
 from toolfleet_workers.tools.registry import Registry
 
 _NOTICES_AT_ONCE = 50
+_KEEP_ANSWER = 2.0
+
+
+class _Found(NamedTuple):
+    unread: bool
+    until: float
 
 
 class OutboxRelay:
@@ -45,38 +53,58 @@ class OutboxRelay:
         self._observers = observers
         self._retry_seconds = retry_seconds
         self._wake = {kind: asyncio.Event() for kind in kinds(registry.listeners)}
+        self._listeners = {
+            kind: Listeners(kind, listeners, hooks, self._wake[kind].set)
+            for kind, listeners in registry.listeners.items()
+        }
+        #: The kinds of which the ledger may have due notices, and those that are being worked on.
+        self._due: set[str] = set()
         self._delivering: set[str] = set()
+        self._unread: dict[str, _Found] = {}
 
     @property
     def idle(self) -> bool:
-        return not (any(event.is_set() for event in self._wake.values()) or self._delivering)
+        woken = any(event.is_set() for event in self._wake.values())
+        return not (woken or self._delivering) and all(each.idle for each in self._listeners.values())
 
     def wake(self, due_kinds: Collection[str] | None = None) -> None:
         """Has it look for due notices of these kinds, or of all. Only the worker loop may call this."""
         for kind, event in self._wake.items():
             if due_kinds is None or kind in due_kinds:
+                self._due.add(kind)
                 event.set()
 
     async def run(self) -> None:
         await asyncio.gather(*map(self._keep_delivering, self._wake))
 
     async def _keep_delivering(self, kind: str) -> None:
-        special = {RESULT: self._to_reply_queues, OUTSIDE_CHANGE: self._to_observers}
-        deliver: Callable[[list[Notice]], Awaitable[list[int]]] = special.get(kind, partial(self._to_listeners, kind))
         while await self._wake[kind].wait():
             self._delivering.add(kind)
             self._wake[kind].clear()
             try:
-                due = await self._hooks.in_thread(self._take, kind)
-                if len(due) == _NOTICES_AT_ONCE:
-                    self._wake[kind].set()
-                if due and (delivered := await deliver(due)):
-                    await self._hooks.in_thread(self._database.query, notices.clear, self._registry.name, delivered)
+                await self._deliver_some(kind)
             except LedgerUnavailable:
                 pass  # the notices stay in the outbox, and the scheduler's poll finds them once they are due
             except Exception as error:
                 self._observers.raised(error, Place("outbox"))
             self._delivering.discard(kind)
+
+    async def _deliver_some(self, kind: str) -> None:
+        due: list[Notice] = []
+        if kind in self._due:
+            self._due.discard(kind)
+            due = await self._hooks.in_thread(self._take, kind)
+            if len(due) == _NOTICES_AT_ONCE:
+                self.wake([kind])
+        if listeners := self._listeners.get(kind):
+            await listeners.tell({n.id: call for n, call in zip(due, await self._calls_of(due), strict=True)})
+            delivered = listeners.take_heard()
+        elif not due:
+            return
+        else:
+            delivered = await (self._to_reply_queues if kind == RESULT else self._to_observers)(due)
+        if delivered:
+            await self._hooks.in_thread(self._database.query, notices.clear, self._registry.name, delivered)
 
     def _take(self, kind: str) -> list[Notice]:
         with self._database.transaction() as tx:
@@ -86,11 +114,11 @@ class OutboxRelay:
         def load(tx: Tx) -> list[CallView]:
             return [view_of(*turns.load_call(tx, self._registry.name, notice.ref)) for notice in due]
 
-        return await self._hooks.in_thread(self._database.query, load)
+        return await self._hooks.in_thread(self._database.query, load) if due else []
 
     async def _to_reply_queues(self, due: list[Notice]) -> list[int]:
         """Publishes results. A notice stays until the consumer of its queue has sent a receipt."""
-        by_queue, obsolete = defaultdict(list), []
+        by_queue, obsolete, due = defaultdict(list), [], await self._without_copies(due)
         for notice, call in zip(due, await self._calls_of(due), strict=True):
             if call.result:
                 by_queue[notice.queue or ""].append(Delivery(id=notice.id, call=call))
@@ -100,21 +128,17 @@ class OutboxRelay:
             self._replies.deliver(queue, deliveries)
         return obsolete
 
-    async def _to_listeners(self, kind: str, due: list[Notice]) -> list[int]:
-        heard = await asyncio.gather(*(self._call_listeners(kind, call) for call in await self._calls_of(due)))
-        return [notice.id for notice, by_all in zip(due, heard, strict=True) if by_all]
+    async def _without_copies(self, due: list[Notice]) -> list[Notice]:
+        """Leaves out the results that were sent before to a queue that nobody reads, since they are still in it.
 
-    async def _call_listeners(self, kind: str, call: CallView) -> bool:
-        heard = True
-        for listener in self._registry.listeners[kind]:
-            try:
-                await self._hooks.call(
-                    Place(f"{kind} listener", call.tool, call.ref, call.actor.tenant), listener, call
-                )
-            except Exception as error:
-                self._observers.raised(error, Place(f"{kind} listener", call.tool, call.ref, call.actor.tenant))
-                heard = False
-        return heard
+        An answer about a queue is kept for a while, or the first results to be sent again would hold back the rest.
+        """
+        now = time.monotonic()
+        self._unread = {queue: found for queue, found in self._unread.items() if found.until > now}
+        for queue in {notice.queue or "" for notice in due if notice.tries} - self._unread.keys():
+            unread = await self._hooks.in_thread(self._replies.is_unread, queue)
+            self._unread[queue] = _Found(unread, time.monotonic() + min(self._retry_seconds / 2, _KEEP_ANSWER))
+        return [notice for notice in due if not (notice.tries and self._unread[notice.queue or ""].unread)]
 
     async def _to_observers(self, due: list[Notice]) -> list[int]:
         """Reports changes that were made outside any worker as if this worker had committed them."""

@@ -2,12 +2,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import pytest
+
 from tests.conftest import running
 from tests.support import servers
 from tests.support.servers import wait_until
 from tests.support.turns import call, one, submit
 from tests.telemetry.support import APP, fetch, scrape, url_of
-from toolfleet_workers.observing.status import WorkerState, WorkerStatus
+from toolfleet_workers.observing.status import RunningAttempt, WorkerState, WorkerStatus
 from toolfleet_workers.telemetry.health import Health
 
 IMPATIENT = {"TOOLFLEET_STUCK_SECONDS": 0.2, "TOOLFLEET_HOOK_TIMEOUT_SECONDS": 0.2, "TOOLFLEET_HTTP_PORT": 0}
@@ -88,3 +90,34 @@ def test_a_silent_consumer_is_stuck_only_while_the_broker_answers(fleet, monkeyp
     assert health.why_not_alive() == ["the consumer is stuck"]
     broker_failed_at = now
     assert health.why_not_alive() == []
+
+
+@pytest.mark.parametrize(
+    ("stalled", "fault"),
+    [
+        ({"message_held_for": 3600}, "a message is stuck in intake"),
+        (
+            {"attempts": [RunningAttempt("t", [], 3600, 30, True)] * 2},
+            "attempts long past their timeouts hold the slots",
+        ),
+    ],
+)
+def test_held_work_fails_liveness_only_once_the_ledger_has_long_been_back(fleet, monkeypatch, stalled, fault):
+    now = 5000.0
+    monkeypatch.setattr("toolfleet_workers.telemetry.health.time", SimpleNamespace(monotonic=lambda: now))
+    status = WorkerStatus(WorkerState.RUNNING, slots=2, **stalled)
+    health = Health(fleet.registry, fleet.settings(), lambda: status, lambda: 0)
+    assert health.why_not_alive() == []
+    status = status._replace(has_ledger=True)
+    assert health.why_not_alive() == []
+    now += 600
+    assert health.why_not_alive() == [fault]
+
+
+def test_stuck_handlers_fail_liveness_only_when_there_are_too_many(fleet):
+    overdue = [RunningAttempt("t", [], 3600, 30, False, overdue=True)] * 2
+    status = WorkerStatus(WorkerState.RUNNING, slots=2, attempts=overdue, has_ledger=True)
+    health = Health(fleet.registry, fleet.settings(), lambda: status, lambda: 0)
+    assert health.why_not_alive() == []
+    status = status._replace(too_much_is_stuck=True)
+    assert health.why_not_alive() == ["too many handlers or hooks are stuck past their timeouts"]

@@ -35,10 +35,10 @@ class StillStuck(Exception):
 
 @dataclass(slots=True)
 class _Runs:
+    pause: float
     stuck: int = 0
     #: How many have become stuck since one last ended in time.
     in_a_row: int = 0
-    pause: float = FIRST_PAUSE
     trial_at: float = 0.0
 
 
@@ -91,7 +91,7 @@ class StuckCode:
 
     def _count(self, place: Place, left: Sequence[Future[Any] | asyncio.Task[Any]]) -> None:
         with self._lock:
-            runs = self._runs.setdefault(_key(place), _Runs())
+            runs = self._runs.setdefault(_key(place), _Runs(FIRST_PAUSE))
             runs.stuck += len(left)
             runs.in_a_row += 1
             runs.trial_at = time.monotonic() + runs.pause

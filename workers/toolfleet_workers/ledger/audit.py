@@ -1,6 +1,6 @@
 """Reading the ledger for people: searches, the approval inbox, and a call's history."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from toolfleet_contracts import State
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.text import storable
 from toolfleet_workers.ledger.schema import bad_messages, calls, events, turns
-from toolfleet_workers.ledger.sql import Clock
+from toolfleet_workers.ledger.sql import Clock, among
 from toolfleet_workers.ledger.turns import WITH_TURNS, pairs
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import CallRecord, Event, TurnRecord
@@ -79,9 +79,12 @@ def events_of(tx: Tx, turn: TurnRecord, revision: int) -> tuple[float, list[Even
     return at, entries
 
 
-def revision(tx: Tx, turn: TurnRecord) -> int:
-    """The turn's newest revision: a cheap way to see whether it has changed since it was loaded."""
-    return int(tx.run(select(turns.c.revision).where(turns.c.id == turn.id)).scalar_one())
+_REVISIONS = select(turns.c.id, turns.c.revision).where(among(turns.c.id))
+
+
+def revisions(tx: Tx, ids: Collection[int]) -> dict[int, int]:
+    """Each turn's newest revision, by its id: a cheap way to see which have changed since they were loaded."""
+    return dict(tx.run_rows(_REVISIONS, [(id,) for id in ids]))
 
 
 def dead_letter(tx: Tx, fleet: str, reason: str, body: str) -> None:

@@ -20,6 +20,7 @@ from toolfleet_workers.server.api import gate
 from toolfleet_workers.server.api import routes as api
 from toolfleet_workers.server.console import pages, rendering, signing_in
 from toolfleet_workers.server.problems import Refusal, refusal_of
+from toolfleet_workers.server.waiting import TurnChanges
 
 log = logging.getLogger("toolfleet.server")
 
@@ -51,6 +52,7 @@ def create_app(backend: Backend) -> FastAPI:
         exception_handlers={HTTPException: _explain, RequestValidationError: _explain},
     )
     app.state.backend = backend
+    app.state.turn_changes = TurnChanges(backend.database)
     app.add_middleware(_Outermost)
     app.include_router(api.router)
     app.include_router(signing_in.router, include_in_schema=False)

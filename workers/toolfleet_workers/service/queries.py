@@ -44,9 +44,6 @@ class Queries:
             raise NotFound(f"There is no turn {identity}.")
         return found[0]
 
-    def has_changed(self, turn: TurnRecord) -> bool:
-        return self._database.query(audit.revision, turn) != turn.revision
-
     def call(self, ref: str) -> Found:
         turn, call = self._database.query(turns.load_call, self._registry.name, ref)
         if not self._caller.sees(turn):

@@ -1,11 +1,10 @@
 """For orchestrators: tools and turns."""
 
-import asyncio
 import time
 from dataclasses import replace
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
@@ -21,12 +20,12 @@ from toolfleet_workers.server import exact_json
 from toolfleet_workers.server.access import Granted
 from toolfleet_workers.server.api.gate import Json, TokenRoute
 from toolfleet_workers.server.api.shapes import Strict, Submission, Tools, TurnBody, TurnId
+from toolfleet_workers.server.waiting import TurnChanges, while_connected
 from toolfleet_workers.service import commands
 
 router = APIRouter(route_class=TokenRoute, tags=["turns"])
 
 LONGEST_WAIT = 60
-_FIRST_LOOK, _SLOWEST_LOOK = 0.02, 0.5
 _NOT_YET: dict[int | str, dict[str, Any]] = {202: {"model": TurnBody, "description": "`until` does not hold yet."}}
 
 
@@ -59,7 +58,9 @@ async def list_tools(access: Granted, query: Annotated[ToolsQuery, Query()]) -> 
 
 
 @router.post("/turns", response_model=TurnBody, responses=_NOT_YET)
-async def post_turn(access: Granted, body: Submission, query: Annotated[Posting, Query()]) -> Response:
+async def post_turn(
+    request: Request, access: Granted, body: Submission, query: Annotated[Posting, Query()]
+) -> Response:
     """Run the calls in a model's response. Posting the same turn again runs nothing, and gives its results."""
     client = access.client_for(body.actor)
     if query.format:
@@ -81,7 +82,7 @@ async def post_turn(access: Granted, body: Submission, query: Annotated[Posting,
     except ResultTimeout:
         raise FleetUnavailable("No worker confirmed a turn in time.") from None
     try:
-        turn = await (handle.result(query.wait, query.until) if query.wait else handle.peek())
+        turn = await (while_connected(request, handle.result(query.wait, query.until)) if query.wait else handle.peek())
     except ResultTimeout:
         turn = None if query.until == "ready" else await handle.peek()
     pending = Turn(handle.conversation, handle.turn, [], Outcome.PENDING, handed_back=sent.handed_back)
@@ -90,18 +91,16 @@ async def post_turn(access: Granted, body: Submission, query: Annotated[Posting,
 
 
 @router.get("/turns/{id}", response_model=TurnBody, responses=_NOT_YET)
-async def get_turn(access: Granted, id: TurnId, query: Annotated[Reading, Query()]) -> Response:
+async def get_turn(request: Request, access: Granted, id: TurnId, query: Annotated[Reading, Query()]) -> Response:
     """A turn as it stands, or once `until` holds."""
-    give_up_at, pause = time.monotonic() + query.wait, _FIRST_LOOK
-    record = await run_in_threadpool(access.queries.turn, id)
-    turn, refs = _stored(report_of(record))
-    while not _holds(query.until, turn, refs) and (left := give_up_at - time.monotonic()) > 0:
-        await asyncio.sleep(min(pause, left))
-        pause = min(pause * 1.5, _SLOWEST_LOOK)
-        if await run_in_threadpool(access.queries.has_changed, record):
-            record = await run_in_threadpool(access.queries.turn, id)
-            turn, refs = _stored(report_of(record))
-    return _answer(turn, refs, query)
+    changes: TurnChanges = request.app.state.turn_changes
+    began_at = time.monotonic()
+    while True:
+        record = await run_in_threadpool(access.queries.turn, id)
+        turn, refs = _stored(report_of(record))
+        if _holds(query.until, turn, refs) or time.monotonic() >= began_at + query.wait:
+            return _answer(turn, refs, query)
+        await while_connected(request, changes.wait(record, began_at, began_at + query.wait))
 
 
 @router.post("/turns/{id}/cancel", response_model=TurnBody, responses=_NOT_YET)

@@ -6,8 +6,6 @@ only `RpcChannel.request` and each other.
 
 import asyncio
 import contextlib
-import os
-import threading
 from collections.abc import AsyncGenerator, Sequence
 from functools import lru_cache
 from typing import Any, Self, TypedDict, TypeVar, Unpack
@@ -18,7 +16,6 @@ from pydantic import ValidationError
 from toolfleet_contracts import (
     Actor,
     CallView,
-    FleetError,
     InvalidRequest,
     Item,
     Outcome,
@@ -36,10 +33,10 @@ from toolfleet_contracts.schemas import Schema
 from toolfleet_producers.broker import Broker
 from toolfleet_producers.deliveries import DeliveryReader
 from toolfleet_producers.handle import AsyncHandle, Until, reached, still_open, stored_as, to_turn
+from toolfleet_producers.process_channel import ProcessChannel
 from toolfleet_producers.propagation import TracePropagator
 from toolfleet_producers.proposing import Dependencies, propose
 from toolfleet_producers.replies import value_or_raise
-from toolfleet_producers.rpc_channel import RpcChannel
 from toolfleet_producers.settings import ClientSettings
 from toolfleet_producers.tracing import DEFAULT_PROPAGATORS, current_trace
 
@@ -84,9 +81,7 @@ class AsyncClient:
         self._broker = broker
         self._settings = settings
         self._propagators = tuple(propagators)
-        self._channels: dict[int, RpcChannel] = {}  # by process id: threads and sockets do not survive a fork
-        self._lock = threading.Lock()
-        self._closed = False
+        self._channel = ProcessChannel(broker, settings.patience_seconds)
         # The tools' schemas that `specs` last returned for each set of roles, to check calls before sending them.
         self._schemas: dict[frozenset[str], dict[str, Schema]] = {}
 
@@ -106,11 +101,7 @@ class AsyncClient:
 
     def close_now(self) -> None:
         """`close`, for code outside an event loop."""
-        with self._lock:
-            self._closed = True
-            channel = self._channels.pop(os.getpid(), None)
-        if channel:
-            channel.close()
+        self._channel.close()
 
     async def specs(self, actor: Actor) -> list[ToolSpec]:
         """The tools that this actor may use, in no provider's format."""
@@ -237,23 +228,13 @@ class AsyncClient:
 
         A call counts as received when the loop comes back for the next one.
         """
+        self._channel.require_reachable()
         with contextlib.closing(DeliveryReader(self._broker, reply_queue)) as reader:
             while True:
                 delivery = await reader.get()
                 yield delivery.call
                 receipt = self._new_request(wire.Received, reply_queue=reply_queue, deliveries=[delivery.id])
                 self._channel().send(receipt)
-
-    def _channel(self) -> RpcChannel:
-        """This process's channel, opened at first use."""
-        pid = os.getpid()
-        if pid not in self._channels:
-            with self._lock:
-                if self._closed:
-                    raise FleetError("The client is closed.")
-                if pid not in self._channels:
-                    self._channels[pid] = RpcChannel(self._broker, self._settings.patience_seconds)
-        return self._channels[pid]
 
     def _new_request(self, kind: type[R], **fields: Any) -> R:
         try:

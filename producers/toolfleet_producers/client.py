@@ -25,7 +25,8 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
-_starting = threading.Lock()
+#: By process id, since another thread may have held the parent's lock at a fork.
+_starting: dict[int, threading.Lock] = {}
 
 
 def block_on(awaitable: Awaitable[T]) -> T:
@@ -37,8 +38,8 @@ def block_on(awaitable: Awaitable[T]) -> T:
     async def run() -> T:
         return await awaitable
 
-    with _starting:
-        loop = _loop_of(os.getpid())
+    with _starting.setdefault(pid := os.getpid(), threading.Lock()):
+        loop = _loop_of(pid)
     future = asyncio.run_coroutine_threadsafe(run(), loop)
     try:
         return future.result()

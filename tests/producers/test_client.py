@@ -92,3 +92,26 @@ async def test_a_lost_request_is_sent_again_while_older_ones_are_being_polled(fl
             await asyncio.sleep(0)
         assert (await lost).outcome == "failed"
         polling.cancel()
+
+
+def test_a_forked_child_is_told_why_an_embedded_client_is_no_use_and_leaves_it_to_the_parent():
+    script = """
+import os, sys
+from tests.support.turns import call, one
+from toolfleet_contracts import ConfigurationError
+from toolfleet_workers import Fleet
+fleet = Fleet("forking")
+fleet.add_tool(name="pid", description="Act.", schema={}, handler=lambda ctx, args: os.getpid())
+with fleet.testing() as client:
+    assert one(client, call("pid")).ok
+    if os.fork() == 0:
+        for use in (lambda: one(client, call("pid")), lambda: next(client.results("agents"))):
+            try:
+                use()
+            except ConfigurationError as error:
+                print("before the process forked" in str(error))
+        sys.exit(0)
+    assert os.wait()[1] == 0 and one(client, call("pid")).output == os.getpid()
+"""
+    done = subprocess.run([sys.executable, "-c", script], env=environment(), capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (0, ["True", "True"]), done.stderr

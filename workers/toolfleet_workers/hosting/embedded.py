@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -51,15 +53,18 @@ class Embedded:
         self._testing = testing
         self._celery = current_celery.current_app()  # now, since `async with` starts the worker on another thread
         self._running = contextlib.ExitStack()
+        self._started_in = os.getpid()
 
     def __enter__(self) -> Client:
         with contextlib.ExitStack() as stack:
             client = self._start(stack)
-            self._running = stack.pop_all()
+            self._running, self._started_in = stack.pop_all(), os.getpid()
         return Client.over(client)
 
     def __exit__(self, *exc_info: object) -> None:
-        self._running.close()
+        # A forked child has none of the worker's threads, and must leave its lease and its ledger to the parent.
+        if os.getpid() == self._started_in:
+            self._running.close()
 
     async def __aenter__(self) -> AsyncClient:
         return (await asyncio.to_thread(self.__enter__)).aio
@@ -99,7 +104,9 @@ class Embedded:
         if self._settings.database_url and not self._ledger:
             return worker_database(self._settings.database_url, self._settings)
         if self._testing:
-            path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="toolfleet-")), "ledger.db")
+            # A `TemporaryDirectory` would be removed when a forked child exits.
+            path = Path(tempfile.mkdtemp(prefix="toolfleet-"), "ledger.db")
+            stack.callback(shutil.rmtree, path.parent, ignore_errors=True)
         else:
             path = Path(self._ledger or default_ledger(fleet))
             with contextlib.suppress(OSError):  # opening the ledger then says what is wrong

@@ -51,6 +51,13 @@ class Operation(BaseModel):
     amount: int
 
 
+async def exit_unless_small(ctx, args):
+    """A misbehaving `authorize`. Its calls must be refused, and the rest of their turns must go on."""
+    if args.amount > 1:
+        raise SystemExit
+    return True
+
+
 def make_fleet(deploy, upstream):
     fleet = Fleet("model")
     shared = {"timeout": TIMEOUT, "retries": 2, "approval_ttl": 60}
@@ -101,7 +108,7 @@ def make_fleet(deploy, upstream):
 
     register("read", effect="read")
     register("plain", approval=deploy.plain_needs_approval)
-    register("again", repeatable=True)
+    register("again", repeatable=True).authorize(exit_unless_small)
     register("anywhere", resource=None, queue="other" if deploy.other_queue else "default")
     register("keyed", key="{thing}", roles={"staff"} if deploy.keyed_needs_role else None)
     register("personal", key="{actor.id}:{thing}")

@@ -124,6 +124,8 @@ class Oracle:
                 self.require(done, "order", f"{request} depends on call {earlier}, which is not done")
 
     def _check_admission(self, request, asked_as):
+        if request.tool == "again":
+            self.require(request.arguments["amount"] == 1, "admission", f"{request} was not authorized")
         if request.tool == "keyed" and request.deploy.keyed_needs_role:
             self.require("staff" in request.actor.roles, "admission", f"{request} lacks its role")
         if roles := request.deploy.approvers(request.tool):

@@ -133,7 +133,8 @@ class SimulatedWorker(Observer):
             loop.close()
 
     def raised(self, error, place):
-        if not isinstance(error, ConnectionError):  # which only the upstream raises
+        planted = place.part == "authorize" and isinstance(error.__cause__, SystemExit)
+        if not planted and not isinstance(error, ConnectionError):  # which only the upstream raises
             self.faults.append(error)
 
     def _published(self, queue, task, payloads, header=None):

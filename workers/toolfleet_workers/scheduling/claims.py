@@ -105,6 +105,8 @@ class Claim:
     ended: bool = False
     #: Whether its handler runs on past its timeout. It then keeps its holds, and gives up its slot.
     overdue: bool = False
+    #: How many slow hooks it is waiting for. While there are any, a lane with nothing running may borrow its slot.
+    slow_hooks: int = 0
     made_at: float = field(default_factory=time.monotonic)
 
     @property

@@ -211,6 +211,8 @@ class Load:
         running = [claim for claim in claims if not claim.overdue]
         self._reserve = lanes.reserve
         self.room = lanes.capacity - len(running)
+        if self.room < lanes.reserve:
+            self.room = min(self.room + sum([claim.slow_hooks > 0 for claim in running]), lanes.reserve)
         self.by_lane = Counter([claim.lane for claim in running])
         self.by_tenant: Counter[str] = Counter()
         self._has_suspect = False

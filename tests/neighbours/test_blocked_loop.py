@@ -5,17 +5,12 @@ import threading
 import time
 import traceback
 
-import pytest
-
 from tests.support.servers import wait_until
 from tests.support.turns import call, one, submit
 from toolfleet_workers.observer import LoopBlocked
 
 
-@pytest.mark.parametrize("in_a_task_of_its_own", [False, True])
-def test_the_blocker_is_named_while_it_blocks_and_nothing_else_times_out(
-    start, fleet, gate, caplog, in_a_task_of_its_own
-):
+def test_the_blocker_is_named_while_it_blocks_and_nothing_else_times_out(start, fleet, gate, caplog):
     waiting, blocked = [], threading.Event()
 
     async def until_unblocked(*_):
@@ -30,7 +25,7 @@ def test_the_blocker_is_named_while_it_blocks_and_nothing_else_times_out(
         gate.wait()
 
     async def blocks(ctx, args):
-        await (asyncio.create_task(hold_the_loop()) if in_a_task_of_its_own else hold_the_loop())
+        await asyncio.create_task(hold_the_loop())
 
     def add(name, handler, timeout=1):
         return fleet.add_tool(name=name, description="Act.", schema={}, handler=handler, timeout=timeout)

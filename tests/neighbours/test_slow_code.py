@@ -65,6 +65,25 @@ async def test_many_tenants_whose_authorize_is_slow_hold_up_no_other(start, flee
     assert {code for turn in await asyncio.gather(*slow) for code in codes(turn)} == {"FORBIDDEN"}
 
 
+def test_slow_checks_lend_their_slots_and_no_more_handlers_run_than_there_are_slots(start, fleet, gate, hang):
+    running, counts = set(), []
+
+    async def act(ctx, args):
+        running.add(ctx.idempotency_key)
+        counts.append(len(running))
+        await asyncio.sleep(0.1)
+        running.remove(ctx.idempotency_key)
+
+    add(fleet, act).check(hang)
+    client = start(concurrency=10, hook_timeout_seconds=120)
+    slow = [submit(client, call("act"), actor=bad(n)) for n in range(13)]
+    wait_until(lambda: len(hang.entered) == 13)
+    assert one(client, call("act")).ok
+    gate.set()
+    assert {handle.result(30).outcome for handle in slow} == {"complete"}
+    assert len(counts) == 14 and max(counts) <= 10
+
+
 async def test_a_turn_that_finds_no_room_to_wait_is_dropped_and_sent_again(start, fleet, gate, hang, monkeypatch):
     monkeypatch.setattr(admission_hooks, "PARKING_ROOM", 2)
     add(fleet).authorize(hang)

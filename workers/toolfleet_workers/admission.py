@@ -34,6 +34,7 @@ from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.registry import Registry
 from toolfleet_workers.tools.signatures import Arguments
 from toolfleet_workers.tools.tool import Tool
+from toolfleet_workers.validation import Validation
 from toolfleet_workers.weight import weight
 
 
@@ -49,6 +50,7 @@ class Admission:
         self._registry = registry
         self._settings = settings
         self._hooks = hooks
+        self.validation = Validation(registry, hooks)
 
     def validate(self, request: Submit, inherited: Inherited | None = None) -> Draft:
         """Checks each call's tool and arguments. Raises `InvalidRequest` for a turn that cannot be recorded at all.

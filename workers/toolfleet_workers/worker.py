@@ -20,6 +20,7 @@ from toolfleet_workers.execution.isolation import Children
 from toolfleet_workers.execution.pacing import Pacing
 from toolfleet_workers.execution.placement import Runners
 from toolfleet_workers.execution.runner import Runner, Steps
+from toolfleet_workers.execution.slots import Slots
 from toolfleet_workers.hooks import django
 from toolfleet_workers.hooks.loop import Loop
 from toolfleet_workers.hooks.runner import Hooks
@@ -191,7 +192,8 @@ class Worker:
             Step.LIST_ITEMS: BulkList(database, settings.max_bulk_items).expand,
             Step.ADMIT_PAGES: BulkPages(database, admission, scheduler.submit).gather,
         }
-        new_attempt = partial(Attempt, hooks, self.lease, Pacing(rates, database, hooks, loop), scheduler.submit)
+        pacing, slots = Pacing(rates, database, hooks, loop), Slots(settings.concurrency, scheduler.submit)
+        new_attempt = partial(Attempt, hooks, self.lease, pacing, slots, admission.validation, scheduler.submit)
         self.runner = Runners(registry, tool_loop, loop, lambda each: Runner(each, steps, new_attempt, observers))
         self.outbox = OutboxRelay(registry, database, hooks, replies, observers, settings.lease_seconds)
 

@@ -7,12 +7,14 @@ lasts until the handler really exits, and whatever it then returns or raises is 
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any
 
 from toolfleet_workers.execution.connection_errors import is_connection_error
 from toolfleet_workers.execution.isolation import RemoteError
 from toolfleet_workers.execution.pacing import Pacing
+from toolfleet_workers.execution.slots import Slots
 from toolfleet_workers.hooks.runner import Hooks, problem_of
 from toolfleet_workers.hooks.stuck import StillStuck
 from toolfleet_workers.hooks.timeouts import Timeout
@@ -30,6 +32,7 @@ from toolfleet_workers.tools.lazy import awaited, unrolled
 from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.signals import Retry, ToolError, lineage
 from toolfleet_workers.tools.signatures import Arguments
+from toolfleet_workers.validation import Validation
 
 Results = Sequence[tuple[ClaimedCall, AttemptResult]]
 
@@ -42,12 +45,21 @@ class Attempt:
     """`submit` hands an operation to the scheduler."""
 
     def __init__(
-        self, hooks: Hooks, lease: Lease, pacing: Pacing, submit: Callable[[Operation], None], claim: Claim
+        self,
+        hooks: Hooks,
+        lease: Lease,
+        pacing: Pacing,
+        slots: Slots,
+        validation: Validation,
+        submit: Callable[[Operation], None],
+        claim: Claim,
     ) -> None:
         self.hooks = hooks
         self.claim = claim
         self._lease = lease
         self._pacing = pacing
+        self._slots = slots
+        self._validation = validation
         self._submit = submit
         #: The calls that still need a result.
         self.calls: Sequence[ClaimedCall] = claim.calls
@@ -76,10 +88,15 @@ class Attempt:
         return claimed.loaded
 
     async def load(self, claimed: ClaimedCall) -> Arguments:
-        """Does what `arguments` does, but runs the tool's own validators like a hook, since they may block."""
+        """Does what `arguments` does, without letting the tool's own validators block the loop."""
         if claimed.loaded is None and self.claim.tool.signature.runs_code:
-            await self.hooks.call(self.place("arguments", claimed), self.arguments, claimed)
+            with self.in_hook():
+                await self._validation.reload(self.place("arguments", claimed), partial(self.arguments, claimed))
         return self.arguments(claimed)
+
+    def in_hook(self) -> AbstractContextManager[None]:
+        """Wraps a wait for a hook, so that a slow one does not keep the slot from other tenants."""
+        return self._slots.lent_if_slow(self.claim)
 
     def place(self, part: str, claimed: ClaimedCall) -> Place:
         return Place(part, self.claim.tool.name, claimed.ref, self.claim.tenant)
@@ -108,6 +125,8 @@ class Attempt:
             return AttemptResult(AttemptOutcome.RETRY, problems.BUSY, error=StillStuck.__name__)
         if claim.grant and not await self._pacing.wait_for(claim.grant):
             return AttemptResult(AttemptOutcome.NOT_ENTERED)
+        if not self._slots.enter_handler(claim):
+            return AttemptResult(AttemptOutcome.NOT_ENTERED)
         self._task = asyncio.current_task()
         on_expiry = partial(self._time_out, ctx, at_timeout or self.for_all)
         timeout = Timeout(claim.tool.options.timeout, place, ctx, hooks.this_loop().stalls, on_expiry)
@@ -127,6 +146,7 @@ class Attempt:
                 return AttemptResult(AttemptOutcome.RAISED, problems.TIMED_OUT, request_id=self.request_id(ctx))
             return self.result_of_error(error, self.calls[0], ctx)
         finally:
+            self._slots.leave_handler(claim)
             hooks.stuck.ended(timeout)
             self._cancellable = False
             if self._cancelled and self._task:
@@ -186,6 +206,7 @@ class Attempt:
 
     def _time_out(self, ctx: Context, at_timeout: Callable[[AttemptResult], Results], timeout: Timeout) -> None:
         self._timed_out = self.claim.overdue = True
+        self._slots.leave_handler(self.claim)
         if self._task:
             self.hooks.stuck.expired(timeout, self._task)
         if self.entered:

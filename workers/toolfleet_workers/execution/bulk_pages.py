@@ -6,6 +6,7 @@ crash. `lifecycle.paging` decides what each run does, and `lifecycle.bulk` gives
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 from toolfleet_contracts import Code
 from toolfleet_contracts.calls import ProposedCall
@@ -45,14 +46,15 @@ class BulkPages:
             await self._commit(_stop(plan.to_stop, plan.stop))
         for first in plan.to_admit:
             items = await in_thread(query, bulk.page, claimed.ref, claimed.frozen, first)
-            draft = self._draft(claimed, bulk_of(attempt), first, items)
-            draft.stop = plan.stop
-            if not plan.stop:
-                await self._admission.run_hooks(draft)
+            with attempt.in_hook():
+                draft = await self._draft(claimed, bulk_of(attempt), first, items)
+                draft.stop = plan.stop
+                if not plan.stop:
+                    await self._admission.run_hooks(draft)
             await self._commit(Change((), lambda _: None, lambda _: None, draft))
         return attempt.for_all(plan.result)
 
-    def _draft(self, claimed: ClaimedCall, rule: Bulk, first: int, items: list[Frozen]) -> Draft:
+    async def _draft(self, claimed: ClaimedCall, rule: Bulk, first: int, items: list[Frozen]) -> Draft:
         request = Submit(
             id="bulk",
             actor=claimed.actor,
@@ -66,7 +68,9 @@ class BulkPages:
             trace=dict(claimed.trace),
         )
         policy = paging.item_policy(claimed.policy, claimed.approved)
-        draft = self._admission.validate(request, Inherited(policy, claimed.secrets))
+        validation = self._admission.validation
+        validate = partial(self._admission.validate, inherited=Inherited(policy, claimed.secrets))
+        draft = validation.at_once(request, validate) or await validation.in_thread(request, validate)
         for call, item in zip(draft.calls, items, strict=True):
             if "all_defaults" in policy and not call.refusal:  # it runs with the defaults that the approver saw
                 call.policy.pop("defaults", None)

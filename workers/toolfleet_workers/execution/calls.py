@@ -93,7 +93,8 @@ async def _look_upstream(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -
     tool, hooks = attempt.claim.tool, attempt.hooks
     try:
         args = (await attempt.load(claimed)).args
-        found = await hooks.call(attempt.place("read_back", claimed), tool.hooks["read_back"], ctx, args)
+        with attempt.in_hook():
+            found = await hooks.call(attempt.place("read_back", claimed), tool.hooks["read_back"], ctx, args)
         if _is_empty(found):
             return AttemptResult(AttemptOutcome.NOT_FOUND)
         output = hooks.output(tool, found, claimed.secrets)
@@ -126,7 +127,8 @@ async def preview(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> str |
     """Returns the text of the tool's `preview` hook, or the call's result if that hook raises."""
     tool, hooks, loaded = attempt.claim.tool, attempt.hooks, attempt.arguments(claimed)
     try:
-        return await hooks.preview(tool, ctx, loaded, claimed.secrets)
+        with attempt.in_hook():
+            return await hooks.preview(tool, ctx, loaded, claimed.secrets)
     except Exception as error:
         return AttemptResult(AttemptOutcome.REFUSED, hooks.hook_failed(error, "preview", tool, ctx, claimed.secrets))
 

@@ -32,7 +32,10 @@ async def pre_check(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> Att
     if claimed.checked or not tool.hooks:
         return None
     names: tuple[HookName, ...] = ("authorize", "check") if claimed.approved else ("check",)
-    problem = await hooks.refusal(tool, names, ctx, loaded, claimed.secrets)
+    if tool.hooks.keys().isdisjoint(names):
+        return None
+    with attempt.in_hook():
+        problem = await hooks.refusal(tool, names, ctx, loaded, claimed.secrets)
     return _refused(problem) if problem else None
 
 
@@ -57,5 +60,6 @@ async def _check_approval(
         claimed.has_admission_arguments or "approval_ttl" in claimed.policy
     ):  # this worker admitted it, so the tool is the same
         return None
-    asked = await attempt.hooks.approval(tool, ctx, loaded, claimed.secrets)
+    with attempt.in_hook():
+        asked = await attempt.hooks.approval(tool, ctx, loaded, claimed.secrets)
     return AttemptResult(AttemptOutcome.UNAPPROVED, approval=asked) if asked else None

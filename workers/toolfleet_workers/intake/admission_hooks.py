@@ -16,10 +16,9 @@ from toolfleet_contracts.messages import Submit
 from toolfleet_workers.admission import Admission
 from toolfleet_workers.drafts import Draft
 from toolfleet_workers.hooks.runner import Hooks
-from toolfleet_workers.intake.validation import Validate, Validation
 from toolfleet_workers.scheduling.transaction import Operation
 from toolfleet_workers.service.submission import Admit, Answer, Done
-from toolfleet_workers.tools.registry import Registry
+from toolfleet_workers.validation import Validate
 from toolfleet_workers.weight import weight
 
 #: The seconds after which a turn is parked.
@@ -48,12 +47,10 @@ class _Wait:
 
 
 class AdmissionHooks:
-    def __init__(
-        self, registry: Registry, hooks: Hooks, admission: Admission, submit: Callable[[Operation], None]
-    ) -> None:
+    def __init__(self, hooks: Hooks, admission: Admission, submit: Callable[[Operation], None]) -> None:
         self._hooks = hooks
         self._admission = admission
-        self._validation = Validation(registry, hooks)
+        self._validation = admission.validation
         self._submit = submit
         self._lock = threading.Lock()
         self._waits: dict[_Name, _Wait] = {}

@@ -59,7 +59,7 @@ class RequestRouter:
         self._observers = observers
         self._query_threads = ThreadPoolExecutor(4, "toolfleet-query")
         self._in_flight = InFlightLimit(observers)
-        self._admission_hooks = AdmissionHooks(registry, hooks, admission, scheduler.submit)
+        self._admission_hooks = AdmissionHooks(hooks, admission, scheduler.submit)
 
     def held_for(self) -> float:
         """Returns for how long the oldest message that has been routed has gone unacknowledged."""

@@ -2,12 +2,13 @@
 
 That code is nearly always quick, and handing it to a thread would cost more than running it. So a tenant's calls to
 such a tool are validated like a hook, on a thread and under a timeout, only until several in a row have been quick.
-From then on the router validates them itself, until one is slow.
+From then on they are validated on the spot, until one is slow.
 """
 
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, TypeVar
 
 from toolfleet_contracts.messages import Submit
 from toolfleet_workers.drafts import Draft
@@ -26,7 +27,10 @@ _QUICK, _QUICK_PER_CALL = 0.01, 0.0002
 _TIMEOUT_PER_CALL = 0.02
 _MOST_REMEMBERED = 100_000
 
+T = TypeVar("T")
 Validate = Callable[[Submit], Draft]
+#: A tenant and a tool.
+_Use = tuple[str, str]
 
 
 class Validation:
@@ -41,25 +45,24 @@ class Validation:
             if _runs_code(tool)
             for name in (tool.name, tool.given_name)
         }
-        #: How many validations in a row have been quick, by tenant and tool.
-        self._quick: dict[tuple[str, str], int] = {}
+        #: How many validations in a row have been quick.
+        self._quick: dict[_Use, int] = {}
 
     def at_once(self, request: Submit, validate: Validate) -> Draft | None:
         """Validates the turn on this thread, or returns None if that might hold the thread up."""
         if not self._with_code or not (uses := self._uses(request)):
             return validate(request)
-        if all(self._quick.get(use, 0) >= QUICK_IN_A_ROW for use in uses):
-            return self._timed(request, validate)
-        return None
+        return self._timed(uses, len(request.calls), partial(validate, request)) if self._are_quick(uses) else None
 
     async def in_thread(self, request: Submit, validate: Validate) -> Draft:
         """Validates the turn under a timeout. If that fails, the calls that needed the code are refused."""
-        tenant, room = request.actor.tenant, self._hooks.room()
-        suspect = min(self._uses(request), key=lambda use: self._quick.get(use, 0))
+        tenant, room, uses = request.actor.tenant, self._hooks.room(), self._uses(request)
+        suspect = min(uses, key=lambda use: self._quick.get(use, 0))
         place, extra = Place("arguments", suspect[1], None, tenant), _TIMEOUT_PER_CALL * len(request.calls)
         entered_at = await room.enter(tenant)
         try:
-            draft: Draft = await self._hooks.call(place, self._timed, request, validate, extra_seconds=extra)
+            work = (uses, len(request.calls), partial(validate, request))
+            draft: Draft = await self._hooks.call(place, self._timed, *work, extra_seconds=extra)
         except (TimeoutError, StillStuck) as error:
             self._hooks.unexpected(error, place, NO_SECRETS)
             self._quick.pop(suspect, None)
@@ -75,18 +78,30 @@ class Validation:
             room.leave(tenant, entered_at)
         return draft
 
-    def _uses(self, request: Submit) -> set[tuple[str, str]]:
+    async def reload(self, place: Place, load: Callable[[], object]) -> None:
+        """Calls `load`, which validates one stored call's arguments again. It may raise `TimeoutError` too."""
+        use = (place.tenant or "", place.tool or "")
+        if self._are_quick([use]):
+            self._timed([use], 1, load)
+        else:
+            await self._hooks.call(place, self._timed, [use], 1, load)
+
+    def _uses(self, request: Submit) -> set[_Use]:
         return {(request.actor.tenant, tool) for call in request.calls if (tool := self._with_code.get(call.name))}
 
-    def _timed(self, request: Submit, validate: Validate) -> Draft:
+    def _are_quick(self, uses: Collection[_Use]) -> bool:
+        return all(self._quick.get(use, 0) >= QUICK_IN_A_ROW for use in uses)
+
+    def _timed(self, uses: Collection[_Use], calls: int, work: Callable[[], T]) -> T:
         began_at = time.monotonic()
-        draft = validate(request)
-        quick = time.monotonic() - began_at < _QUICK + _QUICK_PER_CALL * len(request.calls)
-        if len(self._quick) > _MOST_REMEMBERED:
-            self._quick.clear()
-        for use in self._uses(request):
-            self._quick[use] = self._quick.get(use, 0) + 1 if quick else 0
-        return draft
+        try:
+            return work()
+        finally:
+            quick = time.monotonic() - began_at < _QUICK + _QUICK_PER_CALL * calls
+            if len(self._quick) > _MOST_REMEMBERED:
+                self._quick.clear()
+            for use in uses:
+                self._quick[use] = self._quick.get(use, 0) + 1 if quick else 0
 
 
 def _runs_code(tool: Tool[..., Any]) -> bool:

@@ -18,6 +18,10 @@ class Proxy(Upstream):
         """Keep the open connections open but forward nothing more on them. New connections still work."""
         self._generation += 1
 
+    def redirect(self, port):
+        """Send new connections elsewhere and leave the open ones, as a change to a host name's address does."""
+        self._target_port = port
+
     def lose_commit_replies(self, count):
         """Break the client's connection after PostgreSQL has committed, before the reply reaches the client."""
         self.commit_lost.clear()

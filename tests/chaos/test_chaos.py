@@ -20,7 +20,7 @@ def chaos(tmp_path):
         postgresql, redis = stack.enter_context(running(PostgreSQL())), stack.enter_context(running(Redis()))
 
         def chaos(on_rabbitmq=False, **variables):
-            broker = stack.enter_context(running(RabbitMQ())) if on_rabbitmq else redis
+            broker = stack.enter_context(running(RabbitMQ(system=True))) if on_rabbitmq else redis
             return Run(tmp_path, postgresql, redis, broker, seed=7, **variables)
 
         yield chaos

@@ -104,23 +104,52 @@ class Server:
         self.start()
 
 
+def make_certificate(folder):
+    """Returns a file with a key and a self-signed certificate for 127.0.0.1."""
+    options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout pem -out pem -subj /CN=test"
+    command = [program("openssl", "openssl"), "req", *options.split(), "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    return folder / "pem"
+
+
 class Redis(Server):
-    """A Redis server that keeps nothing on disk, so a restart also flushes it."""
+    """A Redis server that keeps nothing on disk, so a restart also flushes it. A certificate turns TLS on."""
 
     stop_signal = signal.SIGKILL
 
+    def __init__(self, password=None, certificate=None):
+        super().__init__()
+        self.password, self.certificate = password, certificate
+
     @property
     def url(self):
-        return f"redis://127.0.0.1:{self.port}/0"
+        login = f":{self.password}@" if self.password else ""
+        return f"{'rediss' if self.certificate else 'redis'}://{login}127.0.0.1:{self.port}/0"
+
+    def arguments(self):
+        settings = {"bind": "127.0.0.1", "port": self.port, "save": ""}
+        settings |= {"repl-diskless-sync-delay": 0, "repl-diskless-load": "swapdb"}
+        if self.password:
+            settings |= {"requirepass": self.password, "masterauth": self.password}
+        if self.certificate:
+            settings |= {"port": 0, "tls-port": self.port, "tls-auth-clients": "no", "tls-replication": "yes"}
+            settings |= {f"tls-{kind}-file": self.certificate for kind in ("cert", "key", "ca-cert")}
+        return [word for name, value in settings.items() for word in (f"--{name}", value)]
 
     def launch(self):
-        return self.spawn(
-            program("redis-server", "redis-server"), "--port", self.port, "--bind", "127.0.0.1", "--save", ""
-        )
+        return self.spawn(program("redis-server", "redis-server"), *self.arguments())
+
+    def command(self, *words):
+        trust = {"ssl_ca_certs": self.certificate} if self.certificate else {}
+        with redis.Redis.from_url(self.url, **trust) as client:
+            return client.execute_command(*words)
 
     def ping(self):
-        with redis.Redis.from_url(self.url) as client:
-            client.ping()
+        self.command("PING")
+
+    def follow(self, primary):
+        self.command("REPLICAOF", "127.0.0.1", primary.port)
+        wait_until(lambda: self.command("INFO", "replication").get("master_link_status") == "up", 60, "the replica")
 
 
 class PostgreSQL(Server):
@@ -146,10 +175,10 @@ class PostgreSQL(Server):
     def prepare(self):
         if self.as_user:
             shutil.chown(self.folder, "nobody")
-        options = ["-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync"]
-        assert self.spawn(self.program("initdb"), *options, **self.as_user).wait() == 0, (
-            self.folder / "log"
-        ).read_text()
+        self.run("initdb", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync")
+
+    def run(self, name, *options):
+        assert self.spawn(self.program(name), *options, **self.as_user).wait() == 0, (self.folder / "log").read_text()
 
     def launch(self):
         settings = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": "", **self.settings}
@@ -166,10 +195,15 @@ class PostgreSQL(Server):
 
 
 class RabbitMQ(Server):
+    """The version that `.ci/rabbitmq-4` installs, or else the system's. `system` reverses that order."""
+
     stop_signal = signal.SIGKILL
 
-    def __init__(self):
+    def __init__(self, system=False):
         super().__init__()
+        cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        # Debian's wrapper on PATH would switch user and use the system's folders.
+        self.folders = [f"{cache}/toolfleet/rabbitmq/bin", "/usr/lib/rabbitmq/bin"][:: -1 if system else 1]
         self.mapper = None
         self.mapper_port, self.node_port = free_port(), free_port()
 
@@ -178,8 +212,7 @@ class RabbitMQ(Server):
         return f"amqp://guest:guest@127.0.0.1:{self.port}//"
 
     def prepare(self):
-        # Debian's wrapper on PATH would switch user and use the system's folders.
-        self.server = program("rabbitmq-server", "rabbitmq-server", "/usr/lib/rabbitmq/bin")
+        self.server = program("rabbitmq-server", "rabbitmq-server", *self.folders)
         (self.folder / "plugins").write_text("[].")
         (self.folder / "rabbitmq.conf").write_text(f"listeners.tcp.1 = 127.0.0.1:{self.port}\n")
         # Left to itself, Erlang starts a port mapper that outlives the server.

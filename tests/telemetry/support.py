@@ -112,7 +112,7 @@ class Flower:
     def __enter__(self):
         def announced():
             assert self.process.poll() is None, self.log.read_text()
-            return re.search(r"is at (\S+)/\n", self.log.read_text())
+            return re.search(r"is at (\S+?)/?\n", self.log.read_text())
 
         try:
             self.url = wait_until(announced, 60)[1]

@@ -18,6 +18,7 @@ from toolfleet_workers.hosting.celery_internals import CELERY_COMMANDS
         (AMQP, ["producer_pool"]),
         (BaseLoader, ["read_configuration", "import_default_modules"]),
         (Consumer, ["create_task_handler", "ensure_connected", "on_decode_error", "call_soon", "Blueprint"]),
+        (Consumer, ["on_connection_error_before_connected", "on_connection_error_after_connected"]),
         (state, ["should_stop", "maybe_shutdown"]),
         (_state._tls, ["current_app"]),
         (ColumnElement, ["_is_implicitly_boolean", "self_group"]),

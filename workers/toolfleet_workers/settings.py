@@ -6,6 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from pydantic_settings import PydanticBaseSettingsSource
 
 from toolfleet_contracts.input_limits import MIB
+from toolfleet_producers.broker.redis_urls import is_redis_url
 from toolfleet_producers.settings import ClientSettings
 
 
@@ -58,8 +59,7 @@ class Settings(ClientSettings):
 
     @property
     def rate_store_url(self) -> str | None:
-        on_redis = self.broker_url and self.broker_url.startswith("redis")
-        return self.redis_url or (self.broker_url if on_redis else None)
+        return self.redis_url or (self.broker_url if is_redis_url(self.broker_url) else None)
 
 
 class TestSettings(Settings):

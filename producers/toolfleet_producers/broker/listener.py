@@ -9,6 +9,7 @@ from kombu import Connection, Consumer, Message, Queue
 
 from toolfleet_producers.broker.topology import SOCKET_TIMEOUT, Broker
 from toolfleet_producers.broker.transports import abandon, open_channel
+from toolfleet_producers.broker.trouble import Trouble
 from toolfleet_producers.tracing import stop_tracing
 
 log = logging.getLogger("toolfleet.broker")
@@ -35,8 +36,14 @@ class Listener:
         self._on_listening = on_listening
         self._closing = threading.Event()
         self._reconnect_wanted = False
+        self._trouble = Trouble(f"read from {broker.location}")
         self._thread = threading.Thread(target=self._run, name="toolfleet-listener", daemon=True)
         self._thread.start()
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the queue cannot be read, or None if nothing has failed since it last was."""
+        return self._trouble.cause
 
     def reconnect(self) -> None:
         """Replace the connection, which the caller suspects is dead."""
@@ -57,20 +64,27 @@ class Listener:
                 if not self._reconnect_wanted:
                     connection.release()
             except Exception as error:
-                log.debug("Cannot read from %s (%s)", self._broker.location, type(error).__name__)
+                if not self._closing.is_set():
+                    self._trouble.failed(error)
                 self._closing.wait(0.25)
             abandon(connection)
 
     def _listen(self, connection: Connection) -> None:
         channel = open_channel(connection)
         Consumer(channel, [self._queue], no_ack=True, on_message=self._receive).consume()
+        if self.trouble:  # a server may take the connection and refuse the read
+            self._poll(connection)
+            self._trouble.succeeded()
         self._on_listening()
         while not self._closing.is_set() and not self._reconnect_wanted:
-            stop_tracing()  # each time, since the application may set Sentry up after this thread has started
-            with contextlib.suppress(TimeoutError):
-                connection.drain_events(timeout=_POLL_SECONDS)
+            self._poll(connection)
         if self._broker.scheme == "memory":
             channel.queue_delete(self._queue.name)
+
+    def _poll(self, connection: Connection) -> None:
+        stop_tracing()  # each time, since the application may set Sentry up after this thread has started
+        with contextlib.suppress(TimeoutError):
+            connection.drain_events(timeout=_POLL_SECONDS)
 
     def _receive(self, message: Message) -> None:
         try:

@@ -44,7 +44,7 @@ class Publisher:
 
     @property
     def trouble(self) -> str | None:
-        """The name of the exception's class if the last publish failed, and None if it succeeded."""
+        """Why the last publish failed, or None if it succeeded."""
         return self._sender.trouble
 
     def send(self, queue: Queue, task: str, payloads: Sequence[str], header: Header = Header()) -> None:  # noqa: B008
@@ -66,10 +66,7 @@ class Publisher:
             by_route: dict[_Route, list[str]] = defaultdict(list)
             for route, payloads in filter(None, ready):
                 by_route[route] += payloads
-            was_failing = self.trouble
             if not all(self._publish(route, payloads) for route, payloads in by_route.items()):
-                if not was_failing:
-                    log.warning("Cannot publish to %s (%s)", self._broker.location, self.trouble)
                 time.sleep(_PAUSE_AFTER_FAILURE)
         self._sender.close()
 

@@ -7,6 +7,7 @@ from kombu import Connection, Producer
 
 from toolfleet_producers.broker.topology import SOCKET_TIMEOUT, Broker
 from toolfleet_producers.broker.transports import abandon, open_channel
+from toolfleet_producers.broker.trouble import Trouble
 
 
 class Sender:
@@ -15,12 +16,16 @@ class Sender:
     That thread should call `tracing.stop_tracing`, or the application's Sentry will record the messages.
     """
 
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, action: str = "publish to") -> None:
         self._broker = broker
         self._connection: Connection | None = None
         self._producer: Producer | None = None
-        #: The name of the exception's class if the last publish failed, and None if it succeeded.
-        self.trouble: str | None = None
+        self._trouble = Trouble(f"{action} {broker.location}")
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the last publish failed, or None if it succeeded."""
+        return self._trouble.cause
 
     def publish(self, body: bytes | str, **kombu_options: Any) -> bool:
         """Publish one message, and return whether the broker took it. This never raises.
@@ -30,17 +35,17 @@ class Sender:
         """
         options = {"timeout": SOCKET_TIMEOUT, "confirm_timeout": SOCKET_TIMEOUT, **kombu_options}
         # An open connection may have died while it was idle, so a failure on it is retried on a new one.
-        for _ in range(2 if self._producer else 1):
+        for is_last_try in (False, True) if self._producer else (True,):
             try:
                 (self._producer or self._connect()).publish(body, **options)
             except Exception as error:
-                failure = type(error).__name__
+                if is_last_try:
+                    self._trouble.failed(error)
                 if connection := self._detach():
                     abandon(connection)
             else:
-                self.trouble = None
+                self._trouble.succeeded()
                 return True
-        self.trouble = failure
         return False
 
     def close(self) -> None:

@@ -9,16 +9,11 @@ from kombu import Connection, Queue
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_contracts.text import slug
+from toolfleet_producers.broker.redis_urls import RedisUrl, is_redis_url
 from toolfleet_producers.broker.transports import REPLY_QUEUE_SECONDS, use_transport
 
 SOCKET_TIMEOUT = 5.0
-_TRANSPORTS = {
-    "redis": "RedisTransport",
-    "rediss": "RedisTransport",
-    "amqp": "AmqpTransport",
-    "amqps": "AmqpsTransport",
-    "memory": "MemoryTransport",
-}
+_TRANSPORTS = {"amqp": "AmqpTransport", "amqps": "AmqpsTransport", "memory": "MemoryTransport"}
 
 
 class Broker:
@@ -26,10 +21,11 @@ class Broker:
         self.prefix = f"toolfleet.{slug(fleet, 'fleet')}"
         self.url = url or ""
         self.scheme = self.url.partition("://")[0]
-        if self.scheme not in _TRANSPORTS:
+        self.redis = RedisUrl.parse(self.url, "TOOLFLEET_BROKER_URL") if is_redis_url(url) else None
+        if not self.redis and self.scheme not in _TRANSPORTS:
             raise ConfigurationError(
-                "This needs Redis or RabbitMQ: set TOOLFLEET_BROKER_URL, or broker_url=, to a redis://, "
-                "rediss://, amqp:// or amqps:// URL. To run with no servers, use fleet.embedded()."
+                "This needs Redis or RabbitMQ: set TOOLFLEET_BROKER_URL, or broker_url=, to a redis://, rediss://, "
+                "sentinel://, sentinels://, amqp:// or amqps:// URL. To run with no servers, use fleet.embedded()."
             )
 
     @classmethod
@@ -46,16 +42,19 @@ class Broker:
 
     @property
     def is_redis(self) -> bool:
-        return self.scheme.startswith("redis")
+        return self.redis is not None
 
     @property
     def location(self) -> str:
         """The URL without credentials or options, for messages."""
+        if self.redis:
+            return self.redis.location
         return f"{self.scheme}://{re.split('[?#]', self.url.partition('://')[2].rpartition('@')[2])[0]}"
 
     @property
-    def transport(self) -> str:
-        return f"toolfleet_producers.broker.transports:{_TRANSPORTS[self.scheme]}"
+    def kombu_url(self) -> str:
+        """The URL for Kombu. On Redis it only selects the driver, since `redis_pool` makes the connections."""
+        return f"redis://{self.location.partition('://')[2].partition(';')[0]}" if self.redis else self.url
 
     @property
     def transport_options(self) -> dict[str, Any]:
@@ -65,8 +64,6 @@ class Broker:
             return {"confirm_publish": True, "read_timeout": SOCKET_TIMEOUT, "write_timeout": SOCKET_TIMEOUT}
         return {
             "socket_timeout": SOCKET_TIMEOUT,
-            "socket_connect_timeout": SOCKET_TIMEOUT,
-            "socket_keepalive": True,
             "health_check_interval": 3,  # how soon a blocking read that has gone silent is noticed
             "priority_steps": [0],
             # With this on, Kombu keeps each message in a hash until it is acknowledged, which costs two more round
@@ -76,16 +73,19 @@ class Broker:
 
     @property
     def tls(self) -> dict[str, Any] | None:
-        """Options that make Kombu verify the broker's certificate, which by default it does not."""
-        if self.scheme == "rediss":
-            return {"ssl_cert_reqs": ssl.CERT_REQUIRED, "ssl_check_hostname": True}
+        """Options that make Kombu verify RabbitMQ's certificate, which by default it does not."""
         return {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": None} if self.scheme == "amqps" else None
 
     def connect(self) -> Connection:
         """A new connection. It reaches the broker only when it is first used."""
         options = self.transport_options
-        connection = Connection(self.url, ssl=self.tls, transport_options=options, connect_timeout=SOCKET_TIMEOUT)
-        use_transport(connection, self.transport)
+        return self.adapt(
+            Connection(self.kombu_url, ssl=self.tls, transport_options=options, connect_timeout=SOCKET_TIMEOUT)
+        )
+
+    def adapt(self, connection: Connection) -> Connection:
+        """Makes a new connection to `kombu_url` use the fleet's transport."""
+        use_transport(connection, "RedisTransport" if self.redis else _TRANSPORTS[self.scheme], self.redis)
         return connection
 
     def intake(self) -> Queue:

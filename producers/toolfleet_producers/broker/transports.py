@@ -12,15 +12,21 @@ import orjson
 from kombu import Connection
 from kombu.transport import memory, pyamqp, redis
 from kombu.utils.json import dumps
+from redis import ConnectionPool, Redis
+from redis.exceptions import OutOfMemoryError
 
 from toolfleet_contracts.messages import REPLIES_TASK, REQUESTS_TASK
+from toolfleet_producers.broker.redis_clients import redis_pool
+from toolfleet_producers.broker.redis_urls import RedisUrl
 
 REPLY_QUEUE_SECONDS = 300
 
 
-def use_transport(connection: Connection, transport: str) -> None:
+def use_transport(connection: Connection, transport: str, redis_url: RedisUrl | None) -> None:
     """Passing `transport=` to `Connection` instead would make Kombu ignore what the URL's scheme says about TLS."""
-    connection.transport_cls = transport
+    connection.transport_cls = f"{__name__}:{transport}"
+    if redis_url:  # Kombu copies the options to each clone of the connection
+        connection.transport_options = {**connection.transport_options, "redis_url": redis_url}
 
 
 def open_channel(connection: Connection) -> Any:
@@ -64,27 +70,67 @@ class AmqpsTransport(pyamqp.SSLTransport):  # type: ignore[misc]
 
 
 class RedisChannel(redis.Channel):  # type: ignore[misc]
-    _redis_client: Any = None
+    from_transport_options = (*redis.Channel.from_transport_options, "redis_url")
+    redis_url: RedisUrl
+    _kept_client: Redis | None = None
+
+    def _get_pool(self, asynchronous: bool = False) -> ConnectionPool:
+        def disconnected(connection: Any) -> None:
+            if asynchronous and self._registered:  # Kombu polls these connections' sockets
+                self._on_connection_disconnect(connection)
+
+        self.keyprefix_fanout: str = self.keyprefix_fanout.format(db=self.redis_url.options.get("db", 0))
+        defaults = {"socket_keepalive": True, "health_check_interval": self.health_check_interval}
+        return redis_pool(self.redis_url, self.socket_timeout, disconnected, **defaults)
+
+    def _redis(self) -> Redis:
+        """Kombu would build a Redis client for each message, which takes longer than sending it."""
+        if self._kept_client is None or self._kept_client.connection_pool is not self.pool:
+            self._kept_client = Redis(connection_pool=self.pool)
+        return self._kept_client
 
     def _put(self, queue: str, message: Any, **options: Any) -> None:
-        if message["headers"].get("task") not in (REQUESTS_TASK, REPLIES_TASK):
-            super()._put(queue, message, **options)
-            return
-        # Kombu would build a Redis client for each message, which takes longer than sending it.
-        if self._redis_client is None or self._redis_client.connection_pool is not self.pool:
-            self._redis_client = self._create_client()
-        if message["headers"]["task"] == REPLIES_TASK:
+        task = message["headers"].get("task")
+        if task == REQUESTS_TASK:
+            self._redis().lpush(queue, orjson.dumps(message))
+        elif task == REPLIES_TASK:
             # Replies to a client that has gone would otherwise stay for ever.
-            pipeline = self._redis_client.pipeline(transaction=False)
-            pipeline.lpush(queue, orjson.dumps(message)).expire(queue, REPLY_QUEUE_SECONDS).execute()
+            pipeline = self._redis().pipeline(transaction=False)
+            pipeline.lpush(queue, orjson.dumps(message))
+            pipeline.expire(queue, REPLY_QUEUE_SECONDS)
+            pipeline.execute()
         else:
-            self._redis_client.lpush(queue, orjson.dumps(message))
+            super()._put(queue, message, **options)
+
+    def _put_fanout(self, exchange: str, *args: Any, **options: Any) -> None:
+        # A demoted primary takes PUBLISH, and keeps the message from the new one's subscribers. It refuses this
+        # write, as does a full Redis. The list does not exist, so nothing is stored.
+        self._redis().lpushx(f"{exchange}.writable", "")
+        super()._put_fanout(exchange, *args, **options)
+
+    def _size(self, queue: str) -> int:
+        """Kombu would ask in a transaction, which a full Redis refuses."""
+        return self._redis().llen(queue)
+
+    def _has_queue(self, queue: str, **options: Any) -> bool:
+        return self._size(queue) > 0
+
+    def _queue_bind(self, *args: Any) -> None:
+        # A worker must be able to start on a full Redis, since it may be the fleet's own queues that fill it.
+        # Only replies to remote control are routed by what is stored here.
+        with contextlib.suppress(OutOfMemoryError):
+            super()._queue_bind(*args)
+
+    def maybe_refresh_binding_expiry(self) -> None:
+        with contextlib.suppress(OutOfMemoryError):  # Kombu would log it each second
+            super().maybe_refresh_binding_expiry()
 
     def close(self) -> None:
         # With messages unacknowledged and the server gone, stock Kombu raises an AttributeError here,
         # which ends the worker. Their producers send those requests again.
         with contextlib.suppress(Exception):
             super().close()
+        self._disconnect_pools()
 
     def _brpop_read(self, **options: Any) -> Any:
         with self._skipping_unreadable():

@@ -32,6 +32,7 @@ def flower(
         from flower.urls import settings as web_settings
     except ModuleNotFoundError:
         raise ConfigurationError('Flower is not installed. In a clone of toolfleet: pip install ".[flower]"') from None
+    from toolfleet_workers.cli.flower_queues import queue_pages
     from toolfleet_workers.hosting.celery_internals import celery_app
 
     fleet = load_fleet(app)
@@ -48,7 +49,9 @@ def flower(
     server = UntracedFlower(capp=celery, options=options, **web_settings)
     server.events.run = partial(contextvars.copy_context().run, server.events.run)
     # Flower would rebuild these from the connection, and take our transport's name for the scheme.
-    server.broker_uri, server.broker_uri_with_password = broker.location, broker.url
+    server.broker_uri, server.broker_uri_with_password = broker.location, broker.kombu_url
+    if broker.redis:
+        server.add_handlers(".*", queue_pages(broker.redis, options.url_prefix))
     try:
         port = server.start_http_server()
     except OSError as error:

@@ -8,7 +8,8 @@ a pool: they are acknowledged when the ledger has them, long before their tools 
 """
 
 import logging
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -26,6 +27,8 @@ from kombu.pools import ProducerPool
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.broker import Broker
+from toolfleet_producers.broker.transports import abandon
+from toolfleet_producers.broker.trouble import Trouble
 
 log = logging.getLogger("toolfleet")
 
@@ -62,7 +65,7 @@ def stop_consuming() -> None:
     state.should_stop = 0
 
 
-def celery_app(broker: Broker) -> Celery:
+def celery_app(broker: Broker, queues: Sequence[str] = ()) -> Celery:
     """Returns the fleet as Celery and Flower see it. Its control and event channels are its own."""
     try:
         broker.connect()  # it only parses the URL
@@ -71,7 +74,8 @@ def celery_app(broker: Broker) -> Celery:
     app = _App(broker.prefix, loader=_Loader, amqp=_Amqp, set_as_current=False, fixups=[])
     app.fleet_broker = broker
     app.conf.update(
-        broker_url=broker.location,  # Flower shows the configuration, so it gets no credentials
+        # Flower shows the configuration, so it gets no credentials.
+        broker_url=broker.kombu_url if broker.is_redis else broker.location,
         broker_transport_options=broker.transport_options,
         broker_use_ssl=broker.tls,
         broker_connection_retry_on_startup=True,
@@ -79,7 +83,7 @@ def celery_app(broker: Broker) -> Celery:
         broker_channel_error_retry=True,
         broker_heartbeat=10,
         accept_content=["json"],
-        task_queues=[broker.intake()],
+        task_queues=[broker.intake(), *map(broker.calls, queues)],
         task_default_queue=broker.intake().name,
         task_create_missing_queues=False,
         task_ignore_result=True,
@@ -127,12 +131,16 @@ class _App(Celery):  # type: ignore[misc]
 
     def _connection(self, url: Any, *args: Any, **options: Any) -> Any:
         """`url` is ignored, since CELERY_BROKER_URL and its like may have set it."""
-        connection = super()._connection(self.fleet_broker.url, *args, **options)
-        connection.transport_cls = self.fleet_broker.transport
-        return connection
+        return self.fleet_broker.adapt(super()._connection(self.fleet_broker.kombu_url, *args, **options))
 
 
 class _Consumer(Consumer):  # type: ignore[misc]
+    connection: Any
+
+    @cached_property
+    def trouble(self) -> Trouble:
+        return Trouble(f"reach the broker at {self.app.fleet_broker.location}")
+
     def create_task_handler(self, promise: Any = None) -> Callable[[Any], None]:
         callbacks = self.app.callbacks
         self.connection.transport.on_unreadable = lambda body: callbacks.dead_letter("not a message", body)
@@ -145,19 +153,22 @@ class _Consumer(Consumer):  # type: ignore[misc]
 
     def ensure_connected(self, connection: Any) -> Any:
         """Celery's version waits up to half a minute between tries, and logs each."""
-        failures = 0
-
-        def failed(error: Exception, pause: float) -> None:
-            nonlocal failures
-            if failures % 30 == 0:
-                log.warning("Cannot reach the broker at %s (%s)", self.app.fleet_broker.location, type(error).__name__)
-            failures += 1
-
-        connection.ensure_connection(failed, interval_start=1, interval_max=1, callback=state.maybe_shutdown)
-        if failures:
-            log.info("The broker is back.")
+        connection.ensure_connection(
+            lambda error, _: self.trouble.failed(error), interval_start=1, interval_max=1, callback=state.maybe_shutdown
+        )
         self.first_connection_attempt = False
         return connection
+
+    def on_connection_error_before_connected(self, error: Exception) -> None:
+        """Celery's version would log each error, and try again at once."""
+        if self.trouble.cause:
+            time.sleep(1)
+        self.trouble.failed(error)
+
+    def on_connection_error_after_connected(self, error: Exception) -> None:
+        connection, self.connection = self.connection, None
+        abandon(connection)
+        self.on_connection_error_before_connected(error)
 
     def on_decode_error(self, message: Any, error: Exception) -> None:
         """Celery's version would log the body."""
@@ -179,7 +190,11 @@ class _Pulse(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def start(self, consumer: Any) -> None:
         consumer.app.callbacks.consuming(True)
-        self._timer = consumer.timer.call_repeatedly(1, consumer.app.callbacks.consuming, (True,))
+        self._timer = consumer.timer.call_repeatedly(1, self._beat, (consumer,))
+
+    def _beat(self, consumer: Any) -> None:
+        consumer.trouble.succeeded()  # only now, since a server may take the connection and refuse what follows
+        consumer.app.callbacks.consuming(True)
 
     def stop(self, consumer: Any) -> None:
         consumer.app.callbacks.consuming(False)

@@ -151,11 +151,12 @@ class RpcChannel:
             self._publisher.send(self._intake, REQUESTS_TASK, list(map(_payload_to_resend, overdue)), self._header)
 
     def _unavailable(self) -> FleetUnavailable:
+        trouble = self._publisher.trouble or self._listener.trouble
         cause = (
             f"No worker answered on {self._intake.name} at {self._broker.location}. "
             "Is `toolfleet worker` running, with its ledger in reach? Are the workers far behind?"
-            if self._listening and not self._publisher.trouble
-            else f"Cannot reach the broker at {self._broker.location}. Is it up? Are the credentials right?"
+            if self._listening and not trouble
+            else f"Cannot reach the broker at {self._broker.location} ({trouble or 'it does not answer'})."
         )
         return FleetUnavailable(f"{cause} The request may still be carried out: send it again unchanged.")
 

@@ -1,5 +1,4 @@
 import asyncio
-import os
 import subprocess
 import sys
 
@@ -7,7 +6,7 @@ import pytest
 
 from tests.conftest import running
 from tests.support.processes import environment
-from tests.support.servers import Redis, free_port, program
+from tests.support.servers import Redis, free_port, make_certificate
 from tests.support.turns import USER, call, one, submit, where
 from toolfleet_contracts import ConfigurationError, FleetError, FleetUnavailable
 from toolfleet_producers import Client, pending_requests
@@ -57,26 +56,13 @@ def test_a_handle_says_so_when_its_client_has_closed(fleet):
         handle.result(30)
 
 
-class RedisOverTls(Redis):
-    def prepare(self):
-        self.tls_port, self.certificate = free_port(), self.folder / "cert.pem"
-        options = "-x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
-        options += " -addext subjectAltName=IP:127.0.0.1"
-        assert self.spawn(program("openssl", "openssl"), "req", *options.split()).wait() == 0
-
-    def spawn(self, *command):
-        tls = f"--tls-port {self.tls_port} --tls-cert-file cert.pem --tls-key-file key.pem --tls-auth-clients no"
-        return super().spawn(*command, *(tls.split() if "redis" in os.path.basename(command[0]) else ()))
-
-
-def test_a_brokers_certificate_is_checked(deploy):
-    with running(RedisOverTls()) as server:
-        url = f"rediss://127.0.0.1:{server.tls_port}/0"
-        fleet = deploy(APP, f"{url}?ssl_ca_certs={server.certificate}")
+def test_a_brokers_certificate_is_checked(deploy, tmp_path):
+    with running(Redis(certificate=make_certificate(tmp_path))) as server:
+        fleet = deploy(APP, f"{server.url}?ssl_ca_certs={server.certificate}")
         fleet.worker()
         assert one(fleet.client(), call("read", name="a")).ok
-        with pytest.raises(FleetUnavailable, match="Cannot reach"):
-            fleet.client(broker_url=url, patience_seconds=1).tools(USER)
+        with pytest.raises(FleetUnavailable, match=r"Cannot reach.*certificate is not trusted"):
+            fleet.client(broker_url=server.url, patience_seconds=1).tools(USER)
 
 
 async def test_a_lost_request_is_sent_again_while_older_ones_are_being_polled(fleet, monkeypatch):

@@ -201,10 +201,7 @@ class Worker:
         if not self.registry.uses_rates:
             return None
         if url := self.settings.rate_store_url:
-            try:
-                return RedisRates(url)
-            except ValueError:
-                raise ConfigurationError("TOOLFLEET_REDIS_URL must be a redis:// or rediss:// URL.") from None
+            return RedisRates(url)
         if self.broker.scheme == "memory":
             return LocalRates() if self._testing else LedgerRates(self.database)
         raise ConfigurationError("Rate limits across workers are counted in Redis: set TOOLFLEET_REDIS_URL.")

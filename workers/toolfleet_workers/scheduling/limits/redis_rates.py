@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 import orjson
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
+from toolfleet_producers.broker.redis_clients import redis_client
+from toolfleet_producers.broker.redis_urls import RedisUrl
+from toolfleet_producers.broker.trouble import Trouble
 from toolfleet_producers.tracing import untraced
 from toolfleet_workers.ledger.tx import Tx
+from toolfleet_workers.scheduling.claims import Rate
 from toolfleet_workers.scheduling.limits.rate_stores import AWAY_SECONDS, Counted, SharedRates, Wanted
 
 # Each key holds the time, on the server's clock, at which its count is next idle. An entry is granted under all of its
@@ -47,11 +49,10 @@ return answers
 
 class RedisRates(SharedRates):
     def __init__(self, url: str) -> None:
+        server = RedisUrl.parse(url, "TOOLFLEET_REDIS_URL")
         super().__init__()
-        # A command is never retried, since its script may already have run.
-        self._redis = redis.Redis.from_url(
-            url, socket_timeout=AWAY_SECONDS, socket_connect_timeout=AWAY_SECONDS, retry=Retry(NoBackoff(), 0)
-        )
+        self._redis = redis_client(server, AWAY_SECONDS)
+        self._trouble = Trouble(f"count rates at {server.location}")
         self._reserve = self._redis.register_script(_RESERVE)
         #: While Redis is away: when to look whether it is back.
         self._probe_at: float | None = None
@@ -59,14 +60,25 @@ class RedisRates(SharedRates):
     def count(self, stage: str, wanted: Sequence[Wanted], horizon: float, tx: Tx | None) -> list[Counted] | None:
         if (probe_at := self._probe_at) is None:
             try:
-                return self._count(stage, wanted, horizon)
-            except redis.RedisError:
+                counts = self._count(stage, wanted, horizon)
+            except redis.RedisError as error:
+                self._trouble.failed(error)
                 self._probe_at = time.monotonic()
+            else:
+                if any(each.offsets for each in counts):  # a replica runs the script too, as long as it writes nothing
+                    self._trouble.succeeded()
+                return counts
         elif time.monotonic() >= probe_at:
             self._probe_at = time.monotonic() + AWAY_SECONDS
             with contextlib.suppress(RuntimeError):  # the worker is stopping
                 self.threads.submit(self._probe)
         return None
+
+    def check(self, rate: Rate) -> None:
+        """Counts one entry under a rate that no tool has, and raises Redis's error if that fails."""
+        self._redis.script_load(_RESERVE)  # a worker needs to only when Redis has lost it
+        for stage in ("gate", "pacer"):
+            self._count(stage, [([rate], 1)], 1)
 
     def close(self) -> None:
         super().close()

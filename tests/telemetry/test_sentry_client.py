@@ -115,6 +115,6 @@ def test_in_a_worker_flower_and_commands(shop):
         flower.get("/broker")
     assert [fetch(url_of(worker) + path)[0] for path in ("/readyz", "/metrics")] == [200, 200]
     assert worker.terminate() == 0
-    command = "import shop; from toolfleet_workers.cli import app; app(['doctor'], standalone_mode=False)"
+    command = "import shop; from toolfleet_workers.cli.commands import app; app(['doctor'], standalone_mode=False)"
     python(shop, f"{command}; assert shop.untouched()")
     assert crumbs(shop) == OWN

@@ -16,7 +16,7 @@ from toolfleet_workers.hooks import django
 from toolfleet_workers.hosting.celery_internals import PREFETCH, Callbacks, celery_app, consume, stop_consuming
 from toolfleet_workers.hosting.garbage import collect_by_the_clock
 from toolfleet_workers.hosting.remote_control import RemoteControl
-from toolfleet_workers.hosting.signals import shutdown_signals
+from toolfleet_workers.hosting.signals import die_on, shutdown_signals
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.observer import Observer, Place
 from toolfleet_workers.observing.background import in_background
@@ -32,8 +32,7 @@ log = logging.getLogger("toolfleet")
 def work(worker: Worker, lifespan: Callable[[], Any] | None, observers: Sequence[Observer]) -> int:
     """Consumes until SIGTERM or SIGINT, then drains. A second SIGINT stops at once. Returns the exit status."""
     registry, settings = worker.registry, worker.settings
-    app = celery_app(worker.broker)
-    app.conf.task_queues = [worker.broker.intake(), *map(worker.broker.calls, sorted(worker.queues))]
+    app = celery_app(worker.broker, sorted(worker.queues))
     hostname = f"{registry.name}@{worker.name}"
     events = FlowerEvents(worker.broker, app.conf.event_exchange, hostname, worker.status, settings.task_events)
     worker.observers.add(events)
@@ -105,7 +104,7 @@ def _drain_on_signals(worker: Worker) -> list[float]:
     signalled_at = []
 
     def shut_down(number: int, frame: object) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        die_on(signal.SIGINT)
         if worker.state is WorkerState.STARTING:  # nothing has been claimed
             raise SystemExit(0)
         signalled_at.append(time.monotonic())

@@ -1,0 +1,40 @@
+"""The subcommands of `toolfleet`, and its exit status."""
+
+import sys
+
+import typer
+
+from toolfleet_contracts import ConfigurationError, FleetError, FleetUnavailable
+from toolfleet_workers.cli import approvals, audit, demo, mcp, operate, run, serve, worker
+from toolfleet_workers.cli.common import Exit, complain
+from toolfleet_workers.ledger.database import LedgerUnavailable
+
+app = typer.Typer(
+    help="Run LLM tool calls on a fleet of workers. Start with `toolfleet demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo.demo)
+app.command()(worker.migrate)
+app.command()(worker.worker)
+app.command()(run.run)
+app.command()(worker.tools)
+app.add_typer(approvals.app, name="approvals")
+app.command()(approvals.resolve)
+app.command()(audit.calls)
+app.command()(audit.show)
+app.command()(audit.purge)
+app.add_typer(operate.app)
+app.add_typer(serve.app)
+app.add_typer(mcp.app)
+
+
+def run_command() -> None:
+    try:
+        app()
+    except (FleetError, LedgerUnavailable) as error:
+        complain(str(error))
+        if isinstance(error, FleetUnavailable | LedgerUnavailable):
+            sys.exit(Exit.UNAVAILABLE)
+        sys.exit(Exit.USAGE if isinstance(error, ConfigurationError) else Exit.REFUSED)

@@ -55,6 +55,8 @@ def test_each_call_shows_under_its_tool_with_its_state_and_run_time(deploy, brok
         handle.cancel()
         shown(handle.refs[0], "REVOKED")
         assert "made_up" not in flower.get("/api/tasks") + flower.get("/metrics")
+        # No worker holds a call before it starts it, and `flaky` started twice.
+        assert "flower_worker_prefetched_tasks{" not in flower.get("/metrics")
 
         assert fetch(flower.url + "/tasks")[0] == 401
         assert fetch(f"{flower.url}/api/worker/shutdown/{fleet.name}@w1", LOGIN, "POST")[0] == 403

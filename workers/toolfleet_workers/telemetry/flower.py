@@ -10,6 +10,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection
+from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
@@ -50,7 +51,7 @@ class FlowerEvents(Observer):
     def __init__(
         self, broker: Broker, exchange: str, hostname: str, worker_status: Callable[[], WorkerStatus], always: bool
     ) -> None:
-        self._sender = Sender(broker)
+        self._sender = Sender(broker, "send heartbeats and events to")
         self._exchange = get_exchange(broker.connect(), exchange)
         self._worker_status = worker_status
         self._always = always
@@ -111,6 +112,9 @@ class FlowerEvents(Observer):
         elif kind == "received":
             about = {"tenant": event.tenant, "trace_id": event.trace.get("trace_id")}
             task |= {"args": "(withheld)", "kwargs": repr(about), "routing_key": event.queue, "parent_id": event.parent}
+            # Flower counts a task with no ETA as prefetched by the worker that received it, until that worker starts
+            # it, once. A call waits in the ledger, and any worker may start it, several times or never.
+            task["eta"] = datetime.fromtimestamp(event.at, UTC).isoformat()
         elif kind == "started":
             task["retries"] = max(event.attempts - 1, 0)
             # Celery ranks states to put events in order, and would not move on from one that it does not know.
@@ -173,5 +177,5 @@ class FlowerEvents(Observer):
             content_encoding="utf-8",
             delivery_mode=1,
         )
-        if not published:  # the consumer logs the broker's absence
+        if not published:
             self._failed_at = time.monotonic()

@@ -9,9 +9,11 @@ from collections.abc import Callable
 
 import redis
 
+from toolfleet_producers.broker.redis_clients import redis_client
+from toolfleet_producers.broker.redis_urls import RedisUrl
 from toolfleet_workers.observing.status import WorkerState, WorkerStatus
 from toolfleet_workers.settings import Settings
-from toolfleet_workers.telemetry.servers import rate_store
+from toolfleet_workers.tools.limit import count_name
 from toolfleet_workers.tools.registry import Registry
 
 
@@ -30,6 +32,7 @@ class Health:
         self._broker_failed_at = broker_failed_at
         self._redis_url = settings.rate_store_url if registry.uses_rates else None
         self._redis: redis.Redis | None = None
+        self._unused_key = f"toolfleet.gate.{count_name(registry.name, '', '')}"
         self._consuming = False
         #: When a probe last found the ledger away.
         self._ledger_failed_at = -math.inf
@@ -85,8 +88,10 @@ class Health:
     def _redis_is_away(self) -> bool:
         if not self._redis_url:
             return False
-        self._redis = self._redis or rate_store(self._redis_url, patience=1)
+        self._redis = self._redis or redis_client(RedisUrl.parse(self._redis_url, "TOOLFLEET_REDIS_URL"), patience=1)
         try:
-            return not self._redis.ping()
+            # A replica or a full Redis would answer a ping. The key does not exist, so nothing is stored.
+            self._redis.set(self._unused_key, "", xx=True)
         except redis.RedisError:
             return True
+        return False

@@ -1,20 +1,11 @@
-"""Asking the broker and Redis how they are, without waiting long."""
+"""Asking the broker how it is, without waiting long."""
 
 import contextlib
 from collections.abc import Iterator
 
-import redis
 from kombu import Connection
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from toolfleet_producers.broker import Broker
-
-
-def rate_store(url: str, patience: float) -> redis.Redis:
-    return redis.Redis.from_url(
-        url, socket_timeout=patience, socket_connect_timeout=patience, retry=Retry(NoBackoff(), 0)
-    )
 
 
 @contextlib.contextmanager

@@ -1,11 +1,14 @@
 """The private parts of Kombu that broker/transports.py relies on. A new Kombu that lacks one fails here, by name."""
 
 import inspect
+import tempfile
 
 import pytest
-from kombu import Connection
+from kombu import Connection, Producer
 from kombu.transport import memory, pyamqp, redis
 
+from tests.conftest import running
+from tests.support.servers import Redis
 from toolfleet_producers.broker import Broker, transports
 from toolfleet_producers.broker.transports import open_channel
 
@@ -23,6 +26,7 @@ from toolfleet_producers.broker.transports import open_channel
         (redis.Channel, "_on_connection_disconnect", ["connection"], []),
         (redis.Channel, "_queue_bind", ["exchange", "routing_key", "pattern", "queue"], []),
         (redis.Channel, "maybe_refresh_binding_expiry", [], []),
+        (redis.Channel, "_restore", ["message"], []),
         (redis.Channel, "_size", ["queue"], []),
         (redis.Channel, "_has_queue", ["queue"], []),
         (redis.Channel, "_brpop_read", [], []),
@@ -59,3 +63,14 @@ def test_a_connection_to_a_server_uses_our_channel(broker_url):
 def test_a_connection_in_memory_uses_our_channel():
     with Broker.private("shop").connect() as connection:
         assert isinstance(open_channel(connection), transports.MemoryChannel)
+
+
+def test_a_message_that_cannot_be_put_back_is_not_written_to_disk(tmp_path, monkeypatch):
+    with running(Redis()) as server, Broker("shop", server.url).connect() as connection:
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+        channel = open_channel(connection)
+        Producer(channel).publish(b"arguments", routing_key="q", content_type="application/data")
+        assert channel.basic_get("q", no_ack=False).body == b"arguments"
+        server.stop()
+        channel.close()
+    assert not list(tmp_path.iterdir())

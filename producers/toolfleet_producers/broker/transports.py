@@ -125,6 +125,11 @@ class RedisChannel(redis.Channel):  # type: ignore[misc]
         with contextlib.suppress(OutOfMemoryError):  # Kombu would log it each second
             super().maybe_refresh_binding_expiry()
 
+    def _restore(self, *args: Any, **options: Any) -> None:
+        # Kombu would write what it cannot put back, arguments and all, to a temporary file. Producers send it again.
+        with contextlib.suppress(Exception):
+            super()._restore(*args, **options)
+
     def close(self) -> None:
         # With messages unacknowledged and the server gone, stock Kombu raises an AttributeError here,
         # which ends the worker. Their producers send those requests again.

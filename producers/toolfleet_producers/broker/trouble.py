@@ -27,7 +27,9 @@ _CAUSES = {
     r"MISCONF": Cause("Redis takes no writes, since it cannot save to its disk", "Give it room, or turn saving off."),
     r"no permissions to run the '([a-z|]+)' command": Cause("the Redis user may not run {0}", _RIGHTS),
     r"EXEC without MULTI": Cause("the Redis user may not run multi", _RIGHTS),
-    r"no permissions to access .*(key|channel)": Cause("the Redis user may not use one of the fleet's {0}s", _RIGHTS),
+    r"[Nn]o permissions to access .*(key|channel)": Cause(
+        "the Redis user may not use one of the fleet's {0}s", _RIGHTS
+    ),
     r"NoPermissionError|user executing the script|ACL failure": Cause("the Redis user lacks a right", _RIGHTS),
     r"CERTIFICATE_VERIFY_FAILED": Cause(
         "its certificate is not trusted, or is for another host",

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 
 import psycopg
@@ -121,7 +122,7 @@ def test_it_fails_a_ledger_that_is_read_only_or_that_its_user_may_not_change(fle
             "USAGE ON SEQUENCE toolfleet_turns_id_seq",
         ):
             admin.execute(f"{everything}; REVOKE {lacking} FROM {user}")
-            assert "takes no writes (InsufficientPrivilege)" in faults_of_ledger(fleet, url)["ledger"]
+            assert re.search(f"no writes.*denied for .* {lacking.split()[-1]}", faults_of_ledger(fleet, url)["ledger"])
         admin.execute(everything)
         assert faults_of_ledger(fleet, url) == {}
         assert not admin.execute("SELECT FROM toolfleet_workers WHERE fleet = %s", [fleet.name]).fetchall()

@@ -105,5 +105,6 @@ def test_a_fleet_runs_with_exactly_the_documented_rights(deploy):
         assert fleet.cli("doctor").returncode == 0
         assert worker.terminate() == 0
         refused = {(entry["reason"], entry["object"]) for entry in redis.command("ACL LOG")}
-        assert refused == {("command", "info")}  # for doctor's warning about eviction, which is optional
+        # Doctor's warning about eviction is optional, and so is redis-py's telling a new server its version.
+        assert refused - {("command", "client|setinfo")} == {("command", "info")}
         assert "WARNING" not in worker.output()

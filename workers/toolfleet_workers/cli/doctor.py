@@ -142,7 +142,7 @@ def check_ledger(fleet: Fleet, settings: Settings, ask_workers: bool = False) ->
             yield Finding("ledger", "fail", str(error), mend)
         except Exception as error:
             mend = "Check the options in TOOLFLEET_DATABASE_URL, and that its user may use the toolfleet_ tables."
-            yield Finding("ledger", "fail", f"Cannot use {database.location} ({_kind(error)}).", mend)
+            yield Finding("ledger", "fail", _explain(database, error), mend)
 
 
 def _writable(database: Database, fleet: Fleet) -> Finding:
@@ -150,20 +150,22 @@ def _writable(database: Database, fleet: Fleet) -> Finding:
         with database.transaction() as tx:
             write_nothing(tx, fleet.name)
     except Exception as error:
-        cause = str(error) if isinstance(error, LedgerUnavailable) else _kind(error)
         mend = (
-            "Point TOOLFLEET_DATABASE_URL at a primary that can commit, as a user who may "
-            "change each toolfleet_ table and use its sequence."
+            "Let this user write to the file and to its folder."
+            if database.is_sqlite
+            else "Point TOOLFLEET_DATABASE_URL at the primary, as a user who may change each toolfleet_ table and use "
+            "its sequence. If commits wait for a synchronous standby, check that one is up."
         )
-        if database.is_sqlite:
-            mend = "Let this user write to the file and to its folder."
-        return Finding("ledger", "fail", f"{database.location} answers, but takes no writes ({cause}).", mend)
+        found = f"It answers, but takes no writes. {_explain(database, error)}"
+        return Finding("ledger", "fail", found, mend)
     return Finding("ledger", "ok", f"{database.location} takes writes.")
 
 
-def _kind(error: Exception) -> str:
+def _explain(database: Database, error: Exception) -> str:
+    if isinstance(error, LedgerUnavailable):
+        return str(error)
     cause = getattr(error, "orig", error)
-    return getattr(cause, "sqlite_errorname", type(cause).__name__)
+    return f"Cannot use {database.location} ({getattr(cause, 'sqlite_errorname', type(cause).__name__)})."
 
 
 def _stopping(fleet: Fleet, settings: Settings) -> Iterator[Finding]:

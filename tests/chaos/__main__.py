@@ -1,4 +1,4 @@
-"""The long chaos run: half of it on Redis, and half on RabbitMQ."""
+"""The long chaos run: two fifths of it on Redis, two on RabbitMQ, and one on servers that fail over."""
 
 import argparse
 import shutil
@@ -6,8 +6,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.chaos.harness import Run
+from tests.chaos.harness import FailoverRun, Run
 from tests.chaos.verdict import Verdict
+from tests.support.replicated import PostgreSQLWithStandby, RedisWithSentinels
 from tests.support.servers import PostgreSQL, RabbitMQ, Redis
 
 parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
@@ -18,11 +19,23 @@ options = parser.parse_args()
 
 verdict, folder = Verdict(), Path(tempfile.mkdtemp(prefix="toolfleet-chaos-"))
 print(f"The workers' logs are in {folder} until the run has passed.", flush=True)
+
+
+def part(name):
+    (folder / name).mkdir()
+    return folder / name
+
+
+def carry_out(run, fifths):
+    schedule = run.schedule(max(options.faults * fifths // 5, 1))
+    run.run(options.calls * fifths // 5, schedule, verdict, lambda line: print(line, flush=True))
+
+
 with PostgreSQL() as postgresql, Redis() as redis, RabbitMQ() as rabbitmq:
-    for half, broker in enumerate((redis, rabbitmq)):
-        (own := folder / type(broker).__name__).mkdir()
-        run = Run(own, postgresql, redis, broker, 2 * options.seed + half)
-        run.run(options.calls // 2, run.schedule(options.faults // 2), verdict, lambda line: print(line, flush=True))
+    carry_out(Run(part("Redis"), postgresql, redis, redis, 3 * options.seed), 2)
+    carry_out(Run(part("RabbitMQ"), postgresql, redis, rabbitmq, 3 * options.seed + 1), 2)
+with PostgreSQLWithStandby() as postgresql, RedisWithSentinels() as redis:
+    carry_out(FailoverRun(part("failover"), postgresql, redis, 3 * options.seed + 2), 1)
 
 print(f"\n{verdict.statuses.total():,} calls, {verdict.faults.total()} faults, {verdict.effects:,} effects upstream")
 print(", ".join(f"{count:,} {status}" for status, count in verdict.statuses.most_common()))

@@ -30,18 +30,24 @@ class Run:
         self.chance = random.Random(seed)
         self.faults = {
             "worker killed": self.kill_worker,
+            "every message delivered twice": (folder / "twice").touch,
+            **self._other_faults(),
+        }
+
+    def _other_faults(self):
+        faults = {
             "worker paused past its lease": self.pause_worker,
             "worker terminated": self.terminate_worker,
-            "Redis flushed and restarted": redis.restart,
-            "PostgreSQL crashed and restarted": postgresql.restart,
+            "Redis flushed and restarted": self.redis.restart,
+            "PostgreSQL crashed and restarted": self.postgresql.restart,
             "commit succeeded but reported an error": self.lose_commit_replies,
-            "every message delivered twice": (folder / "twice").touch,
             "ledger connections went silent": lambda: self.ledger_proxy.go_silent(),
             "broker connections went silent": lambda: self.broker_proxy.go_silent(),
             "producer killed and restarted": self.restart_producer,
         }
-        if broker is not redis:
-            self.faults["RabbitMQ killed and restarted"] = broker.restart
+        if self.broker is not self.redis:
+            faults["RabbitMQ killed and restarted"] = self.broker.restart
+        return faults
 
     def schedule(self, count):
         """Return `count` faults, going through every kind in shuffled order before repeating one."""
@@ -62,11 +68,15 @@ class Run:
             judge(verdict, self.bank, turns, producer.stored(self.folder), client)
         return verdict
 
-    def _start(self, stack):
-        self.bank = stack.enter_context(Bank())
+    def _urls(self, stack):
+        """Return the URLs by which the fleet reaches its broker and its ledger."""
         self.ledger_proxy = stack.enter_context(Proxy(self.postgresql.port))
         self.broker_proxy = stack.enter_context(Proxy(self.broker.port))
-        urls = self.broker_proxy.url(self.broker.url), self.ledger_proxy.url(self.postgresql.new_database())
+        return self.broker_proxy.url(self.broker.url), self.ledger_proxy.url(self.postgresql.new_database())
+
+    def _start(self, stack):
+        self.bank = stack.enter_context(Bank())
+        urls = self._urls(stack)
         settings = {
             "TOOLFLEET_LEASE_SECONDS": LEASE,
             "TOOLFLEET_REDIS_URL": self.redis.url,
@@ -132,3 +142,20 @@ class Run:
     def _stop_producer(self):
         self.producer.kill()
         self.producer.wait()
+
+
+class FailoverRun(Run):
+    """A run on a `PostgreSQLWithStandby`, and a `RedisWithSentinels` that is the broker and counts the rates."""
+
+    def __init__(self, folder, postgresql, redis, seed):
+        super().__init__(folder, postgresql, redis, redis, seed)
+
+    def _other_faults(self):
+        return {
+            "Redis's primary killed, under Sentinel": self.redis.kill_primary,
+            "Redis's primary demoted by Sentinel": self.redis.demote_primary,
+            "PostgreSQL crashed and its standby promoted": self.postgresql.crash_primary,
+        }
+
+    def _urls(self, stack):
+        return self.redis.url, self.postgresql.new_database()

@@ -4,10 +4,11 @@ import contextlib
 import pytest
 
 from tests.apps.counter import entries
-from tests.chaos.harness import Run
+from tests.chaos.harness import FailoverRun, Run
 from tests.chaos.proxy import Proxy
 from tests.chaos.verdict import Verdict
 from tests.conftest import running
+from tests.support.replicated import PostgreSQLWithStandby, RedisWithSentinels
 from tests.support.servers import PostgreSQL, RabbitMQ, Redis
 from tests.support.turns import call, where
 
@@ -36,6 +37,15 @@ def test_the_promises_hold_through_every_fault_on_redis(chaos):
 def test_the_promises_hold_through_the_brokers_faults_on_rabbitmq(chaos):
     faults = ["RabbitMQ killed and restarted", "worker killed", "every message delivered twice"]
     verdict = chaos(on_rabbitmq=True).run(450, faults, Verdict())
+    assert verdict.violations == {}
+    assert verdict.statuses["succeeded"] > verdict.statuses.total() / 2
+
+
+def test_the_promises_hold_through_failovers_of_redis_and_postgresql(tmp_path):
+    with running(PostgreSQLWithStandby()) as postgresql, running(RedisWithSentinels()) as redis:
+        run = FailoverRun(tmp_path, postgresql, redis, seed=7)
+        faults = ["PostgreSQL crashed and its standby promoted", "Redis's primary demoted by Sentinel"]
+        verdict = run.run(300, faults, Verdict())
     assert verdict.violations == {}
     assert verdict.statuses["succeeded"] > verdict.statuses.total() / 2
 

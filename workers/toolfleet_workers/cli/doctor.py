@@ -21,7 +21,7 @@ from toolfleet_workers.ledger import leases, migrations, status
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.ledger.write_check import write_nothing
 from toolfleet_workers.scheduling.claims import Rate
-from toolfleet_workers.scheduling.limits.rate_stores import RedisRates
+from toolfleet_workers.scheduling.limits.redis_rates import RedisRates
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.telemetry.servers import intake_length
 from toolfleet_workers.tools import catalog

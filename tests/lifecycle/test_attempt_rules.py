@@ -10,7 +10,7 @@ from tests.support.records import NOW, admitted, attempt, claim, record, settle
 from toolfleet_contracts import Effect, State
 from toolfleet_contracts.states import NO_EFFECT
 from toolfleet_workers import Limit, Retry
-from toolfleet_workers.lifecycle import batches, deploys, errors, settling
+from toolfleet_workers.lifecycle import batches, deploys, errors, problems, settling
 from toolfleet_workers.lifecycle.attempts import HARMLESS, AttemptResult
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome as Outcome
 from toolfleet_workers.lifecycle.steps import Step
@@ -98,7 +98,7 @@ def test_a_call_whose_tool_is_gone_is_refused_only_if_it_never_ran(before, state
     turn = admitted(call := record(Effect.IDEMPOTENT, retries=3))
     for outcome in before:
         attempt(turn, call, outcome)
-    deploys.give_up(turn, call, NOW)
+    deploys.give_up(turn, call, problems.not_available(call.tool), NOW)
     assert (call.state, call.step) == (state, None)
 
 

@@ -6,7 +6,7 @@ from toolfleet_contracts import Effect, State
 from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.merge import Merge
 from toolfleet_workers.lifecycle import approval, duplicates, problems
-from toolfleet_workers.lifecycle.order import in_order
+from toolfleet_workers.lifecycle.barriers import in_order
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 
 Owners = Mapping[str, tuple[TurnRecord, CallRecord]]

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 
 from toolfleet_contracts import NextStep, Outcome, State
 from toolfleet_contracts.codes import Problem
-from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.results import Undo
 from toolfleet_contracts.states import FINAL
 from toolfleet_workers.lifecycle import order, problems
+from toolfleet_workers.lifecycle.barriers import in_order
 from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.standing import standing_of
 from toolfleet_workers.lifecycle.steps import Step
 
 
@@ -24,7 +25,7 @@ def recognise(turn: TurnRecord, owners: Mapping[str, tuple[TurnRecord, CallRecor
     writes = _Writes()
     #: For each key, the place in run order and the record of the last call that does not repeat one in this turn.
     latest: dict[str, tuple[int, CallRecord]] = {}
-    for place, call in enumerate(order.in_order(turn.calls)):
+    for place, call in enumerate(in_order(turn.calls)):
         if not call.key:
             continue
         since, earlier = latest.get(call.key, (-1, None))
@@ -117,24 +118,27 @@ def follow(
 
 def follow_within(turn: TurnRecord, now: float) -> None:
     """Bring up to date the duplicates whose originals are in the same turn."""
-    for call in order.in_order(turn.calls):
-        if not turn.repeats_own(call):
-            continue
-        original = turn.calls[split_ref(call.duplicate_of or "")[1]]
-        if call.state is State.SUCCEEDED:
-            _follow_success(turn, call, original, original.undo)
-        elif call.state in FINAL:
-            continue
-        elif not order.dependencies_met(turn, call):
-            if turn.stop:
-                _cancel(turn, call, problems.cancelled(turn.stop), now)
-        elif original.state in FINAL:
-            _mirror(turn, call, original, now)
-            call.undo = original.undo
-        elif original.in_doubt and call.state is not State.UNKNOWN:
-            turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause="duplicate")
-        elif call.state is State.PENDING_APPROVAL and original.state is not State.PENDING_APPROVAL:
-            turn.move(call, State.REQUESTED)
+    for call in standing_of(turn).stale_repeats:
+        if original := turn.own_original(call):
+            _follow_own(turn, call, original, now)
+            standing_of(turn)  # another duplicate may depend on this one
+
+
+def _follow_own(turn: TurnRecord, call: CallRecord, original: CallRecord, now: float) -> None:
+    if call.state is State.SUCCEEDED:
+        _follow_success(turn, call, original, original.undo)
+    elif call.state in FINAL:
+        return
+    elif not order.dependencies_met(turn, call):
+        if turn.stop:
+            _cancel(turn, call, problems.cancelled(turn.stop), now)
+    elif original.state in FINAL:
+        _mirror(turn, call, original, now)
+        call.undo = original.undo
+    elif original.in_doubt and call.state is not State.UNKNOWN:
+        turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause="duplicate")
+    elif call.state is State.PENDING_APPROVAL and original.state is not State.PENDING_APPROVAL:
+        turn.move(call, State.REQUESTED)
 
 
 def _follow_other_turn(

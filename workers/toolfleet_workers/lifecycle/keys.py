@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from toolfleet_contracts.states import FINAL
 from toolfleet_workers.lifecycle.records import TurnRecord
+from toolfleet_workers.lifecycle.standing import standing_of
 
 
 class KeyChanges(NamedTuple):
@@ -25,10 +26,9 @@ def changes(turns: Iterable[TurnRecord], now: float) -> KeyChanges:
         just_ended = turn.ready and turn.new_results and turn.merge == "all_or_nothing"
         ended = turn.calls if just_ended else turn.new_results
         owners = [(call.key, call) for call in ended if call.key and not call.duplicate_of]
-        held = {call.key for call in turn.calls if call.holds_key} if owners else ()
         for key, call in owners:
             found.changed.add(key)
-            if key not in held:
+            if not any(each.holds_key for each in standing_of(turn).with_key(key)):
                 found.freed.append((key, turn.identity))
             elif call.state in FINAL and "key_ttl" in call.policy and not call.unknown_items:
                 found.expiring.append((key, turn.identity, (call.settled_at or now) + call.policy["key_ttl"]))

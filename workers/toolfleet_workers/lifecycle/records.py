@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from toolfleet_contracts import Actor, Code, Effect, Outcome, State
 from toolfleet_contracts.codes import Problem
-from toolfleet_contracts.identity import make_ref
+from toolfleet_contracts.identity import make_ref, split_ref
 from toolfleet_contracts.results import Undo
 from toolfleet_contracts.states import FINAL, TRANSITIONS, WAITING
 from toolfleet_workers.lifecycle.call_fields import Admitted, Approval, Attempts, BulkItems, Result, Scheduling
@@ -134,6 +134,9 @@ class TurnRecord:
     whole_outputs: dict[int, Whole] = field(default_factory=dict)
     #: For each call that has left a line: what it waited for, and its tool.
     lines_left: list[tuple[str, str]] = field(default_factory=list)
+    #: The turn's `Standing`, once it has one, and the calls that have changed since that last looked.
+    standing: Any = None
+    unseen: dict[int, CallRecord] = field(default_factory=dict)
     #: The memory that the record takes, as `TurnCache` has estimated it.
     size: int = 0
 
@@ -149,15 +152,20 @@ class TurnRecord:
     def repeats_own(self, call: CallRecord) -> bool:
         return (call.duplicate_of or "").startswith(self.identity)
 
+    def own_original(self, call: CallRecord) -> CallRecord | None:
+        """Returns the call of this turn that `call` repeats, if there is one."""
+        return self.calls[split_ref(call.duplicate_of or "")[1]] if self.repeats_own(call) else None
+
     def add_watcher(self, watcher: list[str] | None) -> None:
         if watcher and self.closed_at is None and watcher not in (self.watchers or ()):
             self.watchers = [*(self.watchers or ())[1 - MAX_WATCHERS :], watcher]
 
     def touch(self, call: CallRecord) -> None:
-        self.changed[call.position] = call
+        self.changed[call.position] = self.unseen[call.position] = call
 
     def amend(self, call: CallRecord) -> None:
-        self.changed[call.position] = self.amended[call.position] = call
+        self.touch(call)
+        self.amended[call.position] = call
 
     def forget_changes(self) -> None:
         """Clears the record of the current transaction's changes, once they are committed."""
@@ -193,7 +201,7 @@ class TurnRecord:
         call.lane = f"{self.fleet}|{call.queue}|{call.tool}|{kind}|{self.tenant}"
         call.step, call.due_at, call.waits_for = step, at, waits_for
         call.token = call.worker = None
-        self.changed[call.position] = call
+        self.changed[call.position] = self.unseen[call.position] = call
 
     def watch(self, call: CallRecord, name: str | None, since: float, now: float) -> None:
         """Plans a look at the calls that this one follows: a duplicate's original, or a bulk call's items.
@@ -212,7 +220,7 @@ class TurnRecord:
         if call.waits_for:
             self.stop_waiting(call)
         call.step = call.lane = call.due_at = call.token = call.worker = None
-        self.changed[call.position] = call
+        self.changed[call.position] = self.unseen[call.position] = call
 
     def _move(self, call: CallRecord, state: State, detail: dict[str, Any]) -> None:
         """The only way to change a call's state, so that none changes without its audit event."""
@@ -222,7 +230,7 @@ class TurnRecord:
         self._note(call, state, detail)
 
     def _note(self, call: CallRecord, what: str, detail: dict[str, Any]) -> None:
-        self.changed[call.position] = call
+        self.changed[call.position] = self.unseen[call.position] = call
         if detail and None in detail.values():
             detail = {name: value for name, value in detail.items() if value is not None}
         self.events.append((call.position, what, detail or None))

@@ -37,7 +37,8 @@ class ClaimToken:
 def start(turn: TurnRecord, call: CallRecord, effect: Effect, value: str, worker: str, now: float) -> ClaimToken:
     """Claims the call's next step for `worker`, under the token `value`. `effect` is its tool's, as deployed now."""
     assert call.step is not None
-    call.effect = deploys.stricter_effect(call.effect, effect)
+    if (effect := deploys.stricter_effect(call.effect, effect)) is not call.effect:
+        call.effect, turn.standing = effect, None  # it may now conflict with other calls
     call.token, call.worker = value, worker
     call.due_at = None
     if call.waits_for:

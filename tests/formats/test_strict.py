@@ -86,3 +86,25 @@ def test_real_schemas_are_strict_by_the_sdks_own_rules_and_are_left_unchanged():
     assert len(reduced) > 0.9 * len(schemas) and schemas == before
     for schema in reduced:
         assert _ensure_strict_json_schema(copy.deepcopy(schema), path=(), root=schema) == schema
+
+
+@pytest.mark.parametrize(
+    ("field", "stays_strict"),
+    [
+        ({"anyOf": [{"type": "boolean"}, {"type": "null"}], "default": None}, True),
+        ({"type": "boolean", "default": True}, True),
+        ({"enum": ["a", "b"]}, True),
+        ({"anyOf": [{"type": "boolean"}, {"type": "null"}], "default": True}, False),
+        ({"type": ["string", "null"]}, False),
+        ({"enum": ["a", None], "default": "a"}, False),
+        ({"$ref": "#/$defs/Maybe", "default": 1}, False),
+    ],
+)
+def test_null_stands_for_a_field_that_is_left_out_only_where_that_gives_its_default(field, stays_strict):
+    inner = {"type": "object", "properties": {"notify": field}}
+    for properties in (inner["properties"], {"options": inner}):
+        schema = {"type": "object", "properties": properties, "$defs": {"Maybe": {"type": ["integer", "null"]}}}
+        (declared,) = formats.named("openai-chat").declare(
+            [ToolSpec(name="t", description="T.", parameters=schema)], True
+        )
+        assert declared["function"].get("strict", False) is stays_strict

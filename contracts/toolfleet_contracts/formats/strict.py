@@ -7,6 +7,7 @@ tool is declared without strict mode rather than with arguments that the model c
 
 import re
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from toolfleet_contracts.formats.base import Json
@@ -29,7 +30,10 @@ class _Inexpressible(Exception):
 
 
 def for_openai(schema: Json) -> Json | None:
-    """OpenAI requires every field, so an optional one is made nullable. The fleet reads that null as absent."""
+    """OpenAI requires every field, so an optional one is made nullable. The fleet reads that null as absent.
+
+    That cannot be done for a field in which null is a value, and another one than the field's default.
+    """
     reducer = _Reducer(openai=True)
     reduced = reducer.root(schema)
     return reduced if reducer.properties <= 5000 and reducer.options <= 1000 and reducer.depth <= 10 else None
@@ -55,9 +59,11 @@ class _Reducer:
 
     def __init__(self, openai: bool) -> None:
         self._openai = openai
+        self._root: Json = {}
         self.properties = self.options = self.optional = self.unions = self.depth = 0
 
     def root(self, schema: Json) -> Json | None:
+        self._root = schema
         try:
             plain = schema.get("type") == "object" and not schema.keys() & {"anyOf", "oneOf", "$ref", "enum", "const"}
             return self._reduce(schema, 1) if plain else None
@@ -103,9 +109,26 @@ class _Reducer:
         self.optional += len(optional)
         self.depth = max(self.depth, depth)
         if self._openai:
+            if any(
+                fields[name].get("default", ...) is not None and self._takes_null(fields[name]) for name in optional
+            ):
+                raise _Inexpressible
             properties |= {name: _nullable(properties[name]) for name in optional}
             required = list(properties)
         return {"properties": properties, "required": required, "additionalProperties": False}
+
+    def _takes_null(self, node: Any, followed: frozenset[str] = frozenset()) -> bool:
+        if not isinstance(node, dict):
+            return bool(node)
+        if reference := node.get("$ref"):
+            target = reduce(lambda parent, name: parent.get(name, {}), reference.split("/")[1:], self._root)
+            return reference not in followed and self._takes_null(target, followed | {reference})
+        types, branches = node.get("type", "null"), node.get("anyOf") or node.get("oneOf") or [True]
+        return (
+            "null" in (types if isinstance(types, list) else [types])
+            and None in node.get("enum", [node.get("const")])
+            and any(self._takes_null(branch, followed) for branch in branches)
+        )
 
     def _keeps(self, name: str, value: Any) -> bool:
         if name == "format":

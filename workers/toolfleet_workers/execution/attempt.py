@@ -5,6 +5,7 @@ lasts until the handler really exits, and whatever it then returns or raises is 
 """
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -33,6 +34,11 @@ from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.signals import Retry, ToolError, lineage
 from toolfleet_workers.tools.signatures import Arguments
 from toolfleet_workers.validation import Validation
+
+log = logging.getLogger("toolfleet")
+
+#: A handler's request for a wait of so many seconds is logged.
+_LONG_WAIT = 60
 
 Results = Sequence[tuple[ClaimedCall, AttemptResult]]
 
@@ -158,8 +164,7 @@ class Attempt:
             result = AttemptResult(AttemptOutcome.FAILED, problem_of(error, self.secrets))
         elif isinstance(error, Retry):
             result = AttemptResult(AttemptOutcome.RETRY, problems.BUSY, after=error.after)
-            for name, seconds in errors.pauses(error, self.claim.limits).items():
-                self._pauses[name] = max(seconds, self._pauses.get(name, 0))
+            self._pause(error, claimed)
         else:
             ancestors = error.lineage if isinstance(error, RemoteError) else lineage(type(error))
             result = errors.classify(ancestors, self.claim.tool.options, is_connection_error(error, ancestors))
@@ -203,6 +208,18 @@ class Attempt:
             self.entered = False
             raise _NotEntered
         return unrolled(call())
+
+    def _pause(self, retry: Retry, claimed: ClaimedCall) -> None:
+        pauses = errors.pauses(retry, self.claim.limits)
+        longer = {name: seconds for name, seconds in pauses.items() if seconds > self._pauses.get(name, 0)}
+        self._pauses |= longer
+        if retry.after and retry.after >= _LONG_WAIT and (longer or not pauses):
+            limits = ", ".join(limit.name for limit, name in self.claim.limits if name in pauses)
+            log.warning(
+                "The tool %s asked for a wait of %.0f s in call %s.%s",
+                *(self.claim.tool.name, retry.after, claimed.ref),
+                limits and f" That pauses these limits on every worker: {limits}.",
+            )
 
     def _time_out(self, ctx: Context, at_timeout: Callable[[AttemptResult], Results], timeout: Timeout) -> None:
         self._timed_out = self.claim.overdue = True

@@ -34,9 +34,9 @@ class WorkerStatus(NamedTuple):
     attempts: Sequence[RunningAttempt] = ()
     #: Whether the last use of the ledger worked, and the worker's lease holds.
     has_ledger: bool = False
-    #: The seconds since the scheduler's loop and the lease's loop last began a pass.
-    scheduler_silent_for: float = 0.0
-    lease_silent_for: float = 0.0
+    #: The seconds for which the scheduler and the lease's thread have got nowhere, though the ledger is there.
+    scheduler_stalled_for: float = 0.0
+    lease_stalled_for: float = 0.0
     #: The seconds for which one task has kept each event loop from running any other.
     tool_loop_blocked_for: float = 0.0
     worker_loop_blocked_for: float = 0.0

@@ -134,6 +134,8 @@ class Claimer:
                 if calls and len(calls) >= whole.get(route.batch, 0):
                     yield [self._candidate(lane, route, calls, route.batch)]
             elif _takes_batches(route):
+                if lane in filling:
+                    calls.sort(key=lambda pair: (pair[0].id, pair[1].position))
                 yield list(self._batches(lane, route, calls))
             else:
                 yield [self._candidate(lane, route, [pair]) for pair in calls[: load.room]]

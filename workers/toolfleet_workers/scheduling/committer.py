@@ -70,6 +70,8 @@ class Committer:
         self._clock_offset = 0.0
         #: When the next deadline or approval runs out, on the database's clock.
         self._timer_at = math.inf
+        #: When a transaction that could claim last changed a turn, on the monotonic clock.
+        self.progressed_at = 0.0
 
     def next_work_at(self) -> float:
         """Returns when a timer runs out or a call can next be claimed, on the monotonic clock."""
@@ -117,6 +119,8 @@ class Committer:
         # From here on nothing may raise, or the operations would be applied again as if they had failed.
         if claiming:
             self.poller.stranded = {}
+        if saved and allowance is not None:
+            self.progressed_at = time.monotonic()
         self._start_claims(transaction, claims)
         if timers_due:  # only the ledger knows which timer comes next
             self._timer_at = math.inf

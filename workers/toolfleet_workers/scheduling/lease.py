@@ -50,7 +50,8 @@ class Lease:
         self.peers: list[Peer] = []
         self.held_lanes: Collection[str] = ()
         self.draining = False
-        self.beat_at = time.monotonic()
+        #: When renewing the lease last worked, or failed only because the ledger was away.
+        self.sound_at = time.monotonic()
         self._stopping = False
         self._nudge = threading.Event()
         self._thread: threading.Thread | None = None
@@ -66,6 +67,7 @@ class Lease:
 
     def start(self, on_beat: Callable[[], None]) -> None:
         self.beat()
+        self.sound_at = time.monotonic()
         self._thread = threading.Thread(target=self._run, args=[on_beat], name="toolfleet-lease", daemon=True)
         self._thread.start()
 
@@ -98,7 +100,6 @@ class Lease:
             self._nudge.clear()
             if self._stopping:
                 return
-            self.beat_at = time.monotonic()
             try:
                 self.beat()
                 on_beat()
@@ -106,6 +107,8 @@ class Lease:
                 self._in_touch_since = None
                 if not isinstance(error, LedgerUnavailable):
                     self._observers.raised(error, Place("lease"))
+                    continue
+            self.sound_at = time.monotonic()
 
     def beat(self) -> None:
         """Renew the lease, or take a new one, and learn of the other workers."""

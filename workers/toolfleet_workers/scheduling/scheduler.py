@@ -69,14 +69,14 @@ class Scheduler:
         self._passes = 0
         #: On the monotonic clock: until when claiming waits only briefly for locks, and when to warn of one again.
         self._brief_until = self._warn_at = 0.0
-        self._broken_since: float | None = None
+        #: When the worker last had nothing to do, or could do nothing because the ledger was away.
+        self._excused_at = time.monotonic()
         #: Whether the last pass failed.
         self.failing = False
-        #: When the last pass began, on the monotonic clock.
-        self.passed_at = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="toolfleet-scheduler", daemon=True)
 
     def start(self) -> None:
+        self._excused_at = time.monotonic()
         self._thread.start()
         self._overlap.start()
 
@@ -112,8 +112,8 @@ class Scheduler:
 
     @property
     def stalled_for(self) -> float:
-        """The seconds for which every pass has failed, though the ledger was there."""
-        return 0.0 if (since := self._broken_since) is None else time.monotonic() - since
+        """The seconds for which passes have failed or changed nothing, though work was due and the ledger was there."""
+        return time.monotonic() - max(self._excused_at, self._committer.progressed_at)
 
     def step(self) -> None:
         """Makes one pass of the loop: polls and rescues if it is time, and commits what is waiting."""
@@ -122,12 +122,14 @@ class Scheduler:
     def _run(self) -> None:
         while not self._stopping:
             self._wake.clear()
-            self.passed_at = time.monotonic()
+            began = time.monotonic()
             self.step()
             if not self.has_operations:
                 with self._overlap.lock:
                     chores = (self._poller.due_at, self._rescuer.due_at, self._queue.retry_at)
-                    wake_at = min(*chores, self._committer.next_work_at())
+                    wake_at = min(*chores, work_at := self._committer.next_work_at())
+                if work_at > began and not self.failing:
+                    self._excused_at = time.monotonic()
                 self._wake.wait(max(wake_at - time.monotonic(), 0))
 
     def _step_aside(self, work: Callable[[], None]) -> None:
@@ -143,11 +145,10 @@ class Scheduler:
                     part()
             except Exception as error:
                 if isinstance(error, LedgerUnavailable):
-                    self._broken_since = None
+                    self._excused_at = time.monotonic()
                     if not self.failing:
                         log.warning("%s", error)
                 else:
-                    self._broken_since = self._broken_since or time.monotonic()
                     self._observers.raised(error, Place("scheduler"))
                 self.failing = True
                 # If a commit went through after all, the ledger has claims that this worker does not know of.
@@ -164,8 +165,6 @@ class Scheduler:
     def _poll_and_rescue(self) -> None:
         if time.monotonic() >= self._poller.due_at:
             self._committer.poll()
-            if self._committer.next_work_at() > time.monotonic():
-                self._broken_since = None
         if time.monotonic() >= self._rescuer.due_at:
             cancelled, recover = self._rescuer.check()
             self._listener.interrupt(cancelled)
@@ -178,7 +177,6 @@ class Scheduler:
         if operations and not self._quarantine.searching:
             try:
                 self._put_back(self._committer.commit(operations, self._quarantine.allowance(), self._lock_wait()))
-                self._broken_since = None
                 return
             except Exception as error:
                 if _is_outage(error):
@@ -203,7 +201,6 @@ class Scheduler:
                 self._warn_of_lock(error) if by_lock else self._observers.raised(error, Place("scheduler"))
         else:
             self._quarantine.succeeded(allowance)
-            self._broken_since = None
 
     def _commit_apart(self, operations: list[Operation], set_aside_at: float | None = None) -> None:
         """Commits operations without claiming. A group that fails is halved, until what fails is found."""

@@ -61,8 +61,8 @@ class Health:
         # While the broker is away the consumer is rightly silent.
         consumer_silent_for = now - max(self._consumer_at or now, self._broker_failed_at())
         faults = {
-            "the scheduler is stuck": worker.scheduler_silent_for > on_ledger,
-            "the lease thread is stuck": worker.lease_silent_for > on_ledger,
+            "the scheduler is stuck": worker.scheduler_stalled_for > on_ledger,
+            "the lease thread is stuck": worker.lease_stalled_for > on_ledger,
             "the consumer is stuck": consumer_silent_for > stuck + 10,
             "the tool loop is blocked": worker.tool_loop_blocked_for > longest + stuck,
             "the worker loop is blocked": worker.worker_loop_blocked_for > longest + stuck,

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -10,6 +11,8 @@ from toolfleet_contracts import NextStep
 from toolfleet_workers.tools.limit import Limit
 
 LONGEST_WAIT = 24 * 3600
+#: A number from here on is a moment after 2001, and not a wait of over 31 years.
+_EPOCH_TIME = 1e9
 
 
 class ToolError(Exception):
@@ -31,7 +34,7 @@ class Retry(Exception):
 
     def __init__(self, after: float | None = None, limit: Limit | None = None) -> None:
         super().__init__(after)
-        self.after = None if after is None or math.isnan(after) else min(max(after, 0), LONGEST_WAIT)
+        self.after = None if after is None or math.isnan(after) else min(_as_wait(after), LONGEST_WAIT)
         self.limit = limit
 
 
@@ -41,14 +44,22 @@ def lineage(kind: type[BaseException]) -> list[str]:
 
 
 def retry_after(header: str | Mapping[str, str] | None, default: float = 1.0) -> float:
-    """Seconds to wait, from a Retry-After header in either form, or from all of a response's headers."""
+    """Seconds to wait, from a Retry-After header (seconds, a date or an epoch time), or from all the headers."""
     if header is not None and not isinstance(header, str):
         header = next((value for name, value in header.items() if name.lower() == "retry-after"), None)
     text = (header or "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
-        return float(text)
+        return _as_wait(float(text))
     try:
         moment = parsedate_to_datetime(text)
     except ValueError:
         return default
     return max(0, (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds())
+
+
+def _as_wait(number: float) -> float:
+    """Returns seconds to wait. An epoch time may be in seconds, milliseconds, microseconds or nanoseconds."""
+    for unit in (1e9, 1e6, 1e3, 1):
+        if number >= _EPOCH_TIME * unit:
+            return max(number / unit - time.time(), 0)
+    return max(number, 0)

@@ -105,6 +105,23 @@ async def slotted(name: str):
     return enter("out", name)
 
 
+shared = Limit("shared", concurrency=2)
+
+
+@fleet.tool(effect="read", limits=[shared], queue="reports")
+async def export(name: str):
+    """Read slowly, under a limit that another queue shares."""
+    entered = enter("export", name)
+    await asyncio.sleep(0.05)
+    return entered
+
+
+@fleet.tool(effect="read", limits=[shared])
+async def look_up(name: str):
+    """Read, under a limit that another queue shares."""
+    return enter("look_up", name)
+
+
 @fleet.tool(effect="read", limits=[Limit("paced", rate="50/s")])
 async def paced(ctx: Context, name: str, too_many: float = 0):
     """Read, at a rate."""

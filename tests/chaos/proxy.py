@@ -8,8 +8,11 @@ from tests.support.upstream import Upstream
 
 
 class Proxy(Upstream):
-    def __init__(self, target_port):
+    """delay: the seconds that it adds to each round trip."""
+
+    def __init__(self, target_port, delay=0):
         self._target_port = target_port
+        self._delay = delay
         self._generation = 0
         self._commits_to_lose = 0
         self.commit_lost = threading.Event()
@@ -35,7 +38,9 @@ class Proxy(Upstream):
 
         async def carry(source, sink, outbound):
             nonlocal doomed
-            while data := await source.read(65536):
+            while data := await source.read(1 << 22):
+                if outbound and self._delay:
+                    await asyncio.sleep(self._delay)
                 if doomed and not outbound:
                     self.commit_lost.set()
                     return

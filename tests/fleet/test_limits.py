@@ -23,6 +23,17 @@ def test_workers_share_a_concurrency_and_a_rate(deploy):
     assert max(starts) - min(starts) > 79 / 50 - 0.1
 
 
+def test_queues_take_turns_under_a_limit_that_they_share(deploy):
+    fleet = deploy(APP)
+    for worker in [fleet.worker("--queue", queue, wait=False) for queue in ("reports", "default")]:
+        worker.wait_ready()
+    client = fleet.client()
+    submit(client, *[call("export", name=str(n)) for n in range(1000)])
+    wait_until(lambda: entries(fleet.folder))
+    assert all(one(client, call("look_up", name=str(n))).ok for n in range(3))
+    assert len(entries(fleet.folder)) < 500
+
+
 def test_one_429_pauses_every_worker(deploy):
     fleet = deploy(APP)
     fleet.start(2)

@@ -20,6 +20,10 @@ def new_url(request, tmp_path):
 
 def described(tx):
     inspector = inspect(tx.connection)
+    if inspector.dialect.name == "sqlite":  # SQLAlchemy cannot reflect its indexes on expressions
+        listed = "SELECT tbl_name, sql FROM sqlite_master WHERE type = 'index' AND sql IS NOT NULL"
+        indexes = sorted((table, " ".join(sql.split())) for table, sql in tx.run(text(listed)))
+        inspector.get_indexes = lambda name: [{"sql": sql, "dialect_options": {}} for of, sql in indexes if of == name]
     return {
         table: (
             [(c["name"], repr(c["type"]), c["nullable"]) for c in inspector.get_columns(table)],
@@ -36,6 +40,7 @@ def described(tx):
     }
 
 
+@pytest.mark.filterwarnings("ignore:Skipped unsupported reflection of expression-based index")
 def test_the_migrated_schema_is_the_declared_one(new_url):
     with contextlib.closing(Database(new_url())) as migrated, contextlib.closing(Database(new_url())) as declared:
         assert migrations.migrate(migrated) == (None, migrations.REVISIONS[-1])

@@ -66,7 +66,7 @@ async def test_a_host_sees_the_actors_tools_and_true_results(client, effects, mo
     async with mcp.Client(server_for(client, USER), mode=mode) as host:
         tools = (await host.list_tools()).tools
         assert [(tool.name, tool.annotations.read_only_hint) for tool in tools] == [("photo", True), ("pay", False)]
-        results = [await host.call_tool("pay", {"amount": amount}) for amount in (5, "5", 500, 13, 13)]
+        results = [await host.call_tool("pay", {"amount": amount}) for amount in (5, "five", 500, 13, 13)]
         assert [(r.is_error, r.structured_content.get("status")) for r in results[:4]] == [
             (False, None),
             (True, "rejected"),

@@ -9,6 +9,8 @@ from tests.model.upstream import Request
 from toolfleet_workers import Batch, BatchItem, Context, Fleet, Limit, Retry, ToolError
 
 TIMEOUT = 10
+#: The seconds between two of an actor's calls to `paced`.
+PACE = 2
 BULK_ITEMS = ("x", "y", "z")
 #: The tool that each bulk tool expands into.
 CHILDREN = {
@@ -18,6 +20,7 @@ CHILDREN = {
     "all_batched": "batched",
     "all_approved": "approved",
     "all_secret": "noted",
+    "all_paced": "paced",
 }
 WITHOUT_RESOURCE = {"anywhere", *CHILDREN}
 KEYED = {"keyed", "personal", "approved", "secret"}
@@ -118,6 +121,7 @@ def make_fleet(deploy, upstream):
     )
     register("secret", secret, key="{thing}")
     register("noted", noted)
+    register("paced", limits=[Limit("pace", rate=f"1/{PACE}s", per="actor"), Limit("two", concurrency=2, per="tenant")])
     register("batched", batched, batch=Batch(2, 0.5))
     if not deploy.without_verified:
         tool = register("verified", lands_within=1, queue="checks")

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from sqlalchemy import select
 
 from tests.model import app
+from tests.model.simulation import Clock
 from toolfleet_contracts import State
 from toolfleet_contracts.identity import make_ref, split_ref, turn_identity
 from toolfleet_contracts.states import FINAL, NO_EFFECT
@@ -57,6 +58,8 @@ class Oracle:
         self._ledger, self._upstream = ledger, upstream
         upstream.on_request, upstream.on_effect = self._guarded(self._on_request), self._guarded(self._on_effect)
         self.sent, self.violations, self._entered = {}, [], set()
+        #: When each actor's last request under the rate arrived.
+        self._paced_at = {}
         #: For each call's ref, its approvers, each with the call as they saw it.
         self.approvals = {}
 
@@ -108,6 +111,10 @@ class Oracle:
         if not (request.idempotent and request.ref in self._entered):
             self._check_admission(request, sent.ref(position))
         self._entered.add(request.ref)
+        if request.tool == "paced":
+            since = Clock.now - self._paced_at.get(request.actor, 0)
+            self.require(since > 0.9 * app.PACE, "limits", f"{request} came {since:.3f} s after the last")
+            self._paced_at[request.actor] = Clock.now
 
     def _check_order(self, request, sent, position):
         dependencies = sent.dependencies(position)

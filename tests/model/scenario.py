@@ -25,7 +25,7 @@ ACTORS = [
 ]
 APPROVERS = [{"approver"}, {"finance"}, {"approver", "finance"}, set()]
 MERGES = ["collect", "collect", "fail_fast", "all_or_nothing", "all_or_nothing", "quorum(1)"]
-TOOLS = [*app.UNDOABLE, "read", "batched", "missing", *app.CHILDREN]
+TOOLS = [*app.UNDOABLE, "read", "batched", "paced", "missing", *app.CHILDREN]
 #: How often each thing happens. Every seed leaves some out, so that the rest meet more often.
 ACTIONS = {
     "submit": 20, "answer": 30, "wait": 6, "decide": 8, "cancel": 3, "resolve": 4, "send_again": 2, "spoil_commit": 2,

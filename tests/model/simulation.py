@@ -111,7 +111,9 @@ class SimulatedWorker(Observer):
         raise AssertionError("The loops never come to rest.")
 
     def beat(self):
+        mishap, self._ledger.mishap = self._ledger.mishap, None  # it is meant for the scheduler
         self._worker.lease.beat()
+        self._ledger.mishap = mishap
         self._worker.scheduler.rescue_now()
 
     def drain(self):

@@ -10,6 +10,7 @@ from toolfleet_workers.ledger import migrations, schema
 from toolfleet_workers.ledger.database import Database
 
 
+@pytest.mark.filterwarnings("ignore:.*expression-based index")  # on SQLite
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
 def test_a_ledger_from_before_tokens_gets_the_declared_tables(kind, tmp_path, request):
     url = f"sqlite:///{tmp_path}/old.db"

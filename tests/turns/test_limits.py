@@ -6,10 +6,13 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from pydantic import BaseModel
 
 from tests.support.servers import wait_until
 from tests.support.turns import COLLEAGUE, STRANGER, USER, call, one, run, statuses, submit
-from toolfleet_workers import Context, Limit, Retry
+from toolfleet_workers import Batch, BatchItem, Context, Limit, Retry, retry_after
+from toolfleet_workers.scheduling.limits.ledger_rates import LedgerRates
+from toolfleet_workers.worker import Worker
 
 
 class Upstream:
@@ -40,9 +43,11 @@ def upstream():
     upstream.open = True
 
 
-@pytest.fixture(params=["aiolimiter", "redis"])
-def rates(request):
+@pytest.fixture(params=["aiolimiter", "ledger", "redis"])
+def rates(request, monkeypatch):
     """The setting that chooses where rates are counted."""
+    if request.param == "ledger":  # as under `fleet.embedded()`
+        monkeypatch.setattr(Worker, "_rate_store", lambda worker: LedgerRates(worker.database))
     return {"redis_url": request.getfixturevalue("redis_server").url} if request.param == "redis" else {}
 
 
@@ -136,6 +141,56 @@ def test_a_cancelled_backlog_delays_nobody(start, fleet, upstream, rates):
     backlog.cancel()
     backlog.result(30)
     assert statuses(run(client, *[call("act")] * 3, deadline=20)) == ["succeeded"] * 3
+
+
+def test_calls_behind_a_cancelled_backlog_take_its_places(start, fleet, upstream):
+    limited(fleet, upstream, Limit("api", rate="5/s", per="actor"))
+    client = start()
+    backlog, behind = submit(client, *[call("act")] * 900), submit(client, *[call("act")] * 2, deadline=30)
+    backlog.cancel()
+    assert statuses(behind.result(40)) == ["succeeded"] * 2
+
+
+def test_embedded_workers_on_one_ledger_share_a_rate(fleet, upstream, tmp_path):
+    limited(fleet, upstream, Limit("api", rate="1/h", burst=3))
+    with fleet.embedded(tmp_path / "ledger.db") as first, fleet.embedded(tmp_path / "ledger.db") as second:
+        handles = [submit(client, *[call("act")] * 3, deadline=1) for client in (first, second)]
+        assert Counter(status for each in handles for status in statuses(each.result(30)))["succeeded"] == 3
+
+
+class Item(BaseModel):
+    n: int
+
+
+@pytest.mark.parametrize("limit", [{"concurrency": 1}, {"rate": "20/s"}])
+@pytest.mark.parametrize("per", ["tenant", "actor"])
+def test_a_limit_does_not_keep_batches_from_filling(start, fleet, per, limit):
+    sizes = []
+
+    @fleet.tool(batch=Batch(50, 0.1), resource="{n}", limits=[Limit("api", per=per, **limit)])
+    async def tag(ctx: Context, items: list[BatchItem[Item]]):
+        """Tag."""
+        sizes.append(len(items))
+        for item in items:
+            item.succeed()
+
+    assert run(start(), *[call("tag", n=n) for n in range(300)]).outcome == "complete"
+    assert sizes == [50] * 6
+
+
+@pytest.mark.parametrize("unit", [1, 1e3, 1e6])
+def test_a_wait_that_is_given_as_an_epoch_time_ends_then(unit):
+    moment = int((time.time() + 30) * unit)
+    assert 20 < retry_after(str(moment)) <= 30
+    assert 20 < Retry(after=moment).after <= 30
+    assert retry_after(str(int((time.time() - 30) * unit))) == 0
+
+
+def test_a_long_pause_is_logged(start, fleet, upstream, caplog):
+    limited(fleet, upstream, Limit("api", concurrency=5))
+    submit(start(), call("act", too_many=3600))
+    wait_until(lambda: "asked for a wait of 3600 s" in caplog.text)
+    assert "pauses these limits on every worker: api" in caplog.text
 
 
 def test_one_tenants_slow_hooks_leave_room_for_anothers(start, fleet, upstream):

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import flow, peers, scale
+from benchmarks import flow, neighbours, peers, scale
+from benchmarks.bad_tenants import NEIGHBOURS
 
 BENCHMARKS = {
     "peers": lambda: peers.compare(options.rounds, options.systems, options.chart),
@@ -14,6 +15,8 @@ BENCHMARKS = {
     "bulk": flow.bulk,
     "fairness": flow.fairness,
     "payments": flow.payments,
+    "neighbours": lambda: neighbours.beside_each(options.neighbours),
+    "far": neighbours.far,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
@@ -21,6 +24,7 @@ parser.add_argument("names", nargs="*", help=f"by default all: {', '.join(BENCHM
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--systems", nargs="+", choices=peers.SYSTEMS, default=list(peers.SYSTEMS), help="for peers")
 parser.add_argument("--chart", type=Path, help="where peers draws its chart")
+parser.add_argument("--neighbours", nargs="+", choices=NEIGHBOURS, default=list(NEIGHBOURS), help="for neighbours")
 options = parser.parse_args()
 if unknown := set(options.names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark {min(unknown)}")

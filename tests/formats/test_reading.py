@@ -22,7 +22,7 @@ def test_a_finish_reason_that_is_not_known_to_be_clean_runs_nothing(client, paid
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
-    ("text", "code"), [('{"amount":NaN}', "INVALID_JSON"), ('{"amount":"5"}', "INVALID_ARGUMENTS")]
+    ("text", "code"), [('{"amount":NaN}', "INVALID_JSON"), ('{"amount":true}', "INVALID_ARGUMENTS")]
 )
 def test_an_sdk_object_repairs_and_coerces_nothing(client, paid, format, text, code):
     assert codes(client.run(as_objects(format, whole(format, [("a", "pay", text)])), **where())) == [code]
@@ -30,9 +30,10 @@ def test_an_sdk_object_repairs_and_coerces_nothing(client, paid, format, text, c
 
 
 @pytest.mark.parametrize("format", ["anthropic", "gemini", "bedrock"])
-def test_a_string_in_place_of_an_object_is_not_parsed(client, format):
-    response = whole(format, [("a", "pay", json.dumps('{"amount":5}'))])
-    assert codes(client.run(response, **where())) == ["INVALID_ARGUMENTS"]
+def test_a_string_in_place_of_an_object_is_read_only_if_it_is_exactly_one(client, paid, format):
+    for text, code in [('{"amount":5}', None), ("{'amount':6}", "INVALID_ARGUMENTS")]:
+        assert codes(client.run(whole(format, [("a", "pay", json.dumps(text))]), **where())) == [code]
+    assert paid == [("nobody", 5)]
 
 
 @pytest.mark.parametrize("format", ["openai-chat", "gemini"])

@@ -46,7 +46,7 @@ def test_a_body_that_is_ambiguous_or_broken_runs_nothing(site, arguments, told):
     [
         (b'{"a": "\\ud800"}', "INVALID_JSON"),
         (b'{"a": 1e999}', "INVALID_JSON"),
-        (b'"{\\"a\\": 1}"', "INVALID_ARGUMENTS"),
+        (b'"[1]"', "INVALID_ARGUMENTS"),
         pytest.param(b'{"a":' * 190 + b"1" + b"}" * 190, "ARGUMENTS_TOO_LARGE", id="deep"),
     ],
 )

@@ -8,8 +8,9 @@ SELECT greatest(
   + (SELECT count(*) FROM toolfleet_calls
       WHERE lane > '{{ .fleet }}|{{ .queue }}|' AND lane < '{{ .fleet }}|{{ .queue }}}'
         AND due_at <= date_part('epoch', now()) AND waits_for IS NULL
-        AND lane NOT IN (SELECT json_array_elements_text(held_lanes) FROM toolfleet_workers
-                          WHERE fleet = '{{ .fleet }}' AND expires_at > date_part('epoch', now()))),
+        AND NOT EXISTS (SELECT 1 FROM toolfleet_workers, json_array_elements_text(held_lanes) AS held
+                         WHERE fleet = '{{ .fleet }}' AND expires_at > date_part('epoch', now())
+                           AND starts_with(lane, held))),
   -- Held calls, and those due within a minute, need one worker and no more.
   (SELECT count(*) FROM (SELECT 1 FROM toolfleet_calls
     WHERE lane > '{{ .fleet }}|{{ .queue }}|' AND lane < '{{ .fleet }}|{{ .queue }}}'

@@ -121,7 +121,8 @@ class Stalls:
             self._blocker = (task, now - _PING_EVERY)
         owner = self._owner(task)
         place = owner.place if owner else Place("code outside any call")
-        if now - self._blocker[1] < (_NAME_AFTER if owner else _NAME_OTHER_CODE_AFTER):
+        # Once a handler has ended, its task runs the worker's own code, such as that which reports an exception.
+        if now - self._blocker[1] < (_NAME_AFTER if owner and not owner.ended else _NAME_OTHER_CODE_AFTER):
             return
         if now >= self._named_at.get((place.part, place.tool), -_NAME_AGAIN_AFTER) + _NAME_AGAIN_AFTER:
             self._named_at[place.part, place.tool] = now

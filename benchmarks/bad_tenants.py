@@ -13,6 +13,7 @@ from toolfleet_contracts import Actor, Call
 from toolfleet_producers import AsyncClient
 
 WAITING_TENANTS = 100_000
+_SUCCEEDED = "SELECT count(*) FROM toolfleet_calls WHERE state = 'succeeded'"
 
 
 class Scene(NamedTuple):
@@ -49,7 +50,10 @@ def waiting_tenants(calls: list[Call]):
     async def neighbour(scene: Scene) -> None:
         for first in range(0, WAITING_TENANTS, 2000):
             await asyncio.gather(*(scene.submit(calls, f"t{n}") for n in range(first, first + 2000)))
-        await asyncio.sleep(5)
+        with psycopg.connect(scene.database_url, autocommit=True) as ledger:
+            before = None  # the calls that need not wait have run once this count stands still
+            while before != (before := ledger.execute(_SUCCEEDED).fetchone()):
+                await asyncio.sleep(3)
         scene.begun()
 
     return neighbour

@@ -64,11 +64,14 @@ async def test_many_tenants_under_limits_share_their_statements(fleet, database_
     assert statements.total() < 1200
 
 
-def test_waiting_duplicates_share_their_statements(start, fleet, statements):
+def test_waiting_duplicates_share_their_statements_and_then_rest(start, fleet, database_url, statements):
     add(fleet, "act", key="{n}", resource="{n}", approval=True)
     client, calls = start(), [call("act", n=n) for n in range(300)]
     first, again = submit(client, *calls), submit(client, *calls)
     assert {result.status for result in again.result(60).results} == {"pending_approval"}
+    with psycopg.connect(database_url) as connection:
+        soon = "SELECT count(*) FROM toolfleet_calls WHERE lane LIKE %s AND due_at < extract(epoch FROM now()) + 300"
+        assert connection.execute(soon, [f"{fleet.name}|%"]).fetchone() == (0,)
     first.cancel()
     assert {result.status for result in again.result(60, until="decided").results} == {"cancelled"}
     assert max(statements.values()) <= MOST_STATEMENTS

@@ -1,6 +1,7 @@
 """Whatever the application's code raises or swallows, its caller is answered and the worker holds on to nothing."""
 
 import asyncio
+import gc
 import itertools
 from typing import Annotated
 
@@ -9,6 +10,9 @@ from pydantic import AfterValidator
 
 from tests.support.servers import wait_until
 from tests.support.turns import call, one, run, submit
+from toolfleet_workers.execution.attempt import Attempt
+from toolfleet_workers.hooks.timeouts import Timeout
+from toolfleet_workers.lifecycle.records import TurnRecord
 
 
 class Fatal(BaseException):
@@ -121,3 +125,26 @@ def test_a_hook_that_swallows_its_cancellation_is_left_behind(start, fleet, gate
     assert one(start(hook_timeout_seconds=0.05), call("act")).code == "CHECK_UNAVAILABLE"
     wait_until(lambda: holds_nothing(start.worker))
     assert (entered, next(ended)) == ([], 0)
+
+
+def test_a_call_that_has_ended_leaves_nothing_behind_even_without_the_garbage_collector(start, fleet, styled):
+    tool = fleet.add_tool(
+        name="act", description="Act.", schema={}, handler=styled(lambda ctx, args: 1), resource="{n}"
+    )
+    tool.authorize(styled(lambda ctx, args: True))
+    tool.check(styled(lambda ctx, args: None))
+    client = start()
+
+    def alive():
+        kinds = (Attempt, Timeout, TurnRecord, asyncio.Task)
+        return sum(type(each) in kinds for each in gc.get_objects())
+
+    gc.collect()
+    before = alive()
+    gc.disable()
+    try:
+        for _ in range(50):
+            assert run(client, call("act", n=1), call("act", n=2)).outcome == "complete"
+        wait_until(lambda: alive() < before + 25, 5)
+    finally:
+        gc.enable()

@@ -10,7 +10,7 @@ from tests.support.turns import STRANGER, USER, call, one, run, statuses, submit
 from toolfleet_workers.fault_points import FaultPoint, injected
 from toolfleet_workers.ledger.sqlite import SqliteTx
 from toolfleet_workers.lifecycle import settling
-from toolfleet_workers.scheduling import large_writes
+from toolfleet_workers.scheduling import lanes, large_writes
 from toolfleet_workers.scheduling.operations import Settle
 
 
@@ -102,6 +102,21 @@ def test_an_output_that_does_not_fit_on_the_disk_fails_alone(start, entered, mon
     assert all(one(client, call("act", n=n), actor=STRANGER).output == "x" for n in range(10))
     (result,) = large.result(30).results
     assert (result.status, result.truncated, entered.count("large")) == ("succeeded", True, 1)
+
+
+def test_few_calls_with_large_outputs_are_in_flight_at_once(start, fleet, monkeypatch):
+    in_flight = []
+
+    @fleet.tool(effect="read", retries=0)
+    async def export(n: int):
+        """Export."""
+        in_flight.append(sum(claim.has_output for claim in list(start.worker.lanes.claims.values())))
+        return "x" * 100_000
+
+    monkeypatch.setattr(lanes, "OUTPUT_BYTES_A_LANE", 400_010)
+    turn = run(start(), *[call("export", n=n) for n in range(60)])
+    assert {(result.status, result.attempts) for result in turn.results} == {("succeeded", 1)}
+    assert (len(in_flight), max(in_flight)) == (60, 3)
 
 
 def test_large_outputs_beyond_the_bound_wait_on_disk_and_are_stored_whole(start, entered, gate, monkeypatch):

@@ -1,14 +1,16 @@
 """Code that is slow or hung for some tenants holds up no other, and takes a bounded number of threads."""
 
 import asyncio
+import threading
 from collections import Counter
 
 import pytest
 
 from tests.support.servers import wait_until
-from tests.support.turns import USER, call, codes, one, run, submit, where
+from tests.support.turns import STRANGER, USER, call, codes, one, run, submit, where
 from toolfleet_contracts import Actor
 from toolfleet_workers import Context
+from toolfleet_workers.admission import Admission
 from toolfleet_workers.hooks import stuck
 from toolfleet_workers.hooks.room import Room
 from toolfleet_workers.intake import admission_hooks
@@ -175,3 +177,20 @@ async def test_the_shared_room_goes_round_and_a_cancelled_waiter_takes_none():
     await asyncio.sleep(0)
     for task in tasks:
         task.cancel()
+
+
+def test_a_tenant_whose_arguments_were_costly_has_its_next_ones_judged_on_a_thread(start, fleet, monkeypatch):
+    schema = {"properties": {"text": {"type": "string", "pattern": r"(?=.*\d)(?=.*[A-Z]).{8,}"}}}
+    fleet.add_tool(name="match", description="Match.", schema=schema, handler=lambda ctx, args: 0, effect="read")
+    threads, validate = [], Admission.validate
+
+    def noting_the_thread(*args, **options):
+        threads.append(threading.current_thread().name.startswith("toolfleet-hook"))
+        return validate(*args, **options)
+
+    monkeypatch.setattr(Admission, "validate", noting_the_thread)
+    client = start()
+    for _ in range(3):
+        assert one(client, call("match", text="a" * 30_000)).code == "INVALID_ARGUMENTS"
+    assert one(client, call("match", text="Password1"), actor=STRANGER).ok
+    assert threads == [False, True, True, False]

@@ -1,8 +1,9 @@
-"""Validating a turn whose tools run the application's code to do so: validators, and key or resource functions.
+"""Choosing the thread on which a turn is validated.
 
-That code is nearly always quick, and handing it to a thread would cost more than running it. So a tenant's calls to
-such a tool are validated like a hook, on a thread and under a timeout, only until several in a row have been quick.
-From then on they are validated on the spot, until one is slow.
+Validation is nearly always quick, and handing it to a thread would cost more than running it. But it may run the
+application's code, such as validators and key functions, and some arguments are costly to judge. So a tenant's calls to
+a tool with such code are validated like a hook, on a thread and under a timeout, until several in a row are quick.
+So are all of a tenant's turns after one that was slow.
 """
 
 import time
@@ -26,6 +27,7 @@ _QUICK, _QUICK_PER_CALL = 0.01, 0.0002
 #: The seconds that each call adds to the timeout.
 _TIMEOUT_PER_CALL = 0.02
 _MOST_REMEMBERED = 100_000
+_ANY_TOOL = ""
 
 T = TypeVar("T")
 Validate = Callable[[Submit], Draft]
@@ -47,18 +49,25 @@ class Validation:
         }
         #: How many validations in a row have been quick.
         self._quick: dict[_Use, int] = {}
+        #: The tenants whose arguments have lately been costly, whatever their tools.
+        self._costly: set[str] = set()
 
     def at_once(self, request: Submit, validate: Validate) -> Draft | None:
         """Validates the turn on this thread, or returns None if that might hold the thread up."""
-        if not self._with_code or not (uses := self._uses(request)):
-            return validate(request)
+        if not (self._with_code or self._costly) or not (uses := self._uses(request)):
+            began_at = time.thread_time()
+            draft = validate(request)
+            if time.thread_time() - began_at > _QUICK + _QUICK_PER_CALL * len(request.calls):
+                self._costly.add(request.actor.tenant)
+            return draft
         return self._timed(uses, len(request.calls), partial(validate, request)) if self._are_quick(uses) else None
 
     async def in_thread(self, request: Submit, validate: Validate) -> Draft:
         """Validates the turn under a timeout. If that fails, the calls that needed the code are refused."""
-        tenant, room, uses = request.actor.tenant, self._hooks.room(), self._uses(request)
+        tenant, room = request.actor.tenant, self._hooks.room()
+        uses = self._uses(request) or {(tenant, _ANY_TOOL)}
         suspect = min(uses, key=lambda use: self._quick.get(use, 0))
-        place, extra = Place("arguments", suspect[1], None, tenant), _TIMEOUT_PER_CALL * len(request.calls)
+        place, extra = Place("arguments", suspect[1] or None, None, tenant), _TIMEOUT_PER_CALL * len(request.calls)
         entered_at = await room.enter(tenant)
         try:
             work = (uses, len(request.calls), partial(validate, request))
@@ -68,7 +77,7 @@ class Validation:
             self._quick.pop(suspect, None)
             calls = [
                 call.model_copy(update={"refusal": call.refusal or problems.UNCHECKED})
-                if call.name in self._with_code
+                if call.name in self._with_code or suspect[1] == _ANY_TOOL
                 else call
                 for call in request.calls
             ]
@@ -87,7 +96,15 @@ class Validation:
             await self._hooks.call(place, self._timed, [use], 1, load)
 
     def _uses(self, request: Submit) -> set[_Use]:
-        return {(request.actor.tenant, tool) for call in request.calls if (tool := self._with_code.get(call.name))}
+        tenant = request.actor.tenant
+        uses = {(tenant, tool) for call in request.calls if (tool := self._with_code.get(call.name))}
+        if tenant in self._costly:
+            if self._are_quick([(tenant, _ANY_TOOL)]):
+                self._costly.discard(tenant)
+                self._quick.pop((tenant, _ANY_TOOL), None)
+            elif not uses:
+                return {(tenant, _ANY_TOOL)}
+        return uses
 
     def _are_quick(self, uses: Collection[_Use]) -> bool:
         return all(self._quick.get(use, 0) >= QUICK_IN_A_ROW for use in uses)
@@ -100,6 +117,7 @@ class Validation:
             quick = time.monotonic() - began_at < _QUICK + _QUICK_PER_CALL * calls
             if len(self._quick) > _MOST_REMEMBERED:
                 self._quick.clear()
+                self._costly.clear()
             for use in uses:
                 self._quick[use] = self._quick.get(use, 0) + 1 if quick else 0
 

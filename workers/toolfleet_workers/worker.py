@@ -192,7 +192,7 @@ class Worker:
             Step.LIST_ITEMS: BulkList(database, settings.max_bulk_items).expand,
             Step.ADMIT_PAGES: BulkPages(database, admission, scheduler.submit).gather,
         }
-        pacing, slots = Pacing(rates, database, hooks, loop), Slots(settings.concurrency, scheduler.submit)
+        pacing, slots = Pacing(rates, database, hooks, loop), Slots(self.lanes, scheduler.submit)
         new_attempt = partial(Attempt, hooks, self.lease, pacing, slots, admission.validation, scheduler.submit)
         self.runner = Runners(registry, tool_loop, loop, lambda each: Runner(each, steps, new_attempt, observers))
         self.outbox = OutboxRelay(registry, database, hooks, replies, observers, settings.lease_seconds)

@@ -192,9 +192,12 @@ class Attempt:
 
     def end(self, results: Results) -> None:
         """Notes the step's results, for observers and for `record`."""
-        self.claim.ended, self._results = True, results
+        self.claim.ended, self._results, size = True, results, 0
         for claimed, result in results:
             claimed.result = result
+            size += result.output.size if result.output else 0
+        if size:
+            self._slots.returned(self.claim, size)
 
     def record(self) -> None:
         """Hands the results to the scheduler, which also frees the step's slot and its holds."""

@@ -1,10 +1,11 @@
-"""Lending the slots of claims that wait for slow hooks, without ever running more than `concurrency` handlers."""
+"""The last bounds on entering a handler. A claim that waits for a slow hook lends its slot meanwhile."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 
 from toolfleet_workers.scheduling.claims import Claim
+from toolfleet_workers.scheduling.lanes import Lanes
 
 #: The seconds after which a hook is slow.
 _SLOW = 0.05
@@ -13,8 +14,8 @@ _SLOW = 0.05
 class Slots:
     """Both loops use it. `wake_scheduler` has the scheduler look for calls to claim."""
 
-    def __init__(self, concurrency: int, wake_scheduler: Callable[[], None]) -> None:
-        self._concurrency = concurrency
+    def __init__(self, lanes: Lanes, wake_scheduler: Callable[[], None]) -> None:
+        self._lanes = lanes
         self._wake_scheduler = wake_scheduler
         self._in_handler: set[Claim] = set()
 
@@ -37,12 +38,18 @@ class Slots:
             claim.slow_hooks -= lent
 
     def enter_handler(self, claim: Claim) -> bool:
-        """Returns False if handlers have every slot, which can happen only after some were lent."""
+        """Returns False if handlers have every slot, since some were lent, or if its lane's outputs have piled up."""
+        if self._lanes.has_returned_enough(claim.lane):
+            return False
         self._in_handler.add(claim)  # first, so that two loops cannot both take the last one
-        if len(self._in_handler) <= self._concurrency:
+        if len(self._in_handler) <= self._lanes.capacity:
             return True
         self._in_handler.discard(claim)
         return False
 
     def leave_handler(self, claim: Claim) -> None:
         self._in_handler.discard(claim)
+
+    def returned(self, claim: Claim, size: int) -> None:
+        claim.has_output = True
+        self._lanes.returned(claim.lane, size)

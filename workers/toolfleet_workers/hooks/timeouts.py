@@ -67,6 +67,9 @@ class Timeout:
             watch.remove(self)
         if current_timeout.get() is self:  # it is not when an abandoned task is collected
             current_timeout.reset(self._token)
+        # The stall watch keeps this for as long as its task lives, so it must not keep that task alive in turn.
+        self._ctx = None
+        del self._on_expiry, self._timer, self._token
 
     def extend(self, seconds: float) -> None:
         self.deadline += seconds

@@ -49,6 +49,7 @@ _AMEND_CALLS = _update(calls, ["turn_id", "position"], _AMENDED_CALL.names)
 _NAMED = among(turns.c.identity) & (turns.c.fleet.concat("") == bindparam("of_fleet"))
 _LOCKED = select(turns.c.identity, turns.c.revision, turns.c.weight)
 _LOCK = _LOCKED.where(_NAMED).order_by(turns.c.identity).with_for_update()
+_HOLD_STILL = select(turns.c.identity).where(among(turns.c.identity)).with_for_update(read=True, skip_locked=True)
 _LOAD_TURNS = select(*TURN_COLUMNS).where(_NAMED)
 _LOAD_CALLS = (
     select(calls.c.turn_id, *CALL_COLUMNS).where(among(calls.c.turn_id)).order_by(calls.c.turn_id, calls.c.position)
@@ -87,6 +88,11 @@ def create(tx: Tx, new: Iterable[TurnRecord]) -> set[str]:
 def lock(tx: Tx, fleet: str, identities: Iterable[str]) -> list[Locked]:
     """Locks those of the turns that exist."""
     return [Locked(*row) for row in tx.run_rows(_LOCK, [(identity,) for identity in identities], of_fleet=fleet)]
+
+
+def hold_still(tx: Tx, identities: Iterable[str]) -> set[str]:
+    """Keeps turns from changing until this transaction ends. Returns those that were not being changed already."""
+    return {identity for (identity,) in tx.run_rows(_HOLD_STILL, [(identity,) for identity in identities])}
 
 
 def lock_waking(tx: Tx, fleet: str, count: int, avoid: str) -> list[Locked]:

@@ -3,6 +3,7 @@
 A duplicate never runs. It takes its result from its original, so it succeeds only if the original does.
 """
 
+import math
 from collections.abc import Mapping
 
 from toolfleet_contracts import NextStep, Outcome, State
@@ -15,6 +16,9 @@ from toolfleet_workers.lifecycle.barriers import in_order
 from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.standing import standing_of
 from toolfleet_workers.lifecycle.steps import Step
+
+#: The least time after which a duplicate that is sure to be woken looks at its original anyway.
+_BACKSTOP = 600.0
 
 
 def recognise(turn: TurnRecord, owners: Mapping[str, tuple[TurnRecord, CallRecord]], now: float) -> None:
@@ -100,16 +104,26 @@ def share_approval(turn: TurnRecord, call: CallRecord, original: CallRecord) -> 
 
 
 def follow(
-    turn: TurnRecord, call: CallRecord, original_turn: TurnRecord, original: CallRecord, now: float, patience: float
+    turn: TurnRecord,
+    call: CallRecord,
+    original_turn: TurnRecord,
+    original: CallRecord,
+    now: float,
+    patience: float,
+    is_still: bool = False,
 ) -> None:
     """Bring a duplicate up to date with its original, and plan another check if it needs one.
 
     `patience` is how many seconds it waits for an original that has started, before it reports `unknown`.
+    `is_still` says that the original cannot change before this check commits, so its next change wakes this call.
     """
     since = max(turn.created_at, original.started_at or now)
     if original_turn.identity != turn.identity:
         _follow_other_turn(turn, call, original_turn, original, now, impatient=now - since >= patience)
-    if call.state not in FINAL or call.unknown_items:
+    if call.state not in FINAL and is_still and original.untouched:
+        patience = math.inf if original.reported else patience  # one that is not waiting for a person may start unseen
+        turn.plan(call, Step.FOLLOW, now + min(patience, max(_BACKSTOP, now - turn.created_at)), waits_for=call.key)
+    elif call.state not in FINAL or call.unknown_items:
         changes = (original.started_at, original.settled_at, original.due_at)
         turn.watch(call, call.key, max([turn.created_at, *(at for at in changes if at and at <= now)]), now)
         if call.due_at and now < since + patience < call.due_at:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from toolfleet_contracts.input_limits import MIB
 from toolfleet_workers.lifecycle.records import TurnRecord
 
-_BYTES_PER_CALL = 2000
+_BYTES_PER_TURN, _BYTES_PER_CALL = 3000, 3000
 
 
 class TurnCache:
@@ -25,7 +25,9 @@ class TurnCache:
         if turn.size:
             turn.size += sum(len(call.output or "") for call in turn.new_results)
         else:
-            turn.size = sum(_BYTES_PER_CALL + 3 * len(c.arguments or "") + len(c.output or "") for c in turn.calls)
+            turn.size = _BYTES_PER_TURN + sum(
+                _BYTES_PER_CALL + 3 * len(c.arguments or "") + len(c.output or "") for c in turn.calls
+            )
         size = turn.size
         self.take(turn.identity, turn.revision)
         self._turns[turn.identity] = (turn, size)

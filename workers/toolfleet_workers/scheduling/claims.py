@@ -103,6 +103,8 @@ class Claim:
     batch: str | None = None
     #: Whether the step has ended, so that only recording its results is left.
     ended: bool = False
+    #: Whether it has ended with an output.
+    has_output: bool = False
     #: Whether its handler runs on past its timeout. It then keeps its holds, and gives up its slot.
     overdue: bool = False
     #: How many slow hooks it is waiting for. While there are any, a lane with nothing running may borrow its slot.

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import islice
 
+from toolfleet_contracts.input_limits import MIB
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.scheduling.claims import Claim
 from toolfleet_workers.scheduling.routes import Route
@@ -18,6 +19,8 @@ from toolfleet_workers.tools.registry import Registry
 
 #: The most lanes that are known of one backlog.
 WINDOW = 256
+#: A lane runs only as many calls at once as would return this much, if each returned as much as its last.
+OUTPUT_BYTES_A_LANE = 32 * MIB
 
 
 @dataclass(slots=True)
@@ -47,6 +50,8 @@ class Lanes:
         self.claims: dict[str, Claim] = {}
         #: The slots and resources for which calls have lately waited, and when.
         self.contended: dict[str, float] = {}
+        #: The lanes whose outputs are so large that they may not take every slot, each with how many it may take.
+        self.most_at_once: dict[str, int] = {}
         self._windows: dict[str, _Window] = {}
         #: Until when each count is known to be used up, and those among them that another worker may free sooner.
         self._blocked: dict[str, float] = {}
@@ -102,6 +107,23 @@ class Lanes:
             window.lanes.pop(lane, None)
         if again_at is not None and (lane in window.lanes or not window.partial):
             window.lanes[lane] = again_at
+
+    def returned(self, lane: str, size: int) -> None:
+        """Notes the bytes of a lane's newest output. Any thread may call this."""
+        if size * self.capacity > OUTPUT_BYTES_A_LANE:
+            if len(self.most_at_once) > WINDOW * self.capacity:
+                self.most_at_once = {}
+            self.most_at_once[lane] = max(OUTPUT_BYTES_A_LANE // size, 1)
+        elif self.most_at_once:
+            self.most_at_once.pop(lane, None)
+
+    def has_returned_enough(self, lane: str) -> bool:
+        """Whether as many of a lane's large outputs as it may have are waiting to be stored."""
+        most = self.most_at_once.get(lane)
+        return (
+            most is not None
+            and sum(each.has_output for each in list(self.claims.values()) if each.lane == lane) >= most
+        )
 
     def served(self, route: Route, now: float) -> None:
         self._served_at[route.backlog] = now
@@ -209,7 +231,7 @@ class Load:
 
     def __init__(self, lanes: Lanes, claims: Iterable[Claim]) -> None:
         running = [claim for claim in claims if not claim.overdue]
-        self._reserve = lanes.reserve
+        self._reserve, self._most_at_once = lanes.reserve, lanes.most_at_once
         self.room = lanes.capacity - len(running)
         if self.room < lanes.reserve:
             self.room = min(self.room + sum([claim.slow_hooks > 0 for claim in running]), lanes.reserve)
@@ -225,7 +247,7 @@ class Load:
         """For a backlog's name, it says whether a lane of it with nothing running would be admitted."""
         if route.step is Step.FOLLOW:  # this step is done within the transaction, and takes no slot
             return True
-        if route.suspect and self._has_suspect:
+        if (route.suspect and self._has_suspect) or self.by_lane[lane] >= self._most_at_once.get(lane, math.inf):
             return False
         return self.room > self._reserve or (self.room > 0 and not self.by_lane[lane])
 

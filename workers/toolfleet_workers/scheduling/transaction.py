@@ -140,7 +140,9 @@ class Transaction:
     def follow(self, due: Sequence[tuple[TurnRecord, CallRecord]]) -> None:
         """Brings duplicates up to date with their originals, and bulk calls with their items."""
         refs = {call.duplicate_of for _, call in due if call.duplicate_of}
-        originals = turns.load_calls(self.tx, [ref for ref in refs if not self.find(ref)])
+        elsewhere = [ref for ref in refs if not self.find(ref)]
+        still = {*turns.hold_still(self.tx, {split_ref(ref)[0] for ref in elsewhere}), *self.turns}
+        originals = turns.load_calls(self.tx, elsewhere)
         totals = {turn.ref(call): call.items for turn, call in due if not call.duplicate_of}
         # Items are counted only when none waits, runs or has a change that is not yet saved.
         busy = bulk.still_open(self.tx, totals) | {turn.parent for turn in self.turns.values() if turn.changed}
@@ -149,7 +151,8 @@ class Transaction:
         for turn, call in due:
             if ref := call.duplicate_of:
                 first_turn, first = self.find(ref) or originals[ref]
-                duplicates.follow(turn, call, first_turn, first, self.now, self.settings.duplicate_wait_seconds)
+                patience = self.settings.duplicate_wait_seconds
+                duplicates.follow(turn, call, first_turn, first, self.now, patience, first_turn.identity in still)
             else:
                 sum_up(turn, call, counted.get(turn.ref(call)), self.now, self.settings.max_shown_bytes)
         for turn in dict.fromkeys(turn for turn, _ in due):

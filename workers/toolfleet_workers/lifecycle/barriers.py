@@ -98,7 +98,8 @@ class Barriers:
             if ordered is not calls:
                 self.places = sorted(self.places, key=lambda place: ordered[place].position)
             self._link(turn)
-            if any(call.writes for call in calls):
+            resources = {call.policy.get("resource") for call in calls}
+            if (None in resources or len(resources) < len(calls)) and any(call.writes for call in calls):
                 self._group(unordered=turn.parent is not None)
 
     def of_conflicts(self, call: CallRecord) -> int:

@@ -15,6 +15,7 @@ from toolfleet_contracts.errors import (
     TurnTooLarge,
     UnrecognisedResponse,
 )
+from toolfleet_contracts.events import Event
 from toolfleet_contracts.merge import Outcome, quorum
 from toolfleet_contracts.results import Image, Result
 from toolfleet_contracts.states import Effect, State
@@ -28,6 +29,7 @@ __all__ = [
     "Code",
     "ConfigurationError",
     "Effect",
+    "Event",
     "FleetError",
     "FleetUnavailable",
     "Image",

@@ -10,6 +10,8 @@ from pydantic import BaseModel, Field, NonNegativeInt, StringConstraints, TypeAd
 
 from toolfleet_contracts.actor import Actor
 from toolfleet_contracts.calls import ProposedCall, ToolSpec
+from toolfleet_contracts.codes import Problem
+from toolfleet_contracts.events import BEFORE_ALL, EventId, EventPage
 from toolfleet_contracts.identity import make_ref
 from toolfleet_contracts.merge import Outcome
 from toolfleet_contracts.results import Result
@@ -23,6 +25,9 @@ REQUESTS_TASK = "toolfleet.requests"
 REPLIES_TASK = "toolfleet.replies"
 RESULTS_TASK = "toolfleet.results"
 WAKE_TASK = "toolfleet.wake"
+
+#: A request whose id starts with this is told of every change to the turn that it watches.
+FOLLOWER = "events-"
 
 MAX_TRACE_ENTRIES = 8
 TraceValue = Annotated[str, StringConstraints(max_length=8192, pattern=r"^[^\x00-\x1f]*$")]
@@ -81,6 +86,13 @@ class Cancel(AboutTurn):
     kind: Literal["cancel"] = "cancel"
 
 
+class GetEvents(AboutTurn):
+    """List the turn's events. If its `id` starts with `events-`, an empty reply follows whenever there may be more."""
+
+    kind: Literal["events"] = "events"
+    after: EventId = BEFORE_ALL
+
+
 class ListTools(ByActor):
     kind: Literal["tools"] = "tools"
 
@@ -95,6 +107,24 @@ class Decide(AboutCall):
     kind: Literal["decide"] = "decide"
     approve: bool
     reason: str = Field(default="", max_length=2000)
+
+
+class Resolve(AboutCall):
+    """Say how an unknown call ended."""
+
+    kind: Literal["resolve"] = "resolve"
+    succeeded: bool
+    output_json: str | None = None
+    note: str = Field(default="", max_length=2000)
+
+
+class Complete(Asked):
+    """End a deferred call: with `failure` if that is given, and else with `output_json`. The token is the authority."""
+
+    kind: Literal["complete"] = "complete"
+    token: Label
+    output_json: str = "null"
+    failure: Problem | None = None
 
 
 class GetCall(AboutCall):
@@ -131,6 +161,9 @@ Request = (
     | ListTools
     | ListApprovals
     | Decide
+    | Resolve
+    | Complete
+    | GetEvents
     | GetCall
     | GetProgress
     | ListItems
@@ -174,6 +207,7 @@ class Reply(BaseModel):
     calls: list[CallView] | None = None
     progress: Progress | None = None
     items: list[Item] | None = None
+    events: EventPage | None = None
 
 
 class Delivery(BaseModel):

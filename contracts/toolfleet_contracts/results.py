@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field
 
 from toolfleet_contracts.codes import NextStep
-from toolfleet_contracts.states import State
+from toolfleet_contracts.states import UNDECIDED, State
 from toolfleet_contracts.text import storable
 
 Undo = Literal["done", "failed", "unknown"]
@@ -19,6 +19,9 @@ _UNDO_NOTES: dict[str, str] = {
 }
 _DUPLICATE_NOTE = "This repeats an earlier call and was not run again."
 _SAME_RESULT_NOTE = "This is that call's result."
+_CONTRADICTED_NOTE = (
+    "A later report contradicts this result, so it is in doubt until a person checks. Do not repeat it."
+)
 _TRUNCATED_NOTE = "The output was too long; only its beginning is shown."
 
 
@@ -50,6 +53,8 @@ class Result(BaseModel):
     truncated: bool = False
     duplicate: bool = False
     undo: Undo | None = None
+    #: Whether the opposite was reported after this result had been given.
+    contradicted: bool = False
 
     # For the application; `text` shows none of these to the model.
     ref: str = ""
@@ -68,8 +73,8 @@ class Result(BaseModel):
 
     @property
     def is_error(self) -> bool:
-        """For providers' error flags. A call that awaits approval has not gone wrong."""
-        return self.status not in (State.SUCCEEDED, State.PENDING_APPROVAL)
+        """For providers' error flags. A call that is pending or awaits approval has not gone wrong."""
+        return not (self.ok or self.status in UNDECIDED)
 
     @property
     def output(self) -> Any:
@@ -79,12 +84,11 @@ class Result(BaseModel):
         """What the model is shown: a plain success is its output, and any other result is an object with a status."""
         notes = [
             _DUPLICATE_NOTE if self.duplicate else None,
-            # A duplicate that is cancelled or awaits approval has its own status, not its original's result.
-            _SAME_RESULT_NOTE
-            if self.duplicate and self.status not in (State.CANCELLED, State.PENDING_APPROVAL)
-            else None,
+            # A duplicate that is cancelled or undecided has its own status, not its original's result.
+            _SAME_RESULT_NOTE if self.duplicate and self.status not in (State.CANCELLED, *UNDECIDED) else None,
             self.message,
             _UNDO_NOTES[self.undo] if self.undo and self.ok else None,
+            _CONTRADICTED_NOTE if self.contradicted else None,
             _TRUNCATED_NOTE if self.truncated else None,
         ]
         message = " ".join(filter(None, notes))

@@ -32,6 +32,9 @@ class CallView(BaseModel):
     approver: str | None = None
     duplicate_of: str | None = None
     evidence_json: str | None = None
+    #: For a deferred call: what its handler gave as `job`, and until when it may stay pending.
+    job_json: str | None = None
+    pending_until: datetime | None = None
     #: None while the call waits or runs.
     result: Result | None = None
 
@@ -39,12 +42,17 @@ class CallView(BaseModel):
     def arguments(self) -> Any:
         return None if self.arguments_json is None else json.loads(self.arguments_json)
 
+    @property
+    def job(self) -> Any:
+        return None if self.job_json is None else json.loads(self.job_json)
+
     def to_dict(self) -> dict[str, Any]:
         """Every field as plain JSON, with the payloads parsed."""
         return {
-            **self.model_dump(mode="json", exclude={"arguments_json", "evidence_json", "result"}),
+            **self.model_dump(mode="json", exclude={"arguments_json", "evidence_json", "job_json", "result"}),
             "arguments": self.arguments,
             "evidence": None if self.evidence_json is None else json.loads(self.evidence_json),
+            "job": self.job,
             "result": self.result and self.result.to_dict(),
         }
 

@@ -18,6 +18,7 @@ from toolfleet_contracts import (
     CallView,
     InvalidRequest,
     Item,
+    NextStep,
     Outcome,
     Progress,
     State,
@@ -30,12 +31,13 @@ from toolfleet_contracts.formats import Proposal
 from toolfleet_contracts.formats.property_names import PropertyNames
 from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.schemas import Schema
+from toolfleet_contracts.text import storable
 from toolfleet_producers.broker import Broker
 from toolfleet_producers.deliveries import DeliveryReader
 from toolfleet_producers.handle import AsyncHandle, Until, reached, still_open, stored_as, to_turn
 from toolfleet_producers.process_channel import ProcessChannel
 from toolfleet_producers.propagation import TracePropagator
-from toolfleet_producers.proposing import Dependencies, propose
+from toolfleet_producers.proposing import Dependencies, output_as_json, propose
 from toolfleet_producers.replies import value_or_raise
 from toolfleet_producers.settings import ClientSettings
 from toolfleet_producers.tracing import DEFAULT_PROPAGATORS, current_trace
@@ -202,6 +204,27 @@ class AsyncClient:
         """The model is shown the reason."""
         return await self._decide(ref, approver, False, reason)
 
+    async def resolve(
+        self, ref: str, *, approver: Actor, succeeded: bool, output: Any = None, note: str = ""
+    ) -> CallView:
+        """Say how an unknown call ended, once you have looked upstream. The model is shown `output`."""
+        if output is not None and not succeeded:
+            raise InvalidRequest("Only a call that succeeded has an output.")
+        text = None if output is None else output_as_json(output)
+        fields = {"ref": ref, "succeeded": succeeded, "output_json": text, "note": note}
+        return await self._one_call(self._new_request(wire.Resolve, actor=approver, **fields))
+
+    async def complete(self, token: str, output: Any = None) -> CallView:
+        """End the deferred call whose `ctx.completion_token` this is, as a success. Doing it twice is safe."""
+        return await self._one_call(self._new_request(wire.Complete, token=token, output_json=output_as_json(output)))
+
+    async def fail(
+        self, token: str, code: str, message: str, next_step: NextStep | str = NextStep.DO_NOT_RETRY
+    ) -> CallView:
+        """End the deferred call whose `ctx.completion_token` this is, and say that it changed nothing."""
+        failure = (storable(str(code)), storable(str(message)), next_step)
+        return await self._one_call(self._new_request(wire.Complete, token=token, failure=failure))
+
     async def progress(self, ref: str, *, actor: Actor) -> Progress:
         """How far a bulk call has come."""
         reply = await self._channel().request(self._new_request(wire.GetProgress, actor=actor, ref=ref))
@@ -267,7 +290,11 @@ class AsyncClient:
         return sent, request
 
     async def _decide(self, ref: str, approver: Actor, approve: bool, reason: str) -> CallView:
-        request = self._new_request(wire.Decide, actor=approver, ref=ref, approve=approve, reason=reason)
+        return await self._one_call(
+            self._new_request(wire.Decide, actor=approver, ref=ref, approve=approve, reason=reason)
+        )
+
+    async def _one_call(self, request: wire.Request) -> CallView:
         reply = await self._channel().request(request)
         return value_or_raise(reply, reply.calls)[0]
 

@@ -7,10 +7,10 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from toolfleet_contracts import CallView
+from toolfleet_contracts import CallView, Event
 from toolfleet_producers.async_client import AsyncClient
 from toolfleet_producers.blocking import run_blocking
-from toolfleet_producers.handle import AsyncHandle
+from toolfleet_producers.handle import AsyncHandle, Until
 from toolfleet_producers.propagation import TracePropagator
 from toolfleet_producers.tracing import DEFAULT_PROPAGATORS
 
@@ -68,6 +68,14 @@ class Handle:
     peek = _blocking(AsyncHandle.peek)
     cancel = _blocking(AsyncHandle.cancel)
 
+    @functools.wraps(AsyncHandle.events, assigned=["__doc__"])
+    def events(
+        self, after: str | None = None, until: Until = "decided", timeout: float | None = None
+    ) -> Generator[Event, None, None]:
+        stream = self.aio.event_stream(after, until)
+        while not stream.ended:
+            yield from run_blocking(self.aio.next_events(stream, timeout))
+
 
 def _blocking_handle(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, AsyncHandle]],
@@ -112,6 +120,9 @@ class Client:
     approvals = _blocking(AsyncClient.approvals)
     approve = _blocking(AsyncClient.approve)
     deny = _blocking(AsyncClient.deny)
+    resolve = _blocking(AsyncClient.resolve)
+    complete = _blocking(AsyncClient.complete)
+    fail = _blocking(AsyncClient.fail)
     progress = _blocking(AsyncClient.progress)
     items = _blocking(AsyncClient.items)
     retry_failed = _blocking_handle(AsyncClient.retry_failed)

@@ -1,24 +1,27 @@
 """A handle on a submitted turn, to wait for it, look at it or cancel it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Literal, TypeVar
 
 from toolfleet_contracts import Actor, InvalidRequest, Outcome, State, Turn, TurnConflict
+from toolfleet_contracts.events import Event
 from toolfleet_contracts.formats import Proposal
-from toolfleet_contracts.messages import Cancel, Reply, TurnReport, Watch
+from toolfleet_contracts.messages import FOLLOWER, Cancel, GetEvents, Reply, TurnReport, Watch
+from toolfleet_contracts.states import UNDECIDED
+from toolfleet_producers.event_stream import EventStream
 from toolfleet_producers.replies import value_or_raise
 from toolfleet_producers.rpc_channel import RpcChannel
 
-#: How long to wait: until every call has a result; until none awaits approval; until none is unknown either.
+#: How long to wait: until each call has a result; until none is pending or awaits approval; until none is unknown too.
 Until = Literal["ready", "decided", "known"]
 
 _STILL_OPEN: dict[str, set[State]] = {
     "ready": set(),
-    "decided": {State.PENDING_APPROVAL},
-    "known": {State.PENDING_APPROVAL, State.UNKNOWN},
+    "decided": {*UNDECIDED},
+    "known": {*UNDECIDED, State.UNKNOWN},
 }
 
-R = TypeVar("R", Watch, Cancel)
+R = TypeVar("R", Watch, Cancel, GetEvents)
 
 
 def still_open(until: Until) -> set[State]:
@@ -108,8 +111,44 @@ class AsyncHandle:
         report = value_or_raise(reply, reply.report)
         return None if report.results is None else self._turn(report)
 
+    async def events(
+        self, after: str | None = None, until: Until = "decided", timeout: float | None = None
+    ) -> AsyncGenerator[Event, None]:
+        """Each call's changes of state, its progress and its results, from the first or from the id `after`.
+
+        It ends once `until` holds. `timeout` is the longest wait for the next event.
+        """
+        stream = self.event_stream(after, until)
+        while not stream.ended:
+            for event in await self.next_events(stream, timeout):
+                yield event
+
+    def event_stream(self, after: str | None, until: Until) -> EventStream:
+        stream = EventStream(after, still_open(until), FOLLOWER + self._channel().new_id())
+        stream.ended = not self.refs
+        return stream
+
+    async def next_events(self, stream: EventStream, timeout: float | None) -> list[Event]:
+        """Waits for the stream's next events. There are none only if it has ended."""
+        events: list[Event] = []
+        while not (events or stream.ended):
+            request = self._new_request(GetEvents).model_copy(update={"id": stream.name, "after": stream.after})
+            reply = await self._channel().request(
+                request, lambda reply: not reply.events or stream.has_news(reply.events), timeout, True, stream.pause
+            )
+            if reply.events or reply.failure:  # any other reply only says that the turn has changed
+                events = stream.take(value_or_raise(reply, reply.events))
+        for event in events if self._ids else ():
+            event.call_id = self._ids[event.position]
+            if event.result:
+                event.result.call_id = event.call_id
+        return events
+
     async def cancel(self) -> None:
-        """Stop what has not started and interrupt reads. A write that is running is left to finish."""
+        """Stop what has not started, interrupt reads, and call the `cancel` hooks of pending calls.
+
+        A write that is running is left to finish.
+        """
         if self.refs:
             reply = await self._channel().request(self._new_request(Cancel))
             value_or_raise(reply, reply.report)

@@ -5,6 +5,9 @@ schema that the model was given.
 """
 
 from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
 
 from toolfleet_contracts import Call, Code, InvalidRequest, NextStep, arguments
 from toolfleet_contracts.budget import Budget
@@ -85,3 +88,11 @@ def _position(key: int | str, calls: list[ProposedCall]) -> int:
     if len(found) != 1:
         raise InvalidRequest(f"`after` names {key!r}, which matches {len(found)} of the turn's calls, not one.")
     return found[0]
+
+
+def output_as_json(output: Any) -> str:
+    """The output with which an application ends a call."""
+    try:
+        return to_json(output, inf_nan_mode="null").decode()
+    except PydanticSerializationError as error:
+        raise InvalidRequest(f"The output cannot be written as JSON: {error}.") from None

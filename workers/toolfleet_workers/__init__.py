@@ -11,6 +11,7 @@ __all__ = [
     "BatchItem",
     "CallEvent",
     "Context",
+    "Deferred",
     "Fleet",
     "Limit",
     "ObservedAttempt",
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from toolfleet_workers.tools.batch import Batch, BatchItem
     from toolfleet_workers.tools.context import Context
     from toolfleet_workers.tools.limit import Limit
-    from toolfleet_workers.tools.signals import Retry, ToolError, retry_after
+    from toolfleet_workers.tools.signals import Deferred, Retry, ToolError, retry_after
     from toolfleet_workers.tools.tool import Tool
 else:
     _MODULES = ("tools.signals", "tools.batch", "tools.context", "tools.limit", "tools.tool", "observer", "fleet")

@@ -200,6 +200,7 @@ class Admission:
         assert tool is not None and loaded is not None
         ref = make_ref(draft.identity, position)
         ctx = Context(request.actor, self._hooks.deps, ref, conversation=request.conversation, dry_run=request.dry_run)
+        ctx.ref = ref
         try:
             call.refusal = await self._hooks.refusal(tool, ("authorize",), ctx, loaded, call.secrets)
             if call.refusal or not call.may_need_approval:
@@ -258,6 +259,8 @@ def _policy(fleet: str, tool: Tool[..., Any], ctx: Context, loaded: Arguments) -
         policy["read_back"] = True
         if options.lands_within is not None:
             policy["lands_within"] = options.lands_within
+    if tool.has_receipts:
+        policy["receipt"] = True
     if tool.bulk:
         policy["bulk"] = True
     return policy

@@ -19,6 +19,7 @@ from toolfleet_workers.tools.options import Options, ToolOptions
 from toolfleet_workers.tools.registry import Registry, RegistryBuilder
 from toolfleet_workers.tools.signatures import FunctionSignature, PlainSignature, batch_signature
 from toolfleet_workers.tools.tool import Bulk, Tool
+from toolfleet_workers.transactional.binding import bind
 
 if TYPE_CHECKING:
     from toolfleet_workers.hosting.embedded import Embedded
@@ -121,8 +122,8 @@ class Fleet:
                     raise ValueError("its child must be an ordinary tool of this fleet")
                 if merge not in ("collect", "fail_fast"):
                     raise ValueError("its items merge by collect or fail_fast")
-                if options.keys() & {"effect", "batch", "isolation"}:
-                    raise ValueError("effect, batch and isolation are its child's to set")
+                if options.keys() & {"effect", "batch", "isolation", "database"}:
+                    raise ValueError("effect, batch, isolation and database are its child's to set")
                 inherited: ToolOptions = {"effect": child.options.effect, "timeout": 300, **options}
                 if child.options.may_need_approval:
                     # One approval covers every item, so it is at least as strict as the child's.
@@ -206,15 +207,21 @@ class Fleet:
         name = functions.name_of(handler) if name is None else name
         with _explained(name):
             options = Options.model_validate(given)
+            binding = None
+            if options.database is not None:
+                if plain and not isinstance(options.database, str):
+                    raise ValueError("only a typed function can be given a SQLAlchemy transaction")
+                binding = bind(options.database, handler)
             if plain:
                 signature = plain()
             elif options.batch:
                 signature = batch_signature(handler)
             else:
-                signature = FunctionSignature(handler)
+                signature = FunctionSignature(handler, binding.parameter if binding else None)
             if description is None:
                 description = functions.description_of(handler)
             tool = Tool(handler, name, description, signature, options, bulk)
+            tool.binding = binding
             self.builder.add_tool(tool)
         return tool
 

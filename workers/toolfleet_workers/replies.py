@@ -8,6 +8,7 @@ from functools import lru_cache
 import orjson
 
 from toolfleet_contracts.messages import (
+    FOLLOWER,
     REPLIES_TASK,
     REQUESTS_TASK,
     RESULTS_TASK,
@@ -20,6 +21,7 @@ from toolfleet_contracts.messages import (
 from toolfleet_producers.broker import Broker, Publisher, envelope
 from toolfleet_producers.broker.unread import UnreadQueues
 from toolfleet_workers.fault_points import FaultPoint, reach
+from toolfleet_workers.lifecycle.records import TurnRecord
 from toolfleet_workers.lifecycle.reports import plain_report
 from toolfleet_workers.scheduling.transaction import Transaction
 
@@ -40,12 +42,18 @@ class Replies:
             self.publisher.send(self._replies(reply_to), REPLIES_TASK, [_encoded(reply)])
 
     def announce(self, transaction: Transaction) -> None:
-        """Tell those who wait for a turn that it has new results."""
+        """Tell those who wait for a turn that it has new results, and those who follow it that it has changed."""
         payloads = defaultdict(list)
         for identity, turn in transaction.turns.items():
-            if turn.ready and turn.watchers and (turn.new_results or identity in transaction.turns_to_report):
-                report = plain_report(turn)
-                for reply_to, request_id in turn.watchers:
+            report = None
+            for reply_to, request_id in turn.watchers or ():
+                if request_id.startswith(FOLLOWER):
+                    if transaction.has_changed(turn) or identity in transaction.turns_to_report:
+                        payloads[reply_to].append(orjson.dumps({"id": request_id}).decode())
+                elif turn.ready and (
+                    turn.new_results or identity in transaction.turns_to_report or _is_cancel_over(turn)
+                ):
+                    report = report or plain_report(turn)
                     payload = orjson.dumps({"id": request_id, "report": report}).decode()
                     payloads[reply_to].append(payload if envelope.fits(payload) else _too_large(request_id))
         for reply_to, shared in payloads.items():
@@ -71,6 +79,11 @@ class Replies:
         """Put requests back for a worker that can serve them."""
         again = header.model_copy(update={"hops": header.hops + 1})
         self.publisher.send(self._broker.intake(), REQUESTS_TASK, payloads, again)
+
+
+def _is_cancel_over(turn: TurnRecord) -> bool:
+    """A turn is not ready while a `cancel` hook runs, and becomes so with no new result if that stops nothing."""
+    return any(what == "not_cancelled" for _, what, _ in turn.events)
 
 
 def _encoded(reply: Reply) -> str:

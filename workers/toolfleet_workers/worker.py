@@ -12,7 +12,7 @@ from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.broker import Broker
 from toolfleet_workers.admission import Admission
 from toolfleet_workers.draining import Drain
-from toolfleet_workers.execution import calls
+from toolfleet_workers.execution import calls, deferred
 from toolfleet_workers.execution.attempt import Attempt
 from toolfleet_workers.execution.bulk_list import BulkList
 from toolfleet_workers.execution.bulk_pages import BulkPages
@@ -25,11 +25,12 @@ from toolfleet_workers.hooks import django
 from toolfleet_workers.hooks.loop import Loop
 from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.intake.router import RequestRouter
-from toolfleet_workers.ledger import migrations
+from toolfleet_workers.ledger import fleet_secrets, migrations
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.maintenance.cleaner import keep_cleaning
 from toolfleet_workers.maintenance.outbox import OutboxRelay
+from toolfleet_workers.maintenance.receipts import keep_pruning, stores_with_receipts
 from toolfleet_workers.observing.logs import LogObserver
 from toolfleet_workers.observing.observers import Observers
 from toolfleet_workers.observing.status import RunningAttempt, WorkerState, WorkerStatus
@@ -105,7 +106,12 @@ class Worker:
             stack.callback(self.scheduler.stop)
             retention = self.settings.retention_days * 86400
             cleaning = keep_cleaning(self.registry.name, retention, self.database, self._hooks, self.observers)
-            for chore in (cleaning, self.outbox.run()):
+            chores = [cleaning, self.outbox.run()]
+            if stores := stores_with_receipts(self.registry, self.queues):
+                chores.append(
+                    keep_pruning(self.registry.name, stores, retention, self.database, self._hooks, self.observers)
+                )
+            for chore in chores:
                 self.worker_loop.call_soon(self.worker_loop.spawn, chore)
             self._running = stack.pop_all()
 
@@ -177,23 +183,30 @@ class Worker:
         hooks.deps = tool_loop.enter(lifespan)
 
         # A call passes through these in turn: the router, the scheduler, the runner, and the scheduler again.
-        admission = Admission(registry, settings, hooks)
+        admission, tokens = (
+            Admission(registry, settings, hooks),
+            database.query(fleet_secrets.completion_tokens, registry.name),
+        )
         limits = default_limits(Waiting(self.lanes, observers, self.lease), rates)
         self.scheduler = scheduler = Scheduler(
             registry, settings, database, self.lease, self.lanes, limits, observers, _AfterCommit(self)
         )
-        self.router = RequestRouter(registry, database, self.lease, hooks, admission, scheduler, replies, observers)
+        self.router = RequestRouter(
+            registry, database, self.lease, hooks, admission, tokens, scheduler, replies, observers
+        )
         stack.callback(self.router.close)
         steps: Steps = {
-            Step.RUN: partial(calls.run, children),
+            Step.RUN: partial(calls.run, registry.name, children),
             Step.DRY_RUN: calls.dry_run,
-            Step.READ_BACK: calls.read_back,
+            Step.READ_BACK: partial(calls.read_back, registry.name),
             Step.UNDO: partial(calls.undo, database),
+            Step.POLL: deferred.poll,
+            Step.CANCEL: deferred.cancel,
             Step.LIST_ITEMS: BulkList(database, settings.max_bulk_items).expand,
             Step.ADMIT_PAGES: BulkPages(database, admission, scheduler.submit).gather,
         }
         pacing, slots = Pacing(rates, database, hooks, loop), Slots(self.lanes, scheduler.submit)
-        new_attempt = partial(Attempt, hooks, self.lease, pacing, slots, admission.validation, scheduler.submit)
+        new_attempt = partial(Attempt, hooks, self.lease, pacing, slots, admission.validation, tokens, scheduler.submit)
         self.runner = Runners(registry, tool_loop, loop, lambda each: Runner(each, steps, new_attempt, observers))
         self.outbox = OutboxRelay(registry, database, hooks, replies, observers, settings.lease_seconds)
 

@@ -9,7 +9,7 @@ from langgraph.errors import GraphBubbleUp
 from langgraph.runtime import get_runtime
 from langgraph.types import interrupt
 
-from toolfleet_contracts import Actor, Call, ConfigurationError, InvalidRequest, Result
+from toolfleet_contracts import Actor, Call, ConfigurationError, InvalidRequest, Result, State
 from toolfleet_contracts.text import digest
 from toolfleet_producers.adapters.langchain_messages import call_of
 from toolfleet_producers.adapters.langgraph_durability import wait_until_stored
@@ -86,8 +86,12 @@ def actor_of(actor: ActorOf, context: Any) -> Actor:
 
 def pause(waiting: Sequence[Result]) -> NoReturn:
     """Interrupts the graph. Earlier resume values are skipped, because only the fleet knows what was approved."""
+    named: dict[str, list[dict[str, str]]] = {"awaiting_approval": []}
+    for result in waiting:
+        listed = named.setdefault("pending" if result.status is State.PENDING else "awaiting_approval", [])
+        listed.append({"ref": result.ref, "tool": result.tool, "call_id": result.call_id})
     while True:
-        interrupt({"awaiting_approval": [{"ref": r.ref, "tool": r.tool, "call_id": r.call_id} for r in waiting]})
+        interrupt(named)
 
 
 def tool_message(result: Result) -> ToolMessage:

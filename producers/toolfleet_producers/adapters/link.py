@@ -21,13 +21,14 @@ from toolfleet_contracts import (
 )
 from toolfleet_contracts.formats import Proposal
 from toolfleet_contracts.merge import Merge
+from toolfleet_contracts.states import UNDECIDED
 from toolfleet_producers.async_client import AsyncClient, TurnOptions
 from toolfleet_producers.client import Client
 from toolfleet_producers.handle import AsyncHandle
 
 log = logging.getLogger("toolfleet.adapters")
 
-#: While a call awaits approval: tell the model so; wait for the decision; or stop the run, to resume it later.
+#: While a call is pending or awaits approval: tell the model so; wait; or stop the run, to resume it later.
 OnApproval = Literal["report", "wait", "pause"]
 
 
@@ -110,8 +111,8 @@ class AdapterClient:
         return [without_effect(call) if call.name in reads else unanswered(call.id or "", call.name) for call in calls]
 
     def calls_to_pause_for(self, results: Sequence[Result]) -> list[Result]:
-        """The calls that await approval, if the run is to pause for them."""
-        return [r for r in results if r.status is State.PENDING_APPROVAL] if self.on_approval == "pause" else []
+        """The calls that are pending or await approval, if the run is to pause for them."""
+        return [r for r in results if r.status in UNDECIDED] if self.on_approval == "pause" else []
 
 
 def local_result(call: Call, status: State, code: Code, message: str, next_step: NextStep) -> Result:

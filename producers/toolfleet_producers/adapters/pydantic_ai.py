@@ -103,7 +103,9 @@ class FleetTools(AbstractCapability[Any]):
         except FleetError as error:
             # Raising would invite a repeat: this run may be another agent's tool, or a UI may show the calls as failed.
             results = self._link.outage_results(self._actor, calls, error)
-        return None if self._link.calls_to_pause_for(results) else _answers(results)
+        for result in (waiting := self._link.calls_to_pause_for(results)):
+            requests.metadata.setdefault(result.call_id, {}).update(ref=result.ref, status=result.status.value)
+        return None if waiting else _answers(results)
 
     async def resume(
         self, messages: Sequence[ModelMessage], *, conversation_id: str | None = None

@@ -48,7 +48,7 @@ def calls(
                 plain(f"{call.ref:35} {call.created_at:%Y-%m-%d %H:%M:%S}"),
                 common.status(call.state).append(" " * (16 - len(call.state))),
                 plain(f"{call.tool[:64]:20} {call.actor.tenant}/{call.actor.id}"),
-                plain(call.result and call.result.code),
+                plain("CONTRADICTED", "bold red") if found[1].contradicted else plain(call.result and call.result.code),
             )
             out.print(Text("  ").join(cells), soft_wrap=True)
     if not as_json and count in (0, limit):
@@ -92,6 +92,9 @@ def show(
             waited=waited,
             ran=f"{result.duration:.3f} s" if result and result.duration is not None else None,
             request_id=record.request_id,
+            job=plain(call.job_json, limit=2000) if call.job_json else None,
+            pending_until=call.pending_until and f"{call.pending_until:%Y-%m-%d %H:%M:%S} UTC",
+            contradicted=record.contradicted and plain("The opposite was reported later. Check upstream.", "bold red"),
             trace_id=turn.trace and turn.trace.get("trace_id"),
             code=result and result.code,
             message=result and result.message,

@@ -8,7 +8,8 @@ from rich.text import Text
 
 from toolfleet_contracts import State, Turn
 from toolfleet_producers import Client
-from toolfleet_workers.cli.common import out, plain, start_logging, status
+from toolfleet_workers.cli.bars import Bars
+from toolfleet_workers.cli.common import err, out, plain, start_logging, status
 from toolfleet_workers.cli.serve import LOOPBACK, Port, listen, require_extra, url_of
 from toolfleet_workers.ledger import tokens
 from toolfleet_workers.ledger.tokens import Purpose
@@ -44,8 +45,13 @@ def _play() -> None:
                 _say(scripted_model=f"{name}({text})")
                 asked += name == "request_refund"
             shop.rate_limited = scene.rate_limited
-            turn = client.run(scene.response(), actor=CUSTOMER, conversation="c-42", turn=scene.turn)
-            _show(turn)
+            handle = client.submit(scene.response(), actor=CUSTOMER, conversation="c-42", turn=scene.turn)
+            Bars(err.is_terminal).draw(handle.events(until="ready"))
+            _show(turn := handle.result())
+            if turn.results[0].status is State.PENDING:
+                _say(webhook="The carrier confirms.")
+                client.complete(shop.callbacks["A-100"], {"collection": "Tuesday, 9 to 12"})
+                _show(handle.result(until="decided"))
             if turn.results[0].status is State.PENDING_APPROVAL:
                 _approve(client, turn)
             out.print()

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Annotated, Any, TextIO
 
 import typer
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from toolfleet_contracts import ConfigurationError, FleetError, FleetUnavailable, State, Turn
 from toolfleet_producers import AsyncClient
 from toolfleet_workers.cli.acting import Roles, actor_of, client_of
+from toolfleet_workers.cli.bars import Bars
 from toolfleet_workers.cli.common import App, Exit, Ledger, complain, err, load_fleet, start_logging
 from toolfleet_workers.cli.turn_files import TurnLine, read_turns
 from toolfleet_workers.fleet import Fleet
@@ -99,6 +99,7 @@ class _Job:
         self._latest: dict[tuple[str, str], asyncio.Task[Turn | str]] = {}
         self._in_flight = self._bytes = 0
         self._room = threading.Condition()
+        self._bars = Bars(self._shows_bar())
 
     async def run(self, fleet: Fleet, ledger: Path | None, lines: Iterator[TurnLine]) -> None:
         async with client_of(fleet, ledger) as (client, location):
@@ -110,9 +111,8 @@ class _Job:
                 started.put_nowait((line, self._start(client, line)) if isinstance(line, TurnLine) else line)
 
             threading.Thread(target=self._read, args=(lines, loop, arrive), daemon=True).start()
-            columns = (BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"), TimeElapsedColumn())
             try:
-                with Progress(*columns, console=err, transient=True, disable=not self._shows_bar()) as progress:
+                with self._bars.progress as progress:
                     bar = progress.add_task("", total=self._size)
                     while item := await started.get():
                         if isinstance(item, Exception):
@@ -142,7 +142,7 @@ class _Job:
     def exit_status(self) -> Exit:
         if self._bad_lines:
             return Exit.BAD_LINES
-        if self._calls[State.UNKNOWN] or self._calls[State.PENDING_APPROVAL]:
+        if any(self._calls[state] for state in (State.UNKNOWN, State.PENDING_APPROVAL, State.PENDING)):
             return Exit.CALLS_OPEN
         all_well = self._calls[State.SUCCEEDED] == self._calls.total() and not self._cut_off
         return Exit.OK if all_well else Exit.CALLS_FAILED
@@ -172,7 +172,7 @@ class _Job:
             try:
                 if earlier:
                     await earlier
-                return line.fault or await client.run(line.response, **line.options)
+                return line.fault or await self._run_turn(client, line)
             except FleetUnavailable:
                 raise
             except FleetError as error:
@@ -184,6 +184,16 @@ class _Job:
         self._latest[key] = task = asyncio.create_task(run(self._latest.get(key)))
         task.add_done_callback(lambda done: done.cancelled() or done.exception())  # only the first is reported
         return task
+
+    async def _run_turn(self, client: AsyncClient, line: TurnLine) -> Turn:
+        if not self._shows_bar():
+            return await client.run(line.response, **line.options)
+        handle = await client.submit(line.response, **line.options)
+        following = asyncio.create_task(self._bars.follow(handle))
+        try:
+            return await handle.result()
+        finally:
+            following.cancel()
 
     def _finish(self, line: TurnLine, turn: Turn | str) -> None:
         record: dict[str, Any] = {"line": line.number}

@@ -53,6 +53,7 @@ def _gather(tx: Tx, fleet: Fleet) -> dict[str, Any]:
         "limits": limits,
         "pending_approval": {tool: waiting._asdict() for tool, waiting in found.approvals.items()},
         "unknown": {tool: waiting._asdict() for tool, waiting in found.unknown.items()},
+        "pending": {tool: waiting._asdict() for tool, waiting in found.pending.items()},
         "undelivered": ledger_status.undelivered(tx, fleet.name),
         "set_aside": audit.count_dead_letters(tx, fleet.name),
         "differing_tools": catalog.difference_among(peer.catalog for peer in leases.peers(tx, fleet.name)),
@@ -78,6 +79,8 @@ def _show(report: dict[str, Any]) -> None:
     ]
     if limits:
         _section(("limit", "rate", "concurrency", "per", "slots used", "calls held", "paused"), limits, "")
+    if pending := [(tool, each["calls"], _span(each["age"])) for tool, each in report["pending"].items()]:
+        _section(("pending", "count", "oldest"), pending, "")
     _section(("needs a person", "count", "oldest", "next"), _chores(report), "Nothing needs a person.")
 
 

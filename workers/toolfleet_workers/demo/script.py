@@ -61,4 +61,10 @@ SCENES = [
         [("create_ticket", {"subject": "Where are the mugs?"})],
         rate_limited=1,
     ),
+    Scene(
+        "A write to the shop's own database breaks off half-way; it is rolled back and made exactly once",
+        "m13",
+        [("grant_points", {"amount": 100})],
+    ),
+    Scene("A booking finishes later, when the carrier calls back", "m14", [("book_return", {"order_id": "A-100"})]),
 ]

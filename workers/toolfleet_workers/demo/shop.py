@@ -8,8 +8,10 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
+from sqlalchemy import QueuePool, create_engine, text
+from sqlalchemy.orm import Session
 
-from toolfleet_workers import Context, Fleet, Limit, Retry, ToolError, retry_after
+from toolfleet_workers import Context, Deferred, Fleet, Limit, Retry, ToolError, retry_after
 
 APPROVAL_ABOVE = Decimal(100)
 
@@ -34,6 +36,8 @@ class Shop:
     silent_for: set[str] = field(default_factory=lambda: {"A-102"})
     #: The help desk answers this many requests with a 429.
     rate_limited: int = 0
+    #: The completion token that the carrier was given for each order.
+    callbacks: dict[str, str] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -44,6 +48,11 @@ def open_shop() -> Iterator[Shop]:
 fleet = Fleet("demo", lifespan=open_shop)
 payments = Limit("payments", rate="20/s", concurrency=5)
 help_desk = Limit("help-desk", rate="10/s", per="tenant")
+
+#: The shop's own database, in memory.
+points = create_engine(
+    "sqlite://", poolclass=QueuePool, pool_size=1, max_overflow=0, connect_args={"check_same_thread": False}
+)
 
 OrderId = Annotated[str, Field(pattern=r"^[A-Z]-[0-9]{3}$", description="As on the receipt, such as A-100.")]
 
@@ -105,7 +114,28 @@ async def request_refund(
     return refund
 
 
+@fleet.tool(roles={"verified"}, key="{order_id}", resource="order:{order_id}")
+async def book_return(ctx: Context, order_id: OrderId) -> dict[str, str]:
+    """Have the carrier collect a delivered order. The carrier confirms later."""
+    for done, step in enumerate(["Printing the label", "Asking the carrier"]):
+        ctx.progress(done, 2, step)
+        await asyncio.sleep(0.3)
+    ctx.deps.callbacks[order_id] = ctx.completion_token
+    raise Deferred(job=f"collect-{order_id}", within=3600, note="The carrier is booking it.")
+
+
+@fleet.tool(roles={"verified"}, database=points)
+def grant_points(ctx: Context, db: Session, amount: Annotated[int, Field(gt=0, le=500)]) -> dict[str, int]:
+    """Give the customer loyalty points as an apology."""
+    db.execute(text("CREATE TABLE IF NOT EXISTS points (customer text, amount integer)"))
+    db.execute(text("INSERT INTO points VALUES (:id, :amount)"), {"id": ctx.actor.id, "amount": amount})
+    if ctx.attempt == 1:
+        raise Retry  # half-way, as when a connection is lost
+    return {"balance": db.scalar(text("SELECT sum(amount) FROM points WHERE customer = :id"), {"id": ctx.actor.id})}
+
+
 @get_order.authorize
+@book_return.authorize
 @request_refund.authorize
 async def owns_order(ctx: Context, args: Any) -> bool:
     return bool(ctx.deps.orders.get(args.order_id, {}).get("customer") == ctx.actor.id)

@@ -15,23 +15,27 @@ from typing import Any
 from toolfleet_workers.execution.connection_errors import is_connection_error
 from toolfleet_workers.execution.isolation import RemoteError
 from toolfleet_workers.execution.pacing import Pacing
+from toolfleet_workers.execution.progress import ProgressReports
 from toolfleet_workers.execution.slots import Slots
 from toolfleet_workers.hooks.runner import Hooks, problem_of
 from toolfleet_workers.hooks.stuck import StillStuck
 from toolfleet_workers.hooks.timeouts import Timeout
 from toolfleet_workers.lifecycle import errors, problems
-from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
+from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult, Started
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.observer import Place
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
 from toolfleet_workers.scheduling.lease import Lease
-from toolfleet_workers.scheduling.operations import Settle
+from toolfleet_workers.scheduling.operations import ReportProgress, Settle
 from toolfleet_workers.scheduling.transaction import Operation
 from toolfleet_workers.tools import defaults
+from toolfleet_workers.tools.completion_tokens import CompletionTokens
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.lazy import awaited, unrolled
-from toolfleet_workers.tools.masking import Secrets
-from toolfleet_workers.tools.signals import Retry, ToolError, lineage
+from toolfleet_workers.tools.limit import Limit
+from toolfleet_workers.tools.masking import MASK, Secrets
+from toolfleet_workers.tools.output_json import write
+from toolfleet_workers.tools.signals import Deferred, Retry, ToolError, lineage
 from toolfleet_workers.tools.signatures import Arguments
 from toolfleet_workers.validation import Validation
 
@@ -39,6 +43,8 @@ log = logging.getLogger("toolfleet")
 
 #: A handler's request for a wait of so many seconds is logged.
 _LONG_WAIT = 60
+
+_PARTS = {Step.UNDO: "undo", Step.POLL: "poll", Step.CANCEL: "cancel"}
 
 Results = Sequence[tuple[ClaimedCall, AttemptResult]]
 
@@ -57,6 +63,7 @@ class Attempt:
         pacing: Pacing,
         slots: Slots,
         validation: Validation,
+        tokens: CompletionTokens,
         submit: Callable[[Operation], None],
         claim: Claim,
     ) -> None:
@@ -66,7 +73,10 @@ class Attempt:
         self._pacing = pacing
         self._slots = slots
         self._validation = validation
+        self._tokens = tokens
         self._submit = submit
+        self._loop = asyncio.get_running_loop()
+        self._progress: ProgressReports | None = None
         #: The calls that still need a result.
         self.calls: Sequence[ClaimedCall] = claim.calls
         self.entered = False
@@ -83,8 +93,26 @@ class Attempt:
     def context(self, claimed: ClaimedCall) -> Context:
         ctx = Context(claimed.actor, self.hooks.deps, claimed.ref, claimed.token.attempt)
         ctx.conversation, ctx.dry_run = claimed.conversation, claimed.dry_run
-        ctx.pace = lambda limit: self._pacing.acquire(self.claim, limit)
+        ctx.ref, ctx.host = claimed.ref, self
         return ctx
+
+    def pace(self, limit: Limit | None) -> Future[None]:
+        return self._pacing.acquire(self.claim, limit)
+
+    def report_progress(self, done: float, total: float | None, message: str | None) -> None:
+        if self._progress is None:
+            self._progress = ProgressReports(self._loop, self._safe_text, self._store_progress)
+        if not self.claim.ended:
+            self._progress.report(done, total, message)
+
+    def completion_token(self, ref: str) -> str:
+        if self.claim.step not in (Step.RUN, Step.POLL, Step.CANCEL):
+            raise RuntimeError("Only a handler can defer its call, so there is no completion token here.")
+        return self._tokens.of(ref)
+
+    def may_go_on(self) -> bool:
+        """Whether the claim is certainly still open. Any thread may call this."""
+        return not self._timed_out and self._lease.holds(self.claim.worker)
 
     def arguments(self, claimed: ClaimedCall) -> Arguments:
         """Loads the call's arguments. Raises `Refused` if a deploy has changed the schema so that they do not fit."""
@@ -126,7 +154,7 @@ class Attempt:
         at_timeout: gives each call's result if the timeout strikes, from the result for calls that have no answer yet.
         """
         claim, hooks = self.claim, self.hooks
-        place = self.place("undo" if claim.step is Step.UNDO else "handler", self.calls[0])
+        place = self._place_of_step(self.calls[0])
         if not hooks.stuck.allows(place):
             return AttemptResult(AttemptOutcome.RETRY, problems.BUSY, error=StillStuck.__name__)
         if claim.grant and not await self._pacing.wait_for(claim.grant):
@@ -158,9 +186,17 @@ class Attempt:
             if self._cancelled and self._task:
                 self._task.uncancel()
 
-    def result_of_error(self, error: BaseException, claimed: ClaimedCall, ctx: Context) -> AttemptResult:
-        """Returns the result for an exception that a handler raised, or gave as its answer to one item of a batch."""
-        if isinstance(error, ToolError):
+    def result_of_error(
+        self, error: BaseException, claimed: ClaimedCall, ctx: Context, expected: bool = False
+    ) -> AttemptResult:
+        """Returns the result for an exception that a handler raised, or gave as its answer to one item of a batch.
+
+        expected: it is no fault, and is not to be reported as one.
+        """
+        step = self.claim.step
+        if isinstance(error, Deferred) and step in (Step.RUN, Step.POLL):
+            result = AttemptResult(AttemptOutcome.DEFERRED, started=self.started(error))
+        elif isinstance(error, ToolError):
             result = AttemptResult(AttemptOutcome.FAILED, problem_of(error, self.secrets))
         elif isinstance(error, Retry):
             result = AttemptResult(AttemptOutcome.RETRY, problems.BUSY, after=error.after)
@@ -168,11 +204,17 @@ class Attempt:
         else:
             ancestors = error.lineage if isinstance(error, RemoteError) else lineage(type(error))
             result = errors.classify(ancestors, self.claim.tool.options, is_connection_error(error, ancestors))
-            if result.outcome is AttemptOutcome.RAISED:
-                place = self.place("undo" if self.claim.step is Step.UNDO else "handler", claimed)
-                result.traceback = self.hooks.unexpected(error, place, self.secrets)
+            if step is Step.POLL:  # `fail_on` says that a request changed nothing, and not that the work has failed
+                result.outcome = AttemptOutcome.RAISED
+            if result.outcome is AttemptOutcome.RAISED and not expected:
+                result.traceback = self.hooks.unexpected(error, self._place_of_step(claimed), self.secrets)
         result.request_id = self.request_id(ctx)
         return result
+
+    def started(self, deferred: Deferred) -> Started:
+        job, hooks = None if deferred.job is None else write(deferred.job).decode(), self.claim.tool.hooks
+        note = deferred.note and self._safe_text(deferred.note, 2000)
+        return Started(job, deferred.within, note, deferred.poll_after, "poll" in hooks, "cancel" in hooks)
 
     def interrupt(self) -> None:
         """Cancels an async handler. A thread cannot be interrupted, so it runs on."""
@@ -192,6 +234,8 @@ class Attempt:
 
     def end(self, results: Results) -> None:
         """Notes the step's results, for observers and for `record`."""
+        if self._progress:
+            self._progress.flush()
         self.claim.ended, self._results, size = True, results, 0
         for claimed, result in results:
             claimed.result = result
@@ -207,10 +251,23 @@ class Attempt:
         """Checks the lease at the last moment: nothing stands between this check and the handler's first line."""
         claim = self.claim
         self.entered = True  # set first, so that either this thread sees the timeout or the timeout sees this flag
-        if self._timed_out or not self._lease.holds(claim.worker) or (claim.grant and claim.grant.expired):
+        if not self.may_go_on() or (claim.grant and claim.grant.expired):
             self.entered = False
             raise _NotEntered
         return unrolled(call())
+
+    def _place_of_step(self, claimed: ClaimedCall) -> Place:
+        return self.place(_PARTS.get(self.claim.step, "handler"), claimed)
+
+    def _safe_text(self, text: str, limit: int) -> str:
+        """Masks the calls' secrets, and their completion tokens, in text for the model or the application."""
+        for claimed in self.calls:
+            if claimed.ref in text:
+                text = text.replace(self._tokens.secret_part(claimed.ref), MASK)
+        return self.secrets.safe_text(text, limit)
+
+    def _store_progress(self, progress: str) -> None:
+        self._submit(ReportProgress(self.calls, progress))
 
     def _pause(self, retry: Retry, claimed: ClaimedCall) -> None:
         pauses = errors.pauses(retry, self.claim.limits)

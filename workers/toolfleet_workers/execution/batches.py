@@ -12,7 +12,7 @@ from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.scheduling.claims import ClaimedCall
 from toolfleet_workers.tools.batch import BatchItem
 from toolfleet_workers.tools.context import Context
-from toolfleet_workers.tools.signals import Retry, ToolError
+from toolfleet_workers.tools.signals import Deferred, Retry, ToolError
 
 HOOKS_AT_ONCE = 16
 
@@ -26,10 +26,12 @@ async def run(attempt: Attempt) -> Results:
             return refused
         await attempt.drop(refused)  # the ledger must know which calls are in the batch before it can be in doubt
     calls = attempt.calls
-    items = [BatchItem(attempt.arguments(claimed).args, claimed.actor, claimed.ref) for claimed in calls]
+    items = [
+        BatchItem(attempt.arguments(each).args, each.actor, each.ref, None, attempt.context(each)) for each in calls
+    ]
     ctx = attempt.context(calls[0])
     ctx.actor, ctx.conversation = Actor(tenant=claim.tenant, id="toolfleet:batch"), None
-    ctx.idempotency_key = claim.batch or ""
+    ctx.idempotency_key, ctx.ref = claim.batch or "", ""
 
     def results_given(ended: AttemptResult) -> Results:
         """Returns each call's result: its item's answer, or `ended` if it has none."""
@@ -68,7 +70,7 @@ def _answer(attempt: Attempt, claimed: ClaimedCall, item: BatchItem[Any], ctx: C
     if item.answer is None:
         return None
     (answer,) = item.answer
-    if not isinstance(answer, ToolError | Retry):
+    if not isinstance(answer, ToolError | Retry | Deferred):
         output = attempt.hooks.output(attempt.claim.tool, answer, attempt.secrets)
         return result_of_output(attempt, claimed, ctx, output)
     result = attempt.result_of_error(answer, claimed, ctx)

@@ -88,7 +88,7 @@ class BulkPages:
 def _stop(identities: list[str], reason: Code) -> Change[None]:
     def change(transaction: Transaction) -> None:
         for identity in identities:
-            if not transaction.turns[identity].stop:
+            if paging.overrides(reason, transaction.turns[identity].stop):
                 advance.stop(transaction.turns[identity], reason, transaction.now)
 
     return Change(identities, change, lambda _: None)

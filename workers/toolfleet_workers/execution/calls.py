@@ -9,6 +9,7 @@ from toolfleet_contracts import Effect
 from toolfleet_workers.execution.attempt import Attempt, Results
 from toolfleet_workers.execution.isolation import Children, ChildUnavailable
 from toolfleet_workers.execution.pre_checks import pre_check
+from toolfleet_workers.execution.transactions import Transactional
 from toolfleet_workers.ledger import turns
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.lifecycle import problems
@@ -29,7 +30,7 @@ class EvidenceIsNotJson(Exception):
     """`read_back` returned something like a response or a query, which exists whether or not it found anything."""
 
 
-async def run(children: Children, attempt: Attempt) -> Results:
+async def run(fleet: str, children: Children, attempt: Attempt) -> Results:
     tool, claimed = attempt.claim.tool, attempt.calls[0]
     ctx = attempt.context(claimed)
     if refusal := await pre_check(attempt, claimed, ctx):
@@ -42,6 +43,8 @@ async def run(children: Children, attempt: Attempt) -> Results:
             return attempt.for_all(AttemptResult(AttemptOutcome.RETRY, problems.BUSY, error=type(error).__name__))
     if tool.options.isolation:
         returned = await _enter_in_child(children, attempt, claimed, ctx)
+    elif tool.binding:
+        returned = await Transactional(fleet, attempt, claimed, ctx).run()
     else:
         handler = tool.signature.bind(tool.handler, ctx, attempt.arguments(claimed))
         returned = await attempt.enter(ctx, handler, on_loop=tool.is_async)
@@ -84,9 +87,17 @@ async def confirm(attempt: Attempt, claimed: ClaimedCall, ctx: Context, success:
     success.evidence, success.error = seen.evidence, seen.error
 
 
-async def read_back(attempt: Attempt) -> Results:
+async def read_back(fleet: str, attempt: Attempt) -> Results:
     claimed = attempt.calls[0]
-    return attempt.for_all(await _look_upstream(attempt, claimed, attempt.context(claimed)))
+    ctx = attempt.context(claimed)
+    if not attempt.claim.tool.has_receipts:
+        return attempt.for_all(await _look_upstream(attempt, claimed, ctx))
+    try:
+        found = await Transactional(fleet, attempt, claimed, ctx).read_back()
+    except Exception as error:
+        attempt.hooks.unexpected(error, attempt.place("receipt", claimed), claimed.secrets)
+        found = AttemptResult(AttemptOutcome.RAISED, error=type(error).__name__)
+    return attempt.for_all(result_of_output(attempt, claimed, ctx, found) if isinstance(found, Output) else found)
 
 
 async def _look_upstream(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> AttemptResult:

@@ -26,10 +26,14 @@ from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.lazy import awaited, unrolled
 from toolfleet_workers.tools.limit import Limit
 from toolfleet_workers.tools.masking import Secrets
+from toolfleet_workers.tools.output_json import write
 from toolfleet_workers.tools.outputs import encode
-from toolfleet_workers.tools.signals import Retry, ToolError, lineage
+from toolfleet_workers.tools.signals import Deferred, Retry, ToolError, lineage
 from toolfleet_workers.tools.signatures import FunctionSignature, PlainSignature
 from toolfleet_workers.tools.tool import Tool
+
+#: The seconds between two reports of progress to the worker.
+EVERY = 0.1
 
 
 class _Pipe:
@@ -51,16 +55,47 @@ class _Pipe:
             self._writer.flush()
             return self.receive()
 
-    def pace(self, limit: Limit | None) -> Future[None]:
-        self.exchange({"acquire": limit and limit.name})
-        granted: Future[None] = Future()
-        granted.set_result(None)
-        return granted
-
     def _read(self) -> None:
         for line in self._reader:
             self._lines.put(line)
         os.killpg(0, signal.SIGKILL)  # the worker has exited, so its claims no longer cover this handler
+
+
+class _Host:
+    """Passes what one call's context asks for on to the worker."""
+
+    def __init__(self, pipe: _Pipe, token: str) -> None:
+        self._pipe = pipe
+        self._token = token
+        self._unsent: list[Any] | None = None
+        self._next_at = 0.0
+        self._ended = False
+        self._lock = threading.RLock()
+
+    def pace(self, limit: Limit | None) -> Future[None]:
+        self._pipe.exchange({"acquire": limit and limit.name})
+        granted: Future[None] = Future()
+        granted.set_result(None)
+        return granted
+
+    def report_progress(self, done: float, total: float | None, message: str | None) -> None:
+        planned, self._unsent = self._unsent, [done, total, message]
+        if not planned:
+            threading.Timer(self._next_at - time.monotonic(), self._send_progress).start()
+
+    def completion_token(self, ref: str) -> str:
+        return self._token
+
+    def end(self) -> None:
+        with self._lock:
+            self._send_progress()
+            self._ended = True
+
+    def _send_progress(self) -> None:
+        with self._lock:
+            progress, self._unsent, self._next_at = self._unsent, None, time.monotonic() + EVERY
+            if progress and not self._ended:
+                self._pipe.exchange({"progress": json.loads(write(progress))})
 
 
 def main() -> None:
@@ -81,7 +116,8 @@ def main() -> None:
         runner.get_loop().set_default_executor(ApplicationPool())
         while True:
             job = pipe.exchange(answer)
-            ctx = Context(**job["context"] | {"actor": Actor(**job["context"]["actor"])}, pace=pipe.pace)
+            host = _Host(pipe, job["token"])
+            ctx = Context(**job["context"] | {"actor": Actor(**job["context"]["actor"])}, host=host)
             ctx.deadline = time.monotonic() + job["seconds"]
             try:
                 arguments = defaults.load(signature, defaults.Frozen(*job["arguments"]))
@@ -89,10 +125,13 @@ def main() -> None:
                 answer = {"output": encode(returned, Secrets(*map(frozenset, job["secrets"])), *setup["encoding"])}
             except ToolError as error:
                 answer = {"refused": [error.code, error.message, error.next_step]}
+            except Deferred as error:
+                answer = {"deferred": json.loads(write(vars(error)))}
             except Retry as error:
                 answer = {"retry": [error.after, error.limit and error.limit.name]}
             except BaseException as error:
                 answer = _raised(error)
+            host.end()
             django.close_connections()
             answer["request_id"] = None if ctx.request_id is None else str(ctx.request_id)
 

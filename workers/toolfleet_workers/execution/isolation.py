@@ -15,7 +15,7 @@ from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.outputs import Output, Whole
-from toolfleet_workers.tools.signals import Retry, ToolError
+from toolfleet_workers.tools.signals import Deferred, Retry, ToolError
 from toolfleet_workers.tools.tool import Tool
 
 START_SECONDS = 60
@@ -59,12 +59,16 @@ class Child:
             "attempt": ctx.attempt,
             "conversation": ctx.conversation,
             "dry_run": ctx.dry_run,
+            "ref": ctx.ref,
         }
         try:
-            job = {"arguments": arguments, "context": context, "seconds": ctx.time_left}
+            job = {"arguments": arguments, "context": context, "seconds": ctx.time_left, "token": ctx.completion_token}
             answer = await self.exchange(job | {"secrets": [sorted(secrets.names), sorted(secrets.values)]})
-            while "acquire" in answer:
-                await ctx.acquire(self._limit(answer["acquire"]))
+            while "acquire" in answer or "progress" in answer:
+                if "acquire" in answer:
+                    await ctx.acquire(self._limit(answer["acquire"]))
+                else:
+                    ctx.progress(*answer["progress"])
                 answer = await self.exchange({})
         except BaseException:
             await self.kill()  # the handler has not stopped until its process has
@@ -72,6 +76,8 @@ class Child:
         self.reusable, ctx.request_id = "raised" not in answer, answer["request_id"]
         if "refused" in answer:
             raise ToolError(*answer["refused"])
+        if "deferred" in answer:
+            raise Deferred(**answer["deferred"])
         if "retry" in answer:
             raise Retry(answer["retry"][0], self._limit(answer["retry"][1]))
         if "raised" in answer:

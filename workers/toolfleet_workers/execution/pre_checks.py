@@ -14,7 +14,7 @@ from toolfleet_workers.tools.tool import HookName
 async def pre_check(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> AttemptResult | None:
     """Returns the call's result if its handler may not be entered, and else None."""
     tool, hooks = attempt.claim.tool, attempt.hooks
-    if problem := deploys.refusal(tool, claimed.actor, claimed.in_doubt):
+    if problem := deploys.refusal(tool, claimed.actor, claimed.in_doubt, claimed.effect, "receipt" in claimed.policy):
         return _refused(problem)
     try:
         loaded = claimed.loaded or await attempt.load(claimed)

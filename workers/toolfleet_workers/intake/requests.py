@@ -16,11 +16,12 @@ from toolfleet_workers.service import commands
 from toolfleet_workers.service.caller import Caller
 from toolfleet_workers.service.queries import Queries
 from toolfleet_workers.service.submission import Done
+from toolfleet_workers.tools.completion_tokens import CompletionTokens
 from toolfleet_workers.tools.registry import Registry
 
 T = TypeVar("T")
 
-Command = wire.Watch | wire.Cancel | wire.Decide
+Command = wire.Watch | wire.Cancel | wire.Decide | wire.Resolve
 Query = wire.ListApprovals | wire.GetCall | wire.GetProgress | wire.ListItems
 
 
@@ -30,13 +31,36 @@ def operation_for(fleet: str, request: Command, reply_to: str | None, done: Done
     if isinstance(request, wire.Decide):
         decision = commands.decide(caller, request.ref, request.approve, request.reason)
         return _replying(decision, lambda view: Reply(id=request.id, calls=[view]), done)
-    identity = turn_identity(fleet, request.actor.tenant, request.conversation, request.turn, request.dry_run)
-    named = f"{request.turn!r} in conversation {request.conversation!r}"
+    if isinstance(request, wire.Resolve):
+        output = commands.parse_output(request.output_json or "null") if request.succeeded else None
+        decision = commands.resolve(caller, request.ref, request.succeeded, output, request.note)
+        return _replying(decision, lambda view: Reply(id=request.id, calls=[view]), done)
+    identity, named = _turn_of(fleet, request)
     if isinstance(request, wire.Cancel):
         change = commands.cancel(caller, identity, named)
     else:
         change = commands.watch(caller, identity, named, [reply_to, request.id] if reply_to else None)
     return _replying(change, lambda report: Reply(id=request.id, report=report), done)
+
+
+def completion(tokens: CompletionTokens, request: wire.Complete, done: Done) -> Operation:
+    change = commands.complete(tokens, request.token, request.output_json, request.failure)
+    return _replying(change, lambda view: Reply(id=request.id, calls=[view]), done)
+
+
+def events(
+    database: Database,
+    registry: Registry,
+    request: wire.GetEvents,
+    reply_to: str | None,
+    submit: Callable[[Operation], None],
+) -> Reply:
+    """Reads a page of a turn's events, and sees to it that the asker is told when there are more. It blocks."""
+    caller, (identity, named) = Caller.of_actor(request.actor), _turn_of(registry.name, request)
+    turn, page = Queries(database, registry, caller).events(identity, request.after)
+    if reply_to and not turn.closed_at and (watcher := [reply_to, request.id]) not in (turn.watchers or ()):
+        submit(commands.follow(caller, identity, named, watcher))
+    return Reply(id=request.id, events=page)
 
 
 def answer(database: Database, registry: Registry, request: Query) -> Reply:
@@ -54,6 +78,12 @@ def answer(database: Database, registry: Registry, request: Query) -> Reply:
             return Reply(id=request.id, progress=queries.progress(request.ref))
         case wire.ListItems():
             return Reply(id=request.id, items=queries.items(request.ref, request.status, request.start, request.limit))
+
+
+def _turn_of(fleet: str, request: wire.AboutTurn) -> tuple[str, str]:
+    """Returns the turn's identity, and its name for an error message."""
+    identity = turn_identity(fleet, request.actor.tenant, request.conversation, request.turn, request.dry_run)
+    return identity, f"{request.turn!r} in conversation {request.conversation!r}"
 
 
 def _replying(change: Change[T], reply: Callable[[T], Reply], done: Done) -> Operation:

@@ -30,6 +30,7 @@ from toolfleet_workers.scheduling.transaction import Operation
 from toolfleet_workers.service.caller import Caller
 from toolfleet_workers.service.queries import Queries
 from toolfleet_workers.service.submission import Answer, Done, retry_of_failed_items
+from toolfleet_workers.tools.completion_tokens import CompletionTokens
 from toolfleet_workers.tools.registry import Registry
 
 #: A request that no worker has taken after being forwarded this often is dropped. Its producer sends it again.
@@ -45,6 +46,7 @@ class RequestRouter:
         lease: Lease,
         hooks: Hooks,
         admission: Admission,
+        tokens: CompletionTokens,
         scheduler: Scheduler,
         replies: Replies,
         observers: Observers,
@@ -54,6 +56,7 @@ class RequestRouter:
         self._lease = lease
         self._loop = hooks.worker_loop
         self._admission = admission
+        self._tokens = tokens
         self._scheduler = scheduler
         self._replies = replies
         self._observers = observers
@@ -124,10 +127,15 @@ class RequestRouter:
     def _serve(self, header: Header, request: wire.Request, done: Done) -> Operation | None:
         registry, database = self._registry, self._database
         match request:
-            case wire.Watch() | wire.Cancel() | wire.Decide():
+            case wire.Watch() | wire.Cancel() | wire.Decide() | wire.Resolve():
                 return requests.operation_for(registry.name, request, header.reply_to, done)
             case wire.ListApprovals() | wire.GetCall() | wire.GetProgress() | wire.ListItems():
                 self._in_thread(partial(requests.answer, database, registry, request), done)
+            case wire.Complete():
+                return requests.completion(self._tokens, request, done)
+            case wire.GetEvents():
+                submit = self._scheduler.submit
+                self._in_thread(partial(requests.events, database, registry, request, header.reply_to, submit), done)
             case wire.ListTools():
                 tools = [tool.spec() for tool in registry.tools.values() if tool.visible_to(request.actor)]
                 done(Reply(id=request.id, tools=tools))

@@ -19,8 +19,9 @@ from toolfleet_workers.lifecycle.reports import moment
 
 Found = tuple[TurnRecord, CallRecord]
 
-#: The condition of a partial index. SQLite uses that index only for a query that repeats it word for word.
+#: The conditions of partial indexes. SQLite uses such an index only for a query that repeats it word for word.
 FOR_PEOPLE = text("state IN ('pending_approval', 'unknown')")
+PENDING = text("state = 'pending'")
 _PAGE = 200
 _KEPT_OF_A_BAD_MESSAGE = 16 * 1024
 
@@ -111,6 +112,8 @@ def _conditions(wanted: Filter) -> Iterator[Any]:
     yield from (column == storable(value) for column, value in equal.items() if value is not None)
     if wanted.state in (State.PENDING_APPROVAL, State.UNKNOWN):
         yield FOR_PEOPLE
+    if wanted.state is State.PENDING:
+        yield PENDING
     if wanted.within is not None:
         yield turns.c.tenant.in_(wanted.within)
     if wanted.bulk:

@@ -8,7 +8,7 @@ from sqlalchemy import case, delete, exists, func, insert, literal, select
 
 from toolfleet_contracts import Outcome, Progress, State
 from toolfleet_contracts.identity import split_ref
-from toolfleet_contracts.states import NO_EFFECT
+from toolfleet_contracts.states import NO_EFFECT, UNDECIDED
 from toolfleet_contracts.views import Cause
 from toolfleet_workers.ledger.schema import calls, pages, turns
 from toolfleet_workers.ledger.sql import PerRow, among
@@ -22,7 +22,8 @@ PAGE_ITEMS = 250
 _CAUSES = 20
 _OF_PAGE = calls.c.turn_id == turns.c.id
 _DROP_LISTS = delete(pages).where(among(pages.c.ref))
-_OPEN = select(turns.c.parent).where(among(turns.c.parent), turns.c.outcome == Outcome.PENDING.value).distinct()
+_PAGE_TURN = (turns.c.identity, turns.c.outcome, turns.c.ready, turns.c.stop)
+_OPEN = select(turns.c.parent, *_PAGE_TURN).where(among(turns.c.parent), turns.c.outcome == Outcome.PENDING.value)
 _COUNTED = PerRow(
     {"ref": turns.c.parent},
     lambda ref: (
@@ -68,8 +69,8 @@ def page(tx: Tx, ref: str, token: str, first_item: int) -> list[Frozen]:
 
 def page_turns(tx: Tx, ref: str) -> dict[int, PageTurn]:
     """The pages that have been admitted, by their first item."""
-    found = select(turns.c.first_item, turns.c.identity, turns.c.outcome, turns.c.stop).where(turns.c.parent == ref)
-    return {first: PageTurn(identity, Outcome(outcome), stop) for first, identity, outcome, stop in tx.run(found)}
+    found = tx.run(select(turns.c.first_item, *_PAGE_TURN).where(turns.c.parent == ref))
+    return {first: PageTurn(identity, Outcome(outcome), *rest) for first, identity, outcome, *rest in found}
 
 
 def failed_items(tx: Tx, ref: str, first_item: int) -> list[Frozen | None]:
@@ -87,9 +88,12 @@ def has_erased_failures(tx: Tx, ref: str) -> bool:
     return bool(tx.run(select(erased)).scalar())
 
 
-def still_open(tx: Tx, refs: Collection[str]) -> set[str]:
-    """Returns those of the bulk calls that have an admitted item that waits or runs."""
-    return {ref for (ref,) in tx.run_rows(_OPEN, [(ref,) for ref in refs])}
+def open_pages(tx: Tx, refs: Collection[str]) -> dict[str, list[PageTurn]]:
+    """Returns, for those of the bulk calls that have any, the admitted pages with an item that has not ended."""
+    found: dict[str, list[PageTurn]] = {}
+    for ref, identity, outcome, *rest in tx.run_rows(_OPEN, [(ref,) for ref in refs]):
+        found.setdefault(ref, []).append(PageTurn(identity, Outcome(outcome), *rest))
+    return found
 
 
 def progress(tx: Tx, totals: Mapping[str, int | None]) -> dict[str, Progress]:
@@ -105,7 +109,7 @@ def _progress(tx: Tx, counted: Sequence[Any], total: int | None) -> Progress:
     failures: dict[str, Cause] = {}
     for status, code, count, example in sorted(counted, key=lambda row: (-row[2], row[1] or "")):
         counts[State(status)] += count
-        if code:
+        if code and status not in UNDECIDED:
             listed = code in failures or len(failures) < _CAUSES
             cause = Cause(count=0, example=example and tx.codec.decode(example)[:300]) if listed else Cause(count=0)
             failures.setdefault(code if listed else "OTHER", cause).count += count
@@ -115,7 +119,7 @@ def _progress(tx: Tx, counted: Sequence[Any], total: int | None) -> Progress:
         failed=counts[State.FAILED] + counts[State.REJECTED],
         cancelled=counts[State.CANCELLED],
         unknown=counts[State.UNKNOWN],
-        remaining=(total or 0) - sum(counts.values()) + counts[State.PENDING_APPROVAL],
+        remaining=(total or 0) - sum(counts.values()) + sum(counts[state] for state in UNDECIDED),
         failures=failures,
     )
 

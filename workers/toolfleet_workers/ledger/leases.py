@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from sqlalchemy import delete, exists, insert, select, update
+from sqlalchemy import delete, exists, insert, select, text, update
 
 from toolfleet_workers.ledger.holds import Hold
 from toolfleet_workers.ledger.schema import calls, holds, turns, workers
@@ -89,6 +89,9 @@ def holds_to_check(tx: Tx, fleet: str, me: str) -> list[tuple[Hold, str]]:
     """Return the holds of the worker `me` and of workers that no longer have a lease, each with its worker."""
     leased = exists().where(workers.c.id == holds.c.worker)
     found = select(holds).where(
-        holds.c.worker > f"{fleet}|", holds.c.worker < f"{fleet}}}", (holds.c.worker == me) | ~leased
+        text("worker <> ''"),  # SQLite uses a partial index only for a query that repeats its condition
+        holds.c.worker > f"{fleet}|",
+        holds.c.worker < f"{fleet}}}",
+        (holds.c.worker == me) | ~leased,
     )
     return [(Hold(name, slot, token), worker) for name, slot, token, worker in tx.run(found)]

@@ -3,8 +3,8 @@
 from typing import Protocol
 
 #: The columns of a call that hold text from a model, a tool or a person. The other payloads are a call's `images`,
-#: and the `body` of the tables `outputs` and `pages`.
-CALL_TEXTS = ("arguments", "masked", "message", "output", "unmasked", "evidence", "preview")
+#: and the `body` of the tables `outputs`, `pages` and `progress`.
+CALL_TEXTS = ("arguments", "masked", "message", "output", "unmasked", "evidence", "preview", "job")
 
 
 class Codec(Protocol):

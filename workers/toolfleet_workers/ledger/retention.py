@@ -1,5 +1,6 @@
 """Forgetting payloads. Identities, states and audit events stay, so an old turn never runs again."""
 
+from collections.abc import Collection
 from typing import Any
 
 from sqlalchemy import Column, Table, delete, select, text, tuple_, update
@@ -14,6 +15,7 @@ from toolfleet_workers.ledger.schema import (
     notices,
     outputs,
     pauses,
+    progress,
     rates,
     turns,
 )
@@ -42,6 +44,7 @@ def purge(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
     if ids := list(tx.run(old).scalars()):
         tx.run(update(calls).where(calls.c.turn_id.in_(ids)).values(dict.fromkeys(_PAYLOADS) | {"truncated": False}))
         tx.run(delete(outputs).where(outputs.c.turn_id.in_(ids)))
+        tx.run(delete(progress).where(progress.c.turn_id.in_(ids)))
         tx.run(update(turns).where(turns.c.id.in_(ids)).values(purged=True, revision=turns.c.revision + 1))
     dropped = [
         _drop_keys(tx),
@@ -53,6 +56,13 @@ def purge(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
         _drop(tx, bad_messages, bad_messages.c.fleet == fleet, bad_messages.c.at < cutoff),
     ]
     return len(ids), STEP in (len(ids), *dropped)
+
+
+def open_turns(tx: Tx, identities: Collection[str]) -> set[str]:
+    """Returns those of the turns in which a call can still change."""
+    return set(
+        tx.run(select(turns.c.identity).where(turns.c.identity.in_(identities), turns.c.closed_at.is_(None))).scalars()
+    )
 
 
 def _drop_keys(tx: Tx) -> int:

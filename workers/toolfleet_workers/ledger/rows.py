@@ -10,7 +10,7 @@ import orjson
 from toolfleet_contracts import Effect, Outcome, State
 from toolfleet_workers.ledger.payloads import CALL_TEXTS, PLAIN, Codec
 from toolfleet_workers.ledger.schema import calls, turns
-from toolfleet_workers.lifecycle.call_fields import Approval, Attempts, BulkItems, Result, Scheduling
+from toolfleet_workers.lifecycle.call_fields import Approval, Attempts, BulkItems, Deferring, Result, Scheduling
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.steps import Step
 
@@ -29,7 +29,7 @@ TURN_CHANGES = [
     "fingerprint",
 ]  # fmt: skip
 #: The columns that are written whenever a call changes.
-CALL_CHANGES = _names(Scheduling, Attempts, Result, Approval, BulkItems)
+CALL_CHANGES = _names(Scheduling, Attempts, Result, Approval, BulkItems, Deferring)
 #: The columns that are written only for `TurnRecord.amend`, since arguments may be large.
 CALL_AMENDMENTS = ["queue", "digest", "key", "policy", "arguments", "masked"]
 

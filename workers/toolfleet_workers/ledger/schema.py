@@ -121,6 +121,9 @@ calls = Table(
     Column("mixed", Boolean, nullable=False),
     Column("unknown_items", Integer, nullable=False, server_default="0"),
     Column("parked_in", Name),
+    Column("contradicted", Boolean),
+    Column("deferral", Json),
+    Column("job", Text),
     # A call with a step to take is either due or claimed, never both or neither, so no call can be forgotten.
     CheckConstraint(
         "(step IS NULL AND due_at IS NULL AND worker IS NULL)"
@@ -140,6 +143,7 @@ calls = Table(
     _partial("calls_in_line", "waits_for IS NOT NULL", "waits_for", "tool", "turn_id", "position"),
     _partial("calls_of_batch", "batch IS NOT NULL", "batch"),
     _partial("calls_for_people", "state IN ('pending_approval', 'unknown')", "turn_id", "position"),
+    _partial("calls_pending", "state = 'pending'", "turn_id", "position"),
 )
 
 #: The append-only audit trail. Each row records what one transaction did to one turn's calls.
@@ -163,6 +167,17 @@ outputs = Table(
     Column("cut", Boolean, nullable=False),
 )
 
+#: Each call's newest progress, and the revision of its turn that recorded it.
+progress = Table(
+    "toolfleet_progress",
+    metadata,
+    Column("turn_id", BigInteger, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("revision", Integer, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("body", Text, nullable=False),
+)
+
 #: Idempotency keys. At most one turn holds a key at a time.
 keys = Table(
     "toolfleet_keys",
@@ -180,8 +195,10 @@ holds = Table(
     metadata,
     Column("name", Name, primary_key=True),
     Column("slot", Integer, primary_key=True),
+    # A pending call keeps its resource under its ref, and with an empty worker.
     Column("token", Text, nullable=False),
     Column("worker", Name, nullable=False),
+    _partial("holds_of_workers", "worker <> ''", "worker"),
 )
 
 #: A worker's lease, which covers all of its claims and holds. They are void once the row is gone.
@@ -295,6 +312,14 @@ tokens = Table(
     Column("created_at", Double, nullable=False),
     Column("expires_at", Double),
     Column("revoked_at", Double),
+)
+
+#: Random keys, such as the one that completion tokens are made with.
+secrets = Table(
+    "toolfleet_secrets",
+    metadata,
+    Column("name", Name, primary_key=True),
+    Column("value", Text, nullable=False),
 )
 
 #: Console sessions. A session has no rights of its own: each request reads them from its token.

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sqlalchemy import func, select
+from sqlalchemy import TextClause, func, select
 
 from toolfleet_contracts import State
-from toolfleet_workers.ledger.audit import FOR_PEOPLE
+from toolfleet_workers.ledger.audit import FOR_PEOPLE, PENDING
 from toolfleet_workers.ledger.schema import calls, holds, notices, pauses, turns, workers
 from toolfleet_workers.ledger.sql import Clock
 from toolfleet_workers.ledger.tx import Tx
@@ -48,10 +48,11 @@ class Waiting(NamedTuple):
 class Status(NamedTuple):
     workers: list[Worker]
     queues: dict[str, Load]
-    #: `held`, `approvals` and `unknown` are keyed by tool.
+    #: `held`, `approvals`, `unknown` and `pending` are keyed by tool.
     held: dict[str, int]
     approvals: dict[str, Waiting]
     unknown: dict[str, Waiting]
+    pending: dict[str, Waiting]
 
     def queue(self, name: str) -> Load:
         return self.queues.get(name) or Load()
@@ -106,18 +107,18 @@ def read(tx: Tx, fleet: str) -> Status:
         load.held += deferred
         held[tool] += deferred
 
-    people = _for_people(tx, fleet, now)
-    return Status(listed, dict(queues), dict(+held), people[State.PENDING_APPROVAL], people[State.UNKNOWN])
+    people, pending = _by_state(tx, fleet, now, FOR_PEOPLE), _by_state(tx, fleet, now, PENDING)[State.PENDING]
+    return Status(listed, dict(queues), dict(+held), people[State.PENDING_APPROVAL], people[State.UNKNOWN], pending)
 
 
-def _for_people(tx: Tx, fleet: str, now: float) -> dict[str, dict[str, Waiting]]:
-    """Count the calls that need a person, because they await approval or are unknown, by state and tool."""
+def _by_state(tx: Tx, fleet: str, now: float, in_states: TextClause) -> dict[str, dict[str, Waiting]]:
+    """Count the calls that are in some states, by state and tool."""
     # A correlated subquery instead of a join keeps the query planner from starting with a scan of the turns.
     admitted = select(turns.c.created_at).where(turns.c.id == calls.c.turn_id, turns.c.fleet.concat("") == fleet)
     found = (
         select(calls.c.state, calls.c.tool, admitted.scalar_subquery().label("at"))
-        .where(FOR_PEOPLE, calls.c.duplicate_of.is_(None))
-        .where((calls.c.state != State.UNKNOWN) | calls.c.frozen.is_(None))  # count a bulk call's items, not the call
+        .where(in_states, calls.c.duplicate_of.is_(None))
+        .where((calls.c.state == State.PENDING_APPROVAL) | calls.c.frozen.is_(None))  # else a bulk call's items count
         .subquery()
     )
     counted = select(found.c.state, found.c.tool, func.count(found.c.at), func.min(found.c.at))

@@ -9,7 +9,7 @@ from sqlalchemy import Text, bindparam, select, update
 from toolfleet_contracts import NotFound
 from toolfleet_contracts.identity import split_ref
 from toolfleet_workers.ledger import rows
-from toolfleet_workers.ledger.schema import calls, events, outputs, turns
+from toolfleet_workers.ledger.schema import calls, events, outputs, progress, turns
 from toolfleet_workers.ledger.sql import PerRow, among, given, insert_rows
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
@@ -42,6 +42,11 @@ _INSERT_TURNS = insert_rows(turns, _NEW_TURN).on_conflict_do_nothing().returning
 _INSERT_CALLS = insert_rows(calls, _NEW_CALL.names)
 _INSERT_EVENTS = insert_rows(events, ["turn_id", "revision", "at", "entries"])
 _INSERT_OUTPUTS = insert_rows(outputs, ["turn_id", "position", "body", "cut"]).on_conflict_do_nothing()
+_new_progress = insert_rows(progress, [column.name for column in progress.c])
+_SAVE_PROGRESS = _new_progress.on_conflict_do_update(
+    index_elements=list(progress.primary_key),
+    set_={name: _new_progress.excluded[name] for name in ("revision", "at", "body")},
+)
 _UPDATE_TURNS = _update(turns, ["id"], ["id", *rows.TURN_CHANGES])
 _UPDATE_CALLS = _update(calls, ["turn_id", "position"], _CHANGED_CALL.names)
 _AMEND_CALLS = _update(calls, ["turn_id", "position"], _AMENDED_CALL.names)
@@ -150,6 +155,10 @@ def save(tx: Tx, created: Sequence[TurnRecord], changed: Sequence[TurnRecord], r
     tx.write(_INSERT_EVENTS, [(t.id, t.revision, tx.now, t.events) for t in both if t.events])
     wholes = [(t.id, position, whole) for t in both if t.whole_outputs for position, whole in t.whole_outputs.items()]
     tx.write(_INSERT_OUTPUTS, [(*call, codec.encode(whole.body), whole.cut) for *call, whole in wholes])
+    reported = [(t, *each) for t in changed if t.progress for each in t.progress.items()]
+    tx.write(
+        _SAVE_PROGRESS, [(t.id, position, t.revision, tx.now, codec.encode(body)) for t, position, body in reported]
+    )
     tx.run_rows(_AMEND_CALLS, _AMENDED_CALL.rows(codec, [(t.id, t.amended.values()) for t in changed if t.amended]))
 
 

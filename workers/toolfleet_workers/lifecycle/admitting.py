@@ -55,4 +55,4 @@ def admit(new: Sequence[TurnRecord], owners: Owners, now: float) -> None:
     # An all_or_nothing turn must know of an approval that it waits for before anything in it starts.
     for turn, call in repeats:
         if not (turn.repeats_own(call) or turn.parent):
-            duplicates.share_approval(turn, call, owners[call.key or ""][1])
+            duplicates.share_wait(turn, call, owners[call.key or ""][1])

@@ -2,13 +2,14 @@
 
 from toolfleet_contracts import Code, Outcome, State
 from toolfleet_contracts.merge import Merge
-from toolfleet_contracts.states import FINAL
-from toolfleet_workers.lifecycle import duplicates, order, problems
+from toolfleet_contracts.states import FINAL, UNDECIDED
+from toolfleet_workers.lifecycle import deferrals, duplicates, order, problems
 from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.results import end_unknown
 from toolfleet_workers.lifecycle.standing import Standing, standing_of
 from toolfleet_workers.lifecycle.steps import Step
 
-_RESULTS = FINAL | {State.PENDING_APPROVAL, State.UNKNOWN}
+_RESULTS = FINAL | UNDECIDED | {State.UNKNOWN}
 
 
 def advance(turn: TurnRecord, now: float) -> None:
@@ -26,7 +27,9 @@ def advance(turn: TurnRecord, now: float) -> None:
             _cancel_waiting(turn, turn.stop, now)
             duplicates.follow_within(turn, now)
             standing = standing_of(turn)
-        all_held = merge.atomic and not all(map(turn.repeats_own, standing.awaiting_approval.values()))
+        all_held = merge.atomic and any(
+            call.state is State.PENDING_APPROVAL and not turn.repeats_own(call) for call in standing.undecided.values()
+        )
         again = order.release(turn, standing, now, all_held)
     if merge.atomic and turn.stop:
         _undo_next(turn, now)
@@ -57,9 +60,13 @@ def stop(turn: TurnRecord, reason: Code, now: float) -> None:
 
 
 def _expire(turn: TurnRecord, now: float) -> None:
-    """Reject the calls whose approval has expired, and stop the turn if its deadline has passed."""
+    """End the waits for approvals and deferred work that have run out, and stop the turn at its deadline."""
     for call in turn.calls:
-        if (expiry := _expiry(call)) is not None and expiry <= now:
+        if (expiry := _expiry(call)) is None or expiry > now:
+            continue
+        if call.state is State.PENDING:
+            deferrals.expire(turn, call, now)
+        else:
             turn.end(call, State.REJECTED, problems.EXPIRED, now)
     if turn.deadline_at is not None and turn.deadline_at <= now:
         turn.deadline_at = None
@@ -68,6 +75,8 @@ def _expire(turn: TurnRecord, now: float) -> None:
 
 
 def _expiry(call: CallRecord) -> float | None:
+    if call.state is State.PENDING and call.deferral:
+        return call.deferral["until"]
     return call.approval_expires_at if call.state is State.PENDING_APPROVAL else None
 
 
@@ -78,7 +87,9 @@ def _cancel_waiting(turn: TurnRecord, reason: str, now: float) -> None:
         if call.state is State.UNKNOWN or call.step is Step.FOLLOW:
             standing.follow_later(call)
             continue
-        if call.state is State.RUNNING:
+        if call.state is State.PENDING:
+            deferrals.stop(turn, call, reason, now)
+        elif call.state is State.RUNNING:
             harmless = call.step in (Step.LIST_ITEMS, Step.DRY_RUN) or (call.step is Step.RUN and not call.writes)
             if harmless and reason in (Code.CANCELLED, Code.QUORUM_ENDED):
                 turn.end(call, State.CANCELLED, problems.cancelled(reason), now)
@@ -88,13 +99,6 @@ def _cancel_waiting(turn: TurnRecord, reason: str, now: float) -> None:
             # An earlier attempt may have taken effect, so the call cannot be reported as cancelled. A call in a batch
             # with an uncertain attempt is left alone, because that batch is retried whole.
             end_unknown(turn, call, reason, now)
-
-
-def end_unknown(turn: TurnRecord, call: CallRecord, cause: str, now: float, **detail: object) -> None:
-    """End a call that may have changed something as `unknown`, and plan a read-back if its tool has one."""
-    turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause=cause, **detail)
-    if call.policy.get("read_back"):
-        turn.plan(call, Step.READ_BACK, now)
 
 
 def _undo_next(turn: TurnRecord, now: float) -> None:
@@ -110,16 +114,18 @@ def _undo_next(turn: TurnRecord, now: float) -> None:
 def _report(turn: TurnRecord, standing: Standing) -> None:
     """Update each call's reported status, and whether the turn has a result for every call."""
     for position, call in sorted(standing.to_report.items()):
-        status: State | None = None
+        status: State | None
         if call.state in _RESULTS and not (call.step and call.verifying):
             status = call.state
-        elif position in standing.held:
-            status = State.PENDING_APPROVAL
+        else:
+            status = standing.held.get(position)
         if status is not call.reported:
+            if status and status is not call.state:
+                turn.note(call, "held", status=status.value)
             call.reported = status
             turn.changed[position] = call
             (turn.new_results if status else turn.to_follow).append(call)
-        if status is None or call.step is Step.UNDO:
+        if status is None or call.step in (Step.UNDO, Step.CANCEL):
             standing.unready.add(position)
         else:
             standing.unready.discard(position)
@@ -142,6 +148,6 @@ def _set_timers(turn: TurnRecord, standing: Standing, now: float) -> None:
     elif not turn.ready and turn.time_left is not None:
         turn.deadline_at, turn.time_left = now + turn.time_left, None
     turn.wake_at = turn.deadline_at
-    for call in standing.awaiting_approval.values():
-        if (expiry := call.approval_expires_at) is not None:
+    for call in standing.undecided.values():
+        if (expiry := _expiry(call)) is not None:
             turn.wake_at = expiry if turn.wake_at is None else min(expiry, turn.wake_at)

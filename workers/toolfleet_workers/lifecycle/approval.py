@@ -115,6 +115,8 @@ def resolve(
         raise NotAllowed(f"This call repeats {call.duplicate_of}; resolve that one, and this follows.")
     if call.policy.get("bulk"):
         raise NotAllowed("A bulk call has no outcome of its own; resolve its unknown items, and it follows.")
+    if call.policy.get("resolved") == [person.id, stands] and "unknown" not in (call.state, call.undo):
+        return  # the request has come twice
     detail = {"by": person.id, "note": storable(note, 2000) or None}
     if call.undo == "unknown":
         turn.undone(call, "failed" if stands else "done", **detail)
@@ -125,3 +127,5 @@ def resolve(
         turn.end(call, State.SUCCEEDED, None, now, **detail)
     else:
         turn.end(call, State.FAILED, problems.NOT_APPLIED, now, **detail)
+    call.policy["resolved"] = [person.id, stands]
+    turn.amend(call)

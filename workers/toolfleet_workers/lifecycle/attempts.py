@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from toolfleet_contracts.codes import Problem
 from toolfleet_workers.lifecycle.call_fields import Policy
@@ -11,6 +12,7 @@ from toolfleet_workers.tools.outputs import Output
 
 class AttemptOutcome(StrEnum):
     SUCCEEDED = "succeeded"
+    DEFERRED = "deferred"  # the work has started, and ends later
     # The attempt certainly changed nothing.
     NOT_ENTERED = "not_entered"
     REFUSED = "refused"
@@ -43,6 +45,17 @@ class ApprovalRequest:
     preview: str | None
 
 
+class Started(NamedTuple):
+    """What a `Deferred` said, ready to be stored, and which hooks the tool has for it."""
+
+    job: str | None
+    within: float
+    note: str | None
+    poll_after: float | None
+    can_poll: bool
+    can_cancel: bool
+
+
 @dataclass(slots=True)
 class AttemptResult:
     outcome: AttemptOutcome
@@ -64,3 +77,6 @@ class AttemptResult:
     preview: str | None = None
     items: int | None = None
     approval: ApprovalRequest | None = None
+    started: Started | None = None
+    #: Whether it is certain that no attempt so far has changed anything, or ever will.
+    proven: bool = False

@@ -2,8 +2,8 @@
 
 Two calls conflict if at least one of them writes and they may touch the same resource. A call's barrier holds for the
 later calls that conflict with it, depend on it or repeat it. From weakest to strongest, the barriers are CLEAR (the
-later call may start), APPROVAL (it waits for a person's decision), BUSY (it waits for the earlier call to end) and
-UNKNOWN (it is cancelled, as the earlier call's outcome is unknown).
+later call may start), APPROVAL (it waits for a person's decision), PENDING (it waits for deferred work), BUSY (it
+waits for the earlier call to end) and UNKNOWN (it is cancelled, as the earlier call's outcome is unknown).
 
 When a barrier changes, only the calls that it can matter to become stale. So all the steps of a turn together cost
 about as much as its calls and their dependencies.
@@ -17,9 +17,10 @@ from heapq import heappop, heappush
 from toolfleet_contracts.merge import run_order
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 
-CLEAR, APPROVAL, BUSY, UNKNOWN = range(4)
+CLEAR, APPROVAL, PENDING, BUSY, UNKNOWN = range(5)
+_STRONGEST_FIRST = (UNKNOWN, BUSY, PENDING, APPROVAL)
 #: What a dependency shows in place of its barrier, once it is clear that it has not gone well.
-_FAILED = 4
+_FAILED = 5
 #: In the name of a group: the calls of every resource.
 _ANY = "*"
 
@@ -58,7 +59,7 @@ class _Group:
     __slots__ = ("conflicting", "members")
 
     def __init__(self) -> None:
-        self.members: dict[int, list[int]] = {UNKNOWN: [], BUSY: [], APPROVAL: []}
+        self.members: dict[int, list[int]] = {UNKNOWN: [], BUSY: [], PENDING: [], APPROVAL: []}
         self.conflicting: list[int] = []
 
     def barrier_before(self, place: int) -> int:
@@ -115,7 +116,7 @@ class Barriers:
             return CLEAR, None
         if counts[_FAILED]:
             return CLEAR, next(each for each in reversed(call.policy["after"]) if self._shown[each] == _FAILED)
-        return UNKNOWN if counts[UNKNOWN] else BUSY if counts[BUSY] else APPROVAL if counts[APPROVAL] else CLEAR, None
+        return next((barrier for barrier in _STRONGEST_FIRST if counts[barrier]), CLEAR), None
 
     def set(self, call: CallRecord, barrier: int) -> None:
         position = call.position
@@ -151,7 +152,7 @@ class Barriers:
             if call.duplicate_of and (original := turn.own_original(call)):
                 self.repeats.setdefault(original.position, []).append(call.position)
             if after := call.policy.get("after"):
-                self._counts[call.position] = [len(after), 0, 0, 0, 0]
+                self._counts[call.position] = [len(after), *[0] * _FAILED]
                 for earlier in after:
                     self.dependents.setdefault(earlier, []).append(call.position)
         self._shown = dict.fromkeys(self.dependents, CLEAR)

@@ -1,9 +1,12 @@
 """A bulk call's result. It has no outcome of its own, and follows its items until none of them is unknown."""
 
+from collections.abc import Sequence
+
 import orjson
 
 from toolfleet_contracts import Progress, State
-from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.lifecycle import paging, problems
+from toolfleet_workers.lifecycle.paging import PageTurn
 from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.steps import Step
 
@@ -27,6 +30,17 @@ def sum_up(turn: TurnRecord, call: CallRecord, progress: Progress | None, now: f
         turn.watch(call, turn.ref(call), call.settled_at or now - 0.5, now)
 
 
+def wait_for_items(turn: TurnRecord, call: CallRecord, pages: Sequence[PageTurn], now: float) -> None:
+    """Deals with a bulk call whose list is admitted, and that has these pages still open."""
+    stop = turn.stop if turn.stop in CALLED_OFF else next((page.stop for page in pages if page.stop), None)
+    if stop and any(paging.overrides(stop, page.stop) for page in pages):
+        turn.plan(call, Step.ADMIT_PAGES, now)  # that step stops them
+        return
+    if call.state is State.RUNNING and all(page.ready for page in pages):
+        turn.move(call, State.PENDING)
+    turn.watch(call, turn.ref(call), call.settled_at or call.started_at or now, now)
+
+
 def _take_counts(turn: TurnRecord, call: CallRecord, progress: Progress, shown_bytes: int) -> bool:
     """Writes the counts as the call's output, and returns whether they have changed."""
     summary = progress.model_dump(exclude={"remaining"}, exclude_none=True)
@@ -44,7 +58,7 @@ def _take_counts(turn: TurnRecord, call: CallRecord, progress: Progress, shown_b
 
 
 def _conclude(turn: TurnRecord, call: CallRecord, progress: Progress, now: float) -> None:
-    if call.state is not State.RUNNING and progress.unknown:
+    if call.state not in (State.RUNNING, State.PENDING) and progress.unknown:
         return  # the model is told once more, when the last item is settled
     if call.state is State.SUCCEEDED:
         turn.unplan(call)

@@ -23,12 +23,16 @@ class Policy(TypedDict, total=False):
     repeatable: bool
     read_back: bool
     lands_within: float
+    #: Whether every attempt so far has been made in a transaction with a receipt.
+    receipt: bool
     #: Present if the call needs approval.
     approval_ttl: float
     #: The roles that may approve. It is empty if the tool named none.
     approvers: list[str]
     #: The roles of the person who approved.
     approved_as: list[str]
+    #: Who resolved the call or its undo, and whether they found the effect.
+    resolved: list[str | bool]
     #: The paths of the arguments that the model left out, and whose defaults were filled in.
     defaults: list[list[str | int]]
     #: Whether every default was filled in, as is done for an approver. For a bulk call this covers its items.
@@ -37,6 +41,19 @@ class Policy(TypedDict, total=False):
     covered: bool
     bulk: bool
     retry_of: str
+
+
+class Deferral(TypedDict, total=False):
+    """How a call waits for work that its handler has started."""
+
+    #: When the time that the handler gave with `within` runs out.
+    until: float
+    #: The seconds before its next poll. It is absent if the call is not polled.
+    pause: float
+    #: Whether its time has run out, and `until` has been put off for one last poll.
+    last_poll: bool
+    #: How many more times its tool's `cancel` hook may be tried.
+    cancels: int
 
 
 @dataclass(eq=False)
@@ -123,6 +140,8 @@ class Result:
     request_id: str | None = None
     duplicate_of: str | None = None
     undo: Undo | None = None
+    #: Whether the opposite of its final result has been reported since.
+    contradicted: bool | None = None
 
 
 @dataclass(eq=False)
@@ -131,6 +150,16 @@ class Approval:
     preview: str | None = None
     approver: str | None = None
     approval_expires_at: float | None = None
+
+
+@dataclass(eq=False)
+class Deferring:
+    """These are set only for a call whose handler has raised `Deferred`."""
+
+    __slots__ = ()
+    deferral: Deferral | None = None
+    #: JSON that names the work upstream.
+    job: str | None = None
 
 
 @dataclass(eq=False)

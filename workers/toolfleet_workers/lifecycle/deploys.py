@@ -4,10 +4,10 @@ from typing import Any
 
 from toolfleet_contracts import Actor, Effect, State
 from toolfleet_contracts.codes import Problem
-from toolfleet_workers.lifecycle import problems
-from toolfleet_workers.lifecycle.advance import end_unknown
+from toolfleet_workers.lifecycle import deferrals, problems
 from toolfleet_workers.lifecycle.call_fields import Policy
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.results import end_unknown
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.defaults import Frozen
@@ -16,7 +16,7 @@ from toolfleet_workers.tools.tool import Tool
 
 #: How long calls wait for a tool that no live worker has, in case its worker is only restarting.
 REFUSE_AFTER = 30.0
-#: Undos and read-backs wait longer, since giving up on them leaves an effect in place or in doubt.
+#: Undos, read-backs, polls and cancels wait longer, since giving up on them leaves an effect in place or in doubt.
 FINISH_WITHIN = 600.0
 
 
@@ -24,10 +24,18 @@ def stricter_effect(admitted: Effect, deployed: Effect) -> Effect:
     return admitted if admitted is deployed else max(admitted, deployed, key=list(Effect).index)
 
 
-def refusal(tool: Tool[..., Any], actor: Actor, in_doubt: bool) -> Problem | None:
+def drop_receipt(turn: TurnRecord, call: CallRecord) -> None:
+    """The tool has lost its database, so from here on a missing receipt proves nothing."""
+    del call.policy["receipt"]
+    if call.uncertain_attempts:  # only that receipt made it safe to enter the handler again
+        call.effect = Effect.WRITE
+    turn.amend(call)
+
+
+def refusal(tool: Tool[..., Any], actor: Actor, in_doubt: bool, effect: Effect, had_receipts: bool) -> Problem | None:
     """Returns why the tool, as it is deployed now, may not be entered for a call, or None if it may."""
-    if in_doubt:  # it was idempotent when it was last entered, and must still be
-        return problems.UNKNOWN if tool.options.effect is Effect.WRITE else None
+    if in_doubt:  # it was safe to repeat when it was last entered, and must still be so in the same way
+        return problems.UNKNOWN if effect is Effect.WRITE or had_receipts != tool.has_receipts else None
     return None if tool.visible_to(actor) else problems.not_available(tool.name)
 
 
@@ -48,7 +56,7 @@ def differs_from_approved(
 
 def patience(step: Step) -> float:
     """Returns the seconds for which a step waits for a tool that no live worker has, before `give_up`."""
-    return FINISH_WITHIN if step in (Step.UNDO, Step.READ_BACK) else REFUSE_AFTER
+    return FINISH_WITHIN if step in (Step.UNDO, Step.READ_BACK, Step.POLL, Step.CANCEL) else REFUSE_AFTER
 
 
 def move(turn: TurnRecord, call: CallRecord, queue: str, now: float) -> None:
@@ -66,6 +74,8 @@ def give_up(turn: TurnRecord, call: CallRecord, problem: Problem, now: float) ->
         turn.end(call, State.REJECTED, problem, now)
     elif call.step is Step.UNDO:
         turn.undone(call, "unknown" if call.uncertain_attempts else "failed", code=problem.code)
+    elif call.step in (Step.POLL, Step.CANCEL):
+        deferrals.do_without_hooks(turn, call)
     elif call.step is Step.ADMIT_PAGES:
         turn.plan(call, Step.FOLLOW, now)  # the bulk call's result is that of the items admitted so far
     else:

@@ -6,11 +6,11 @@ A duplicate never runs. It takes its result from its original, so it succeeds on
 import math
 from collections.abc import Mapping
 
-from toolfleet_contracts import NextStep, Outcome, State
+from toolfleet_contracts import Code, NextStep, Outcome, State
 from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.results import Undo
-from toolfleet_contracts.states import FINAL
+from toolfleet_contracts.states import FINAL, UNDECIDED
 from toolfleet_workers.lifecycle import order, problems
 from toolfleet_workers.lifecycle.barriers import in_order
 from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, TurnRecord
@@ -94,13 +94,11 @@ def _join(turn: TurnRecord, call: CallRecord, original_turn: TurnRecord, origina
     turn.end(call, State.REJECTED, problem, now, original=original_turn.ref(original))
 
 
-def share_approval(turn: TurnRecord, call: CallRecord, original: CallRecord) -> None:
-    """A duplicate of another turn's call awaits approval for as long as that call does."""
-    if State.PENDING_APPROVAL in (original.state, original.reported):
-        if call.state is State.REQUESTED:
-            turn.move(call, State.PENDING_APPROVAL)
-    elif call.state is State.PENDING_APPROVAL:
-        turn.move(call, State.REQUESTED)
+def share_wait(turn: TurnRecord, call: CallRecord, original: CallRecord) -> None:
+    """A duplicate of another turn's call is pending or awaits approval for as long as that call does."""
+    waits = next((state for state in (original.state, original.reported) if state in UNDECIDED), State.REQUESTED)
+    if call.state is not waits and (call.state is State.REQUESTED or call.state in UNDECIDED):
+        turn.move(call, waits)
 
 
 def follow(
@@ -117,11 +115,12 @@ def follow(
     `patience` is how many seconds it waits for an original that has started, before it reports `unknown`.
     `is_still` says that the original cannot change before this check commits, so its next change wakes this call.
     """
-    since = max(turn.created_at, original.started_at or now)
+    # The time that an original is pending does not count: it may be verified afterwards, or its turn may still run.
+    since = max(turn.created_at, (original.settled_at if original.deferral else original.started_at) or now)
     if original_turn.identity != turn.identity:
         _follow_other_turn(turn, call, original_turn, original, now, impatient=now - since >= patience)
-    if call.state not in FINAL and is_still and original.untouched:
-        patience = math.inf if original.reported else patience  # one that is not waiting for a person may start unseen
+    if call.state not in FINAL and is_still and (original.untouched or original.state is State.PENDING):
+        patience = math.inf if original.reported else patience  # one that has no result yet may start unseen
         turn.plan(call, Step.FOLLOW, now + min(patience, max(_BACKSTOP, now - turn.created_at)), waits_for=call.key)
     elif call.state not in FINAL or call.unknown_items:
         changes = (original.started_at, original.settled_at, original.due_at)
@@ -158,7 +157,7 @@ def _follow_own(turn: TurnRecord, call: CallRecord, original: CallRecord, now: f
 def _follow_other_turn(
     turn: TurnRecord, call: CallRecord, original_turn: TurnRecord, original: CallRecord, now: float, impatient: bool
 ) -> None:
-    may_end = order.dependencies_met(turn, call)
+    may_end, deferred = order.dependencies_met(turn, call), original.state is State.PENDING
     settled = original.state in FINAL and not (original.state is State.SUCCEEDED and _may_be_undone(original_turn))
     if call.state is State.SUCCEEDED:
         _follow_success(turn, call, original, None)
@@ -172,19 +171,18 @@ def _follow_other_turn(
         _mirror(turn, call, original, now)
     elif call.state is State.UNKNOWN:
         return
-    elif turn.stop and (original.untouched or not may_end):
+    elif turn.stop and (original.untouched or not may_end or (deferred and turn.stop == Code.CANCELLED)):
         _cancel(turn, call, problems.cancelled(turn.stop), now)
     elif original.untouched and _cannot_wait(turn, original):
         _cancel(turn, call, problems.ORIGINAL_WAITING, now)
     elif may_end and (
         original.in_doubt
         or original.undo == "unknown"
-        or turn.stop in CALLED_OFF
-        or (impatient and not original.untouched)
+        or (not deferred and (turn.stop in CALLED_OFF or (impatient and not original.untouched)))
     ):
         turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause="duplicate")
     else:
-        share_approval(turn, call, original)
+        share_wait(turn, call, original)
 
 
 def _may_be_undone(turn: TurnRecord) -> bool:
@@ -223,10 +221,12 @@ def _follow_success(turn: TurnRecord, call: CallRecord, original: CallRecord, un
         _copy_output(call, original)
         turn.touch(call)
         if not call.unknown_items:
+            turn.note(call, "followed")
             turn.unplan(call)
             turn.new_results.append(call)
 
 
 def _copy_output(call: CallRecord, original: CallRecord) -> None:
     call.output, call.truncated, call.images = original.output, original.truncated, original.images
+    call.contradicted = original.contradicted
     call.request_id, call.mixed, call.unknown_items = original.request_id, original.mixed, original.unknown_items

@@ -20,6 +20,7 @@ def erase(turn: TurnRecord) -> list[tuple[str, str]]:
             scopes = call.policy.pop("scopes", {})
             counts += [(limit, scopes[limit]) for limit in call.policy.pop("secret_scopes", ())]
             call.policy.pop("resource", None)
+            call.job = None
             call.arguments, call.masked = call.masked, None
             call.digest = turn.fingerprint = ""
             if not call.holds_key:  # a key that is still held was declared by the tool, and cannot contain a secret

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from toolfleet_contracts import State
+from toolfleet_contracts.states import UNDECIDED
 from toolfleet_workers.lifecycle.records import TurnRecord
 
 #: The kinds of notice for the fleet's two kinds of listener, and for reply queues.
@@ -31,7 +32,7 @@ def owed(turn: TurnRecord) -> Iterator[Owed]:
     for call in turn.new_results:
         if turn.reply_queue:
             yield Owed(RESULT, turn.ref(call), turn.reply_queue)
-        if SETTLED in listeners and call.reported is not State.PENDING_APPROVAL:
+        if SETTLED in listeners and call.reported not in UNDECIDED:
             yield Owed(SETTLED, turn.ref(call))
     if APPROVAL in listeners:
         for position, what, _ in turn.events:

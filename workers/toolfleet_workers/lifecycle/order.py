@@ -3,10 +3,12 @@
 from toolfleet_contracts import Code, State
 from toolfleet_contracts.states import FINAL
 from toolfleet_workers.lifecycle import problems
-from toolfleet_workers.lifecycle.barriers import APPROVAL, BUSY, CLEAR, UNKNOWN, Barriers
+from toolfleet_workers.lifecycle.barriers import APPROVAL, BUSY, CLEAR, PENDING, UNKNOWN, Barriers
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.standing import Standing
 from toolfleet_workers.lifecycle.steps import Step
+
+_HELD_AS = {APPROVAL: State.PENDING_APPROVAL, PENDING: State.PENDING}
 
 
 def release(turn: TurnRecord, standing: Standing, now: float, all_held: bool) -> bool:
@@ -24,15 +26,18 @@ def release(turn: TurnRecord, standing: Standing, now: float, all_held: bool) ->
             barrier = UNKNOWN
         elif call.state in FINAL:
             barrier = CLEAR
+        elif call.state is State.PENDING and not call.duplicate_of:
+            barrier = PENDING
         elif call.state is State.UNKNOWN or (call.step is not None and not call.duplicate_of):
             barrier = BUSY
         else:
             barrier = _release(turn, call, barriers, now, all_held)
             cancelled = cancelled or barrier == CLEAR
         barriers.set(call, barrier)
-        if (barrier == APPROVAL) != (call.position in held):
-            held ^= {call.position}
+        if (status := _HELD_AS.get(barrier)) is not held.pop(call.position, None):
             standing.to_report[call.position] = call
+        if status:
+            held[call.position] = status
     return cancelled
 
 
@@ -50,7 +55,7 @@ def _release(turn: TurnRecord, call: CallRecord, barriers: Barriers, now: float,
     elif original := turn.own_original(call):  # a duplicate never runs, so no conflict holds it back
         barrier = barriers.of[original.position]
     else:
-        barrier = APPROVAL if asks else CLEAR
+        barrier = APPROVAL if asks else PENDING if call.state is State.PENDING else CLEAR
     problem = problems.cancelled(Code.BEHIND_UNKNOWN) if barrier == UNKNOWN else None
     of_dependencies, failed = barriers.of_dependencies(call)
     if failed is not None:

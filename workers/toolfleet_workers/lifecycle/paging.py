@@ -17,6 +17,8 @@ class PageTurn(NamedTuple):
 
     identity: str
     outcome: Outcome
+    #: Whether every item has a result, if only `pending`.
+    ready: bool
     stop: str | None
 
 
@@ -36,16 +38,22 @@ def is_called_off(stop: str | None) -> bool:
     return stop in CALLED_OFF
 
 
+def overrides(reason: str, earlier: str | None) -> bool:
+    """Whether a page is to be stopped for this reason. Only a cancel reaches pending items, so it beats any other."""
+    return earlier is None or (reason == Code.CANCELLED and earlier != reason)
+
+
 def plan(pages: Sequence[int], admitted: Mapping[int, PageTurn], turn_stop: str | None) -> Plan:
     """Decides what to do next for a bulk call. Pages are named by the index of their first item."""
     stop = Code(turn_stop) if turn_stop and is_called_off(turn_stop) else None
     stop = stop or next((Code(page.stop) for page in admitted.values() if page.stop), None)
     open_pages = [page for page in admitted.values() if page.outcome is Outcome.PENDING]
-    to_stop = [page.identity for page in open_pages if not page.stop] if stop else []
+    to_stop = [page.identity for page in open_pages if overrides(stop, page.stop)] if stop else []
     waiting = [first for first in pages if first not in admitted]
     # Pages that will never run are admitted too, as cancelled, so that no stale worker can still start them.
-    to_admit = waiting[: OPEN_PAGES if stop else max(OPEN_PAGES - len(open_pages), 0)]
-    if not (open_pages or waiting):
+    busy = sum(not page.ready for page in open_pages)
+    to_admit = waiting[: OPEN_PAGES if stop else max(OPEN_PAGES - busy, 0)]
+    if not (busy or waiting or to_stop):
         return Plan(stop, [], [], AttemptResult(AttemptOutcome.SUCCEEDED))
     again = AttemptResult(AttemptOutcome.GATHERING, after=0 if to_admit or to_stop else None)
     return Plan(stop, to_stop, to_admit, again)

@@ -31,6 +31,27 @@ HELD = Problem(
     "Do not send it again.",
     NextStep.DO_NOT_RETRY,
 )
+STARTED = Problem(
+    Code.PENDING,
+    "This call has started, and its result comes later. Do not send it again. Tell the user that it is in progress.",
+    NextStep.DO_NOT_RETRY,
+)
+BEHIND_STARTED = Problem(
+    Code.PENDING,
+    "This call has not run yet: it waits for another call in the same turn, which is in progress, and follows by "
+    "itself. Do not send it again.",
+    NextStep.DO_NOT_RETRY,
+)
+ORIGINAL_PENDING = Problem(
+    Code.PENDING, "That call has not ended, and its result comes later. Do not send it again.", NextStep.DO_NOT_RETRY
+)
+MAY_BE_UNDONE = Problem(
+    Code.PENDING,
+    "This call has run, but it is undone unless another call in the same turn, which is in progress, succeeds too. "
+    "Do not send it again.",
+    NextStep.DO_NOT_RETRY,
+)
+NOT_FINISHED = Problem(Code.TIMEOUT, "The tool's work did not end in time.", NextStep.RETRY_LATER)
 EXPIRED = Problem(Code.APPROVAL_EXPIRED, "Nobody approved this call in time. It did not run.", NextStep.ASK_USER)
 UNKNOWN = Problem(
     Code.OUTCOME_UNKNOWN,

@@ -8,7 +8,15 @@ from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.identity import make_ref, split_ref
 from toolfleet_contracts.results import Undo
 from toolfleet_contracts.states import FINAL, TRANSITIONS, WAITING
-from toolfleet_workers.lifecycle.call_fields import Admitted, Approval, Attempts, BulkItems, Result, Scheduling
+from toolfleet_workers.lifecycle.call_fields import (
+    Admitted,
+    Approval,
+    Attempts,
+    BulkItems,
+    Deferring,
+    Result,
+    Scheduling,
+)
 from toolfleet_workers.lifecycle.steps import SUSPECT, SUSPECT_AFTER, Step
 from toolfleet_workers.tools.outputs import Whole
 
@@ -22,15 +30,16 @@ CALLED_OFF = (Code.CANCELLED, Code.DEADLINE_PASSED)
 
 #: What the audit trail records besides the states that a call reaches.
 Note = Literal[
-    "contradicted", "duplicate", "handler_stopped", "items_settled", "late_success", "moved", "read_back", "repeated",
-    "undo_done", "undo_failed", "undo_retried", "undo_started", "undo_unknown",
+    "completed", "contradicted", "deferred", "duplicate", "followed", "handler_stopped", "held", "items_settled",
+    "late_success", "moved", "not_cancelled", "read_back", "repeated", "undo_done", "undo_failed", "undo_retried",
+    "undo_started", "undo_unknown",
 ]  # fmt: skip
 #: One line of the audit trail: a position, a state that was reached or a note, and details. It holds no payload.
 Event = tuple[int, str, dict[str, Any] | None]
 
 
 @dataclass(slots=True, eq=False)
-class CallRecord(BulkItems, Approval, Result, Attempts, Scheduling, Admitted):
+class CallRecord(Deferring, BulkItems, Approval, Result, Attempts, Scheduling, Admitted):
     #: The arguments as admission loaded them, for the first attempt on the same worker. They are not stored.
     loaded: Any = None
 
@@ -65,6 +74,11 @@ class CallRecord(BulkItems, Approval, Result, Attempts, Scheduling, Admitted):
     def untouched(self) -> bool:
         """Whether it waits, and has certainly changed nothing so far."""
         return not self.uncertain_attempts and (self.state in WAITING or self.state is State.PENDING_APPROVAL)
+
+    @property
+    def kept_resource(self) -> str | None:
+        """The resource that it holds while it is pending."""
+        return self.policy.get("resource") if self.state is State.PENDING and self.deferral and self.writes else None
 
     @property
     def holds_key(self) -> bool:
@@ -134,6 +148,10 @@ class TurnRecord:
     whole_outputs: dict[int, Whole] = field(default_factory=dict)
     #: For each call that has left a line: what it waited for, and its tool.
     lines_left: list[tuple[str, str]] = field(default_factory=list)
+    #: For each call that is no longer pending and had kept a resource: that resource, and its ref.
+    resources_left: list[tuple[str, str]] = field(default_factory=list)
+    #: Calls' newest progress, as JSON.
+    progress: dict[int, str] = field(default_factory=dict)
     #: The turn's `Standing`, once it has one, and the calls that have changed since that last looked.
     standing: Any = None
     unseen: dict[int, CallRecord] = field(default_factory=dict)
@@ -169,7 +187,7 @@ class TurnRecord:
 
     def forget_changes(self) -> None:
         """Clears the record of the current transaction's changes, once they are committed."""
-        self.changed, self.amended, self.whole_outputs = {}, {}, {}
+        self.changed, self.amended, self.whole_outputs, self.progress = {}, {}, {}, {}
         self.events, self.new_results, self.to_follow, self.lines_left = [], [], [], []
 
     def note(self, call: CallRecord, what: Note | State, **detail: Any) -> None:
@@ -226,6 +244,8 @@ class TurnRecord:
         """The only way to change a call's state, so that none changes without its audit event."""
         if state not in TRANSITIONS[call.state]:
             raise AssertionError(f"A call cannot go from {call.state} to {state}.")
+        if call.deferral and (resource := call.kept_resource):
+            self.resources_left.append((resource, self.ref(call)))
         call.state = state
         self._note(call, state, detail)
 

@@ -22,7 +22,8 @@ def new_failures(turns: Iterable[TurnRecord]) -> list[Failure]:
         )
         for turn in turns
         for call in turn.new_results
-        if call.state in (State.FAILED, State.REJECTED) and not (turn.parent or turn.dry_run or call.duplicate_of)
+        if call.state in (State.FAILED, State.REJECTED)
+        and not (turn.parent or turn.dry_run or call.duplicate_of or call.contradicted)
     ]
 
 

@@ -1,13 +1,18 @@
 """Converts turn and call records to the results, reports and views that applications and models see."""
 
+import json
 from datetime import UTC, datetime
 from typing import Any
 
-from toolfleet_contracts import CallView, Result, State
+from pydantic_core import to_json
+
+from toolfleet_contracts import CallView, Outcome, Result, State
 from toolfleet_contracts.input_limits import MIB, size_of
+from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.messages import TurnReport
 from toolfleet_workers.lifecycle import approval, problems
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.outputs import beginning
 
 # All of a turn's results must fit in one broker message, even after being JSON-escaped twice.
@@ -34,8 +39,17 @@ def plain_report(turn: TurnRecord) -> dict[str, Any]:
         "identity": turn.identity,
         "size": len(turn.calls),
         "format": turn.format,
-        "results": _fitted([_result(turn, call) for call in turn.calls]) if turn.ready else None,
+        "results": _fitted(_results(turn)) if turn.ready else None,
     }
+
+
+def _results(turn: TurnRecord) -> list[dict[str, Any]]:
+    results = [_result(turn, call) for call in turn.calls]
+    if turn.outcome is Outcome.PENDING and Merge.parse(turn.merge).atomic:
+        for call, result in zip(turn.calls, results, strict=True):
+            if call.state is State.SUCCEEDED and call.writes and (not call.duplicate_of or turn.repeats_own(call)):
+                result |= {"status": State.PENDING, **problems.MAY_BE_UNDONE._asdict()}
+    return results
 
 
 def _result(turn: TurnRecord, call: CallRecord) -> dict[str, Any]:
@@ -52,14 +66,19 @@ def _result(turn: TurnRecord, call: CallRecord) -> dict[str, Any]:
         result["duration"] = call.settled_at - call.started_at
     if call.reported is State.PENDING_APPROVAL:
         result |= (problems.PENDING if call.state is call.reported else problems.HELD)._asdict()
+    elif call.reported is State.PENDING:
+        problem = problems.STARTED if call.state is call.reported else problems.BEHIND_STARTED
+        result |= (problems.ORIGINAL_PENDING if call.duplicate_of else problem)._asdict()
+        result["message"] += f" {call.message}" if call.message else ""
     elif call.code or call.message or turn.purged:
         result |= {"code": call.code, "message": _PURGED if turn.purged else call.message, "next_step": call.next_step}
-    if call.images or call.truncated or call.duplicate_of or call.undo or call.request_id:
+    if call.images or call.truncated or call.duplicate_of or call.undo or call.request_id or call.contradicted:
         result |= {
             "images": call.images or (),
             "truncated": call.truncated,
             "duplicate": call.duplicate_of is not None,
             "undo": call.undo,
+            "contradicted": bool(call.contradicted),
             "request_id": call.request_id,
         }
     return result
@@ -84,8 +103,15 @@ def view_of(turn: TurnRecord, call: CallRecord) -> CallView:
         approver=call.approver,
         duplicate_of=call.duplicate_of,
         evidence_json=call.evidence,
+        job_json=call.job if not call.masked else _masked_job(call),
+        pending_until=moment(call.deferral["until"]) if call.deferral and call.state is State.PENDING else None,
         result=result_of(turn, call),
     )
+
+
+def _masked_job(call: CallRecord) -> str | None:
+    secrets = Secrets.of_call(frozenset(), call.arguments, call.masked)
+    return call.job and to_json(secrets.mask(json.loads(call.job))).decode()
 
 
 def moment(seconds: float) -> datetime:

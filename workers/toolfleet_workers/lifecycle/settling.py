@@ -8,13 +8,12 @@ import zlib
 from dataclasses import dataclass
 
 from toolfleet_contracts import Code, Effect, State
-from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.results import Undo
 from toolfleet_contracts.states import FINAL, NO_EFFECT, WAITING
-from toolfleet_workers.lifecycle import approval, deploys, problems
-from toolfleet_workers.lifecycle.advance import end_unknown
+from toolfleet_workers.lifecycle import approval, deferrals, deploys, problems
 from toolfleet_workers.lifecycle.attempts import HARMLESS, AttemptOutcome, AttemptResult
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.results import contradict, end_unknown, keep_output, plan_read_back, succeed
 from toolfleet_workers.lifecycle.steps import Step
 
 #: A call is given up when it has been on this many workers that died.
@@ -60,7 +59,7 @@ def settle(
 ) -> None:
     """Applies a step's result. Doing so twice is safe, as happens when a commit succeeds but reports an error."""
     if call.token != token.value:
-        _late(turn, call, token, result, now)
+        _late(turn, call, token, result, now, backoff)
     elif result.approval:
         call.attempts -= token.step is not Step.ADMIT_PAGES
         approval.request_late(turn, call, result.approval, now)
@@ -68,6 +67,10 @@ def settle(
         _read_back(turn, call, token, result, now, backoff)
     elif token.step is Step.UNDO:
         _undo(turn, call, result, now, backoff)
+    elif token.step is Step.POLL:
+        deferrals.polled(turn, call, result, now)
+    elif token.step is Step.CANCEL:
+        deferrals.cancelled(turn, call, result, now, backoff)
     elif token.step is Step.ADMIT_PAGES:
         _gather(turn, call, result, now)
     else:
@@ -91,12 +94,14 @@ def _attempt(
     outcome = result.outcome
     call.request_id = result.request_id or call.request_id
     call.stopped_at = None if outcome in (AttemptOutcome.TIMED_OUT, AttemptOutcome.LOST) else now
-    if outcome is AttemptOutcome.SUCCEEDED:
-        _succeed(turn, call, result, now, request_id=result.request_id)
-    elif call.output is not None:
-        turn.end(call, State.SUCCEEDED, None, now, by="late_result")
+    if (call.code or call.output is not None) and not _stays_in_batch(call, outcome):
+        deferrals.end_as_completed(turn, call, result, now)
+    elif outcome is AttemptOutcome.SUCCEEDED:
+        succeed(turn, call, result, now, request_id=result.request_id)
+    elif result.started:
+        deferrals.begin(turn, call, result.started, now, backoff)
     elif outcome is AttemptOutcome.DRY_RUN:
-        _keep_output(turn, call, result)
+        keep_output(turn, call, result)
         turn.end(call, State.CANCELLED, problems.dry_run("approval_ttl" in call.policy), now)
     elif outcome is AttemptOutcome.FROZEN:
         call.frozen, call.items, call.preview = token.value, result.items, result.preview
@@ -112,11 +117,19 @@ def _attempt(
         _no_success(turn, call, token.step, result, now, backoff)
 
 
+def _stays_in_batch(call: CallRecord, outcome: AttemptOutcome) -> bool:
+    """Whether its batch may be sent again whole, so that this call cannot end by itself."""
+    answered = outcome in (AttemptOutcome.SUCCEEDED, AttemptOutcome.DEFERRED, AttemptOutcome.FAILED)
+    return call.batch is not None and call.effect is Effect.IDEMPOTENT and not answered
+
+
 def _no_success(
     turn: TurnRecord, call: CallRecord, step: Step, result: AttemptResult, now: float, backoff: float
 ) -> None:
     outcome, problem = result.outcome, result.problem or problems.CRASHED
     writes = call.writes and step is Step.RUN
+    if result.proven:
+        call.uncertain_attempts = 0
     if writes and outcome not in HARMLESS:
         if call.batch and not call.uncertain_attempts:
             call.retries = 0  # from here on the batch is retried whole, so its calls need equal retry counts
@@ -133,6 +146,8 @@ def _no_success(
     call.worker_losses += outcome is AttemptOutcome.LOST
     if repeatable and _count_retry(call, outcome):
         _plan_retry(turn, call, step, result, now + _retry_delay(turn, call, result, backoff))
+    elif call.code or call.output is not None:
+        deferrals.end_as_completed(turn, call, result, now)
     elif call.uncertain_attempts:
         end_unknown(turn, call, problem.code, now, error=result.error, request_id=result.request_id)
     else:
@@ -169,29 +184,9 @@ def _plan_retry(turn: TurnRecord, call: CallRecord, step: Step, result: AttemptR
     turn.plan(call, step, at)
 
 
-def _succeed(turn: TurnRecord, call: CallRecord, result: AttemptResult, now: float, **detail: object) -> None:
-    _keep_output(turn, call, result)
-    call.request_id = result.request_id or call.request_id
-    call.evidence = result.evidence
-    turn.end(call, State.SUCCEEDED, None, now, **detail)
-    if call.policy.get("read_back") and "by" not in detail:
-        turn.note(call, "read_back", found=result.evidence is not None, error=result.error)
-
-
-def _keep_output(turn: TurnRecord, call: CallRecord, result: AttemptResult) -> None:
-    if output := result.output:
-        call.output, call.truncated, call.images = (
-            output.shown,
-            bool(output.whole),
-            list(output.images) or None,
-        )
-        if output.unmasked and Merge.parse(turn.merge).atomic:
-            call.unmasked = output.unmasked
-        if output.whole:
-            turn.whole_outputs[call.position] = output.whole
-
-
-def _late(turn: TurnRecord, call: CallRecord, token: ClaimToken, result: AttemptResult, now: float) -> None:
+def _late(
+    turn: TurnRecord, call: CallRecord, token: ClaimToken, result: AttemptResult, now: float, backoff: float
+) -> None:
     """Applies a result whose claim was already closed, by a timeout, a lost lease or a cancellation."""
     outcome = result.outcome
     if token.step is Step.UNDO and outcome is AttemptOutcome.SUCCEEDED:
@@ -199,18 +194,29 @@ def _late(turn: TurnRecord, call: CallRecord, token: ClaimToken, result: Attempt
             _undone(turn, call, "done", result)
         elif call.undo == "failed":  # a person resolved it as failed while it still ran
             turn.note(call, "contradicted", step="undo")
+    elif token.step is Step.POLL and outcome in (AttemptOutcome.SUCCEEDED, AttemptOutcome.FAILED):
+        deferrals.complete(turn, call, result, now, "poll")
+    elif token.step is Step.CANCEL and outcome is AttemptOutcome.SUCCEEDED and call.state not in FINAL:
+        deferrals.cancelled(turn, call, result, now, backoff)
     if token.step is not Step.RUN or outcome in (AttemptOutcome.TIMED_OUT, AttemptOutcome.LOST):
         return
     if outcome is AttemptOutcome.SUCCEEDED:
-        if call.state is State.UNKNOWN or (call.state in WAITING and not call.batch):
-            _succeed(turn, call, result, now, by="late_result", attempt=token.attempt)
+        if call.state in (State.UNKNOWN, State.PENDING) or (call.state in WAITING and not call.batch):
+            succeed(turn, call, result, now, by="late_result", attempt=token.attempt)
         elif call.writes and call.state is State.RUNNING and not call.batch:
-            _keep_output(turn, call, result)  # this success stands, however the current attempt ends
+            keep_output(turn, call, result)  # this success stands, however the current attempt ends
             turn.note(call, "late_success", attempt=token.attempt, request_id=result.request_id)
         elif call.writes and call.state in NO_EFFECT:
-            turn.note(call, "contradicted", attempt=token.attempt, request_id=result.request_id)
+            contradict(turn, call, attempt=token.attempt, request_id=result.request_id)
+    elif result.started:
+        if call.state is State.UNKNOWN and not call.deferral:
+            deferrals.begin(turn, call, result.started, now, backoff)
+        elif call.state not in FINAL and not call.deferral:
+            call.maybe_running = True
+            turn.touch(call)
     elif (
         call.uncertain_attempts
+        and not call.deferral
         and call.state not in FINAL
         and token.value == call.last_token
         and call.stopped_at is None
@@ -224,8 +230,8 @@ def _late(turn: TurnRecord, call: CallRecord, token: ClaimToken, result: Attempt
             turn.end(call, State.FAILED, problem, now, by="late_result", attempt=token.attempt)
             return
         turn.note(call, "handler_stopped", attempt=token.attempt, error=result.error)
-        if call.step is None and call.policy.get("read_back"):
-            turn.plan(call, Step.READ_BACK, now)
+        if call.step is None:
+            plan_read_back(turn, call, now)
 
 
 def _landed_by(call: CallRecord) -> float | None:
@@ -246,12 +252,18 @@ def _read_back(
         turn.plan(call, Step.READ_BACK, now)
         return
     if result.outcome is AttemptOutcome.SUCCEEDED:
-        _succeed(turn, call, result, now, by="read_back")
+        succeed(turn, call, result, now, by="read_back")
         return
     call.read_backs += 1
+    if result.started and not call.deferral:  # a receipt says that the handler deferred the call
+        turn.unplan(call)
+        deferrals.begin(turn, call, result.started, now, backoff)
+        return
     absent, landed_by = result.outcome is AttemptOutcome.NOT_FOUND, _landed_by(call)
     turn.note(call, "read_back", found=False if absent else None, error=result.error)
-    if absent and landed_by is not None and token.claimed_at >= landed_by:
+    if absent and (
+        (result.proven and "receipt" in call.policy) or (landed_by is not None and token.claimed_at >= landed_by)
+    ):
         turn.end(call, State.FAILED, problems.NOT_APPLIED, now, by="read_back")
     elif call.read_backs < MAX_READ_BACKS:
         at = now + backoff * 2**call.read_backs
@@ -271,7 +283,9 @@ def _undo(turn: TurnRecord, call: CallRecord, result: AttemptResult, now: float,
     else:
         call.uncertain_attempts += outcome not in HARMLESS
         call.worker_losses += outcome is AttemptOutcome.LOST
-        repeatable = outcome is AttemptOutcome.RETRY or (outcome not in HARMLESS and call.effect is Effect.IDEMPOTENT)
+        # A receipt covers only the handler's own transaction.
+        idempotent = call.effect is Effect.IDEMPOTENT and "receipt" not in call.policy
+        repeatable = outcome is AttemptOutcome.RETRY or (outcome not in HARMLESS and idempotent)
         if repeatable and _count_retry(call, outcome):
             turn.note(call, "undo_retried", after=outcome.value, error=result.error)
             turn.plan(call, Step.UNDO, now + _retry_delay(turn, call, result, backoff))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from toolfleet_contracts import State
 from toolfleet_contracts.merge import Tally
-from toolfleet_contracts.states import FINAL
+from toolfleet_contracts.states import FINAL, UNDECIDED
 from toolfleet_workers.lifecycle.barriers import Barriers, Worklist
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.steps import Step
@@ -22,13 +22,13 @@ class Standing:
         self.stale_repeats = Worklist(barriers.ordered, ())
         #: Whether every call that has not started waits for approval.
         self.all_held = False
-        #: The calls that wait only for approvals.
-        self.held: set[int] = set()
+        #: The calls that have not started and wait only for undecided ones, each with the status to report for it.
+        self.held: dict[int, State] = {}
         #: The calls whose reported status may have to change, and those that keep the turn from being ready.
         self.to_report: dict[int, CallRecord] = {}
         self.unready: set[int] = set()
         self.unfinished: dict[int, CallRecord] = {}
-        self.awaiting_approval: dict[int, CallRecord] = {}
+        self.undecided: dict[int, CallRecord] = {}
         #: The successful writes that have not been undone, each with when it ended and its position.
         self.undoable: dict[int, tuple[float, int]] = {}
         self._counted_as: dict[int, str] = {}
@@ -67,10 +67,10 @@ class Standing:
             self._counts[kind] += 1
             if before:
                 self._counts[before] -= 1
-        if state is State.PENDING_APPROVAL:
-            self.awaiting_approval[position] = call
-        elif self.awaiting_approval:
-            self.awaiting_approval.pop(position, None)
+        if state in UNDECIDED:
+            self.undecided[position] = call
+        elif self.undecided:
+            self.undecided.pop(position, None)
         if state not in FINAL:
             self.unfinished[position] = call
             return

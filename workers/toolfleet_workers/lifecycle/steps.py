@@ -12,6 +12,8 @@ class Step(StrEnum):
     FOLLOW = "join"  # a duplicate: look at its original; a bulk call: sum up its items
     READ_BACK = "read_back"
     UNDO = "undo"
+    POLL = "poll"  # a deferred call: ask whether its work has ended
+    CANCEL = "cancel"  # a deferred call: try to stop its work
     LIST_ITEMS = "expand"  # a bulk call: freeze its list
     ADMIT_PAGES = "gather"  # a bulk call: admit more items
 

@@ -42,8 +42,8 @@ def mount(
     """Implements `Fleet.mount`. `add_tool` registers one tool, and takes its signature and its options."""
     if isinstance(only, str):
         raise TypeError("only= is a list of names, not one string.")
-    if any(given.keys() & {"batch", "isolation"} for given in (options, *overrides.values())):
-        raise ValueError("A mounted tool runs in its server, so it takes neither batch nor isolation.")
+    if any(given.keys() & {"batch", "isolation", "database"} for given in (options, *overrides.values())):
+        raise ValueError("A mounted tool runs in its server, so it takes neither batch, isolation nor database.")
     connection = Connection(server)
     try:
         offered = {tool.name: tool for tool in connection.tools()}
@@ -114,7 +114,7 @@ def _handler(connection: Connection, name: str, reads: bool, trust_errors: bool)
                 ) from None
             raise
         # The server may be another fleet, whose answer is not final in these states.
-        if (result.meta or {}).get(STATUS_KEY) in (State.PENDING_APPROVAL, State.UNKNOWN):
+        if (result.meta or {}).get(STATUS_KEY) in (State.PENDING_APPROVAL, State.PENDING, State.UNKNOWN):
             raise McpToolError("The call has not ended in the fleet that serves it.")
         if result.is_error:
             raise failure(error_text(result))

@@ -72,7 +72,7 @@ async def serve_stdio(server: Server[Any], stdout: TextIO) -> None:
 async def _outcome(handle: AsyncHandle, approval_wait: float, comes_back: bool) -> Result:
     try:
         (result,) = (await handle.result()).results
-        if approval_wait and result.status is State.PENDING_APPROVAL:
+        if approval_wait and result.status in (State.PENDING_APPROVAL, State.PENDING):
             with contextlib.suppress(ResultTimeout):
                 await handle.result(approval_wait, until="decided")
             (result,) = (await handle.result()).results

@@ -12,7 +12,7 @@ log = logging.getLogger("toolfleet")
 #: The attempt that the current task or thread is running. Log lines and Sentry events take their ids from it.
 current_attempt: ContextVar[ObservedAttempt | None] = ContextVar("toolfleet_attempt", default=None)
 
-_RESULTS = ("succeeded", "failed", "rejected", "cancelled", "unknown", "pending_approval")
+_RESULTS = ("succeeded", "failed", "rejected", "cancelled", "unknown", "pending_approval", "pending")
 
 
 class LogObserver(Observer):

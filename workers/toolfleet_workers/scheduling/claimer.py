@@ -176,6 +176,8 @@ class Claimer:
         claim = candidate.claim
         for turn, call in candidate.calls:
             token = settling.start(turn, call, claim.tool.options.effect, claim.token, claim.worker, self._now)
+            if "receipt" in call.policy and claim.step is Step.RUN and not claim.tool.has_receipts:
+                deploys.drop_receipt(turn, call)
             call.batch = claim.batch
             claim.calls.append(ClaimedCall(turn, call, token, claim.tool))
         self._lanes.served(self._lanes.route(claim.lane), self._now)

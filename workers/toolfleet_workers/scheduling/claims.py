@@ -40,9 +40,9 @@ class ClaimedCall:
     """A copy of a call as it was when claimed. Its record stays with the scheduler's thread."""
 
     __slots__ = (
-        "actor", "approved", "call_id", "checked", "conversation", "covered", "digest", "dry_run", "frozen",
-        "has_admission_arguments", "identity", "in_doubt", "loaded", "output", "policy", "position", "ref", "result",
-        "secrets", "stop", "stored", "token", "trace", "truncated", "turn",
+        "actor", "approved", "call_id", "checked", "conversation", "covered", "digest", "dry_run", "effect", "frozen",
+        "has_admission_arguments", "identity", "in_doubt", "job", "loaded", "output", "policy", "position", "ref",
+        "result", "secrets", "stop", "stored", "token", "trace", "truncated", "turn",
     )  # fmt: skip
 
     def __init__(self, turn: TurnRecord, call: CallRecord, token: ClaimToken, tool: Tool[..., Any]) -> None:
@@ -67,6 +67,7 @@ class ClaimedCall:
             call.uncertain_attempts > 0,
         )
         self.output, self.truncated = call.unmasked or call.output, call.truncated and not call.unmasked
+        self.job, self.effect = call.job, call.effect
         self.frozen, self.digest, self.policy = call.frozen, call.digest, call.policy.copy()
         #: Whether it is an item of a bulk call, and is covered by that call's approval.
         self.covered = turn.parent is not None and call.policy.get("covered", True)

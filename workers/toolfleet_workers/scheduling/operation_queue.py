@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from toolfleet_workers.scheduling.operations import Settle
 from toolfleet_workers.scheduling.transaction import Operation
 
 #: The most weight of new requests in one transaction. See `weight.py` for the unit.
@@ -92,4 +91,4 @@ class OperationQueue:
         return bool(self._aside) and min(aside.since for aside in self._aside.values()) < time.monotonic() - _LONG_LOCK
 
     def _queue_of(self, operation: Operation) -> deque[Operation]:
-        return self._results if isinstance(operation, Settle) else self._requests
+        return self._results if operation.is_result else self._requests

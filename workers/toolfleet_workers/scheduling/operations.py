@@ -13,7 +13,7 @@ from toolfleet_contracts.codes import Problem
 from toolfleet_workers.drafts import Draft
 from toolfleet_workers.ledger.holds import Hold
 from toolfleet_workers.ledger.leases import OpenClaim
-from toolfleet_workers.lifecycle import settling
+from toolfleet_workers.lifecycle import events, settling
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.lifecycle.records import TurnRecord
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
@@ -35,6 +35,8 @@ class Settle(Operation):
     done: gets a result once this is committed.
     """
 
+    is_result = True
+
     def __init__(
         self,
         claim: Claim,
@@ -54,17 +56,22 @@ class Settle(Operation):
         self._spilled: IO[bytes] | None = None
 
     def apply(self, transaction: Transaction) -> None:
+        kept = set()
         for claimed, result in self.results:
             if turn := transaction.turns.get(claimed.identity):
                 call = turn.calls[claimed.position]
                 settling.settle(
                     turn, call, claimed.token, result, transaction.now, transaction.settings.backoff_seconds
                 )
+                if result.started and call.kept_resource:
+                    transaction.keeping.append((turn, call))
+                    kept.add(call.kept_resource)
         if self._pauses:
             for name, seconds in self._pauses.items():
                 transaction.pauses[name] = max(transaction.now + seconds, transaction.pauses.get(name, 0))
         if self.exited:
-            transaction.released += self.claim.holds
+            for hold in self.claim.holds:
+                (transaction.unused if hold.name in kept else transaction.released).append(hold)
             transaction.exited.add(self.claim.token)
 
     def committed(self, transaction: Transaction) -> None:
@@ -104,13 +111,32 @@ class Settle(Operation):
         """A write that happened must be recorded, whatever it returned. A read without its output has failed."""
         if result.output and result.outcome is AttemptOutcome.SUCCEEDED and self.claim.interruptible:
             return AttemptResult(AttemptOutcome.FAILED, _NOT_STORED)
-        return AttemptResult(result.outcome, result.problem, result.output and _UNSTORABLE)
+        started = result.started and result.started._replace(job=None, note=None, can_poll=False, can_cancel=False)
+        return AttemptResult(result.outcome, result.problem, result.output and _UNSTORABLE, started=started)
 
 
 def _only_shown(result: AttemptResult) -> AttemptResult:
     if not (output := result.output):
         return result
     return replace(result, output=output._replace(whole=output.whole and Whole(output.shown, cut=True)))
+
+
+class ReportProgress(Operation):
+    """Records how far a claim's calls have come. `progress` is JSON."""
+
+    is_result = True
+
+    def __init__(self, calls: Sequence[ClaimedCall], progress: str) -> None:
+        self._calls = calls
+        self._progress = progress
+        self.identities = [claimed.identity for claimed in calls]
+        self.weight = len(calls)
+
+    def apply(self, transaction: Transaction) -> None:
+        for claimed in self._calls:
+            turn = transaction.turns.get(claimed.identity)
+            if turn and (call := turn.calls[claimed.position]).token == claimed.token.value:
+                turn.progress[call.position] = events.progress_record(call, self._progress)
 
 
 class Recover(Operation):

@@ -9,7 +9,7 @@ from toolfleet_workers.tools.tool import Tool
 
 _STEPS = {step.value: step for step in Step}
 #: The steps that enter the tool's own code upstream, and so come under its limits.
-_LIMITED = (Step.RUN, Step.UNDO, Step.LIST_ITEMS)
+_LIMITED = (Step.RUN, Step.UNDO, Step.POLL, Step.CANCEL, Step.LIST_ITEMS)
 
 
 class Route(NamedTuple):

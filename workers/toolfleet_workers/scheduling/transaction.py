@@ -13,7 +13,7 @@ from toolfleet_workers.lifecycle import admitting, duplicates, erasure, repeated
 from toolfleet_workers.lifecycle import keys as key_rules
 from toolfleet_workers.lifecycle import notices as notice_rules
 from toolfleet_workers.lifecycle.advance import advance
-from toolfleet_workers.lifecycle.bulk import sum_up
+from toolfleet_workers.lifecycle.bulk import sum_up, wait_for_items
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.scheduling.cache import TurnCache
 from toolfleet_workers.settings import Settings
@@ -34,6 +34,8 @@ class Operation:
     weight = 1
     #: The bytes of payload that it writes.
     size = 0
+    #: Whether it tells of a claim's work. Such operations go first, in their order.
+    is_result = False
 
     def new_turn(self, transaction: "Transaction") -> TurnRecord | None:
         """Returns a turn to insert, unless the ledger already has one with its identity."""
@@ -66,6 +68,8 @@ class Transaction:
         self.unused: list[holds.Hold] = []
         #: Slots that pass straight from a released hold to a new claim.
         self.handed_over: list[holds.Hold] = []
+        #: The calls that have just become pending, and are to keep the resource of their claim.
+        self.keeping: list[tuple[TurnRecord, CallRecord]] = []
         #: Until when upstreams have asked for a pause, by the name of a limit's count.
         self.pauses: dict[str, float] = {}
         #: The tokens of this worker's claims that are over.
@@ -105,6 +109,8 @@ class Transaction:
             self._admit([turn for turn in self.turns.values() if turn.identity in self.created])
         for turn in self.turns.values():
             advance(turn, self.now)
+            if turn.resources_left:
+                self._release_resources(turn)
         self._count_failures()
 
     def adopt(self, locked: Iterable[turns.Locked], needed: Collection[str] = ()) -> set[str]:
@@ -137,6 +143,10 @@ class Transaction:
         turn = self.turns.get(identity)
         return (turn, turn.calls[position]) if turn and position < len(turn.calls) else None
 
+    def has_changed(self, turn: TurnRecord) -> bool:
+        """Whether anything has happened that a reader of the turn's events could see, or has a new reader missed."""
+        return bool(turn.events or turn.progress) or turns.mutable_state(turn)[2:] != self._as_locked[turn.identity][2:]
+
     def follow(self, due: Sequence[tuple[TurnRecord, CallRecord]]) -> None:
         """Brings duplicates up to date with their originals, and bulk calls with their items."""
         refs = {call.duplicate_of for _, call in due if call.duplicate_of}
@@ -145,7 +155,8 @@ class Transaction:
         originals = turns.load_calls(self.tx, elsewhere)
         totals = {turn.ref(call): call.items for turn, call in due if not call.duplicate_of}
         # Items are counted only when none waits, runs or has a change that is not yet saved.
-        busy = bulk.still_open(self.tx, totals) | {turn.parent for turn in self.turns.values() if turn.changed}
+        open_pages = bulk.open_pages(self.tx, totals)
+        busy = {*open_pages, *(turn.parent for turn in self.turns.values() if turn.changed)}
         busy |= {turn.parent for turn, call in due if call.duplicate_of}
         counted = bulk.progress(self.tx, {ref: total for ref, total in totals.items() if ref not in busy})
         for turn, call in due:
@@ -153,6 +164,8 @@ class Transaction:
                 first_turn, first = self.find(ref) or originals[ref]
                 patience = self.settings.duplicate_wait_seconds
                 duplicates.follow(turn, call, first_turn, first, self.now, patience, first_turn.identity in still)
+            elif pages := open_pages.get(turn.ref(call)):
+                wait_for_items(turn, call, pages, self.now)
             else:
                 sum_up(turn, call, counted.get(turn.ref(call)), self.now, self.settings.max_shown_bytes)
         for turn in dict.fromkeys(turn for turn, _ in due):
@@ -187,7 +200,9 @@ class Transaction:
                 created.append(turn)
                 if moved:
                     rewritten.append(turn)
-            elif moved or turn.changed:
+            elif moved or turn.changed or turn.progress:
+                if turn.resources_left:
+                    self._release_resources(turn)
                 turn.revision += 1
                 changed.append(turn)
                 rewritten.append(turn)
@@ -206,6 +221,8 @@ class Transaction:
         holds.release(tx, self.released + self.unused)
         if len(holds.take(tx, self.handed_over, worker)) < len(self.handed_over):
             raise LedgerUnavailable("A slot went to another worker while it was being handed over.")
+        kept = [holds.Hold(name, 0, turn.ref(call)) for turn, call in self.keeping if (name := call.kept_resource)]
+        holds.take(tx, kept, "")
         self.wake_waiters(to_wake, self._lines_that_moved(saved) | self.wakes)
         return saved
 
@@ -226,6 +243,10 @@ class Transaction:
                 if call.waits_for and call.in_line:
                     moved.setdefault(Line(call.waits_for, call.tool), 1)
         return {line: Wake(self.now, count) for line, count in moved.items()}
+
+    def _release_resources(self, turn: TurnRecord) -> None:
+        self.released += [holds.Hold(name, 0, ref) for name, ref in turn.resources_left]
+        turn.resources_left = []
 
     def _batch_size(self, tool: str) -> int:
         options = self.registry.options_of(tool)

@@ -1,12 +1,14 @@
 """What a request's token gives it: the service layer's commands and queries, as that token's holder."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
 
 from toolfleet_contracts import Actor
 from toolfleet_producers import AsyncClient
+from toolfleet_workers.ledger import fleet_secrets
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tokens import Token
 from toolfleet_workers.scheduling.operations import Change
@@ -14,17 +16,25 @@ from toolfleet_workers.service.caller import Caller
 from toolfleet_workers.service.commands import run_outside_worker
 from toolfleet_workers.service.queries import Queries
 from toolfleet_workers.settings import Settings
+from toolfleet_workers.tools.completion_tokens import CompletionTokens
 from toolfleet_workers.tools.registry import Registry
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Backend:
     registry: Registry
     settings: Settings
     database: Database
     client: AsyncClient
+
+    @cached_property
+    def completion_tokens(self) -> CompletionTokens:
+        return self.database.query(fleet_secrets.completion_tokens, self.registry.name)
+
+    def run(self, command: Change[T]) -> T:
+        return run_outside_worker(self.database, self.registry, self.settings, command)
 
 
 def backend_of(request: Request) -> Backend:
@@ -40,7 +50,7 @@ class Access:
         self.queries = Queries(backend.database, backend.registry, self.caller)
 
     def run(self, command: Change[T]) -> T:
-        return run_outside_worker(self.backend.database, self.backend.registry, self.backend.settings, command)
+        return self.backend.run(command)
 
     def client_for(self, actor: Actor) -> AsyncClient:
         """Returns the client through which turns are sent, if the token may act for this actor."""

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from toolfleet_workers.observing.exceptions import describe
 from toolfleet_workers.server.access import Backend, backend_of
-from toolfleet_workers.server.api import gate
+from toolfleet_workers.server.api import completions, gate
 from toolfleet_workers.server.api import routes as api
 from toolfleet_workers.server.console import pages, rendering, signing_in
 from toolfleet_workers.server.problems import Refusal, refusal_of
@@ -55,6 +55,7 @@ def create_app(backend: Backend) -> FastAPI:
     app.state.turn_changes = TurnChanges(backend.database)
     app.add_middleware(_Outermost)
     app.include_router(api.router)
+    app.include_router(completions.router)
     app.include_router(signing_in.router, include_in_schema=False)
     app.include_router(pages.router, include_in_schema=False)
 

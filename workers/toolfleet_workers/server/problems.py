@@ -23,6 +23,8 @@ from toolfleet_workers.lifecycle.approval import Forbidden
 
 log = logging.getLogger("toolfleet.server")
 
+PROBLEM_TYPE = "application/problem+json"
+
 #: Subclasses come before their bases.
 _OF_ERROR: dict[type[Exception], tuple[int, str]] = {
     TurnTooLarge: (413, "TOO_LARGE"),

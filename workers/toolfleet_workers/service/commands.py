@@ -3,17 +3,20 @@
 Each returns a `Change`. A worker hands that to its scheduler, and any other process passes it to `run_outside_worker`.
 """
 
+import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from toolfleet_contracts import CallView, NotAllowed, NotFound
+from toolfleet_contracts import CallView, Code, InvalidRequest, NotAllowed, NotFound
+from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.messages import TurnReport
 from toolfleet_workers.ledger import notices
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.ledger.turns import no_such_call
-from toolfleet_workers.lifecycle import advance, approval
+from toolfleet_workers.lifecycle import advance, approval, deferrals
+from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.lifecycle.notices import outside_change
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import report_of, view_of
@@ -22,7 +25,8 @@ from toolfleet_workers.scheduling.operations import Change
 from toolfleet_workers.scheduling.transaction import Transaction
 from toolfleet_workers.service.caller import Caller
 from toolfleet_workers.settings import Settings
-from toolfleet_workers.tools.masking import Secrets
+from toolfleet_workers.tools.completion_tokens import CompletionTokens
+from toolfleet_workers.tools.masking import NO_SECRETS, Secrets
 from toolfleet_workers.tools.outputs import encode
 from toolfleet_workers.tools.registry import Registry
 
@@ -52,6 +56,49 @@ def resolve(caller: Caller, ref: str, happened: bool, output: Any, note: str) ->
     return _decision_on(caller, ref, change)
 
 
+def complete(tokens: CompletionTokens, token: str, output_json: str, failure: Problem | None) -> Change[CallView]:
+    """Ends a deferred call: as failed if there is a `failure`, and else as succeeded. The token is the authority."""
+    ref, output = tokens.ref_of(token), parse_output(output_json)
+
+    def find(transaction: Transaction) -> tuple[TurnRecord, CallRecord]:
+        if not (found := transaction.find(ref)):
+            raise no_such_call(ref)
+        return found
+
+    def change(transaction: Transaction) -> None:
+        (turn, call), settings = find(transaction), transaction.settings
+        tool = transaction.registry.find(call.tool)
+        secrets = Secrets.of_call(tool.secrets if tool else frozenset(), call.arguments, call.masked)
+        secrets = Secrets(secrets.names, secrets.values | {tokens.secret_part(ref)})
+        if failure:
+            # After its secrets are erased they cannot be masked, so a late code is not kept either.
+            code = secrets.safe_text(failure.code, 64) if call.digest else ""
+            problem = Problem(code or Code.TOOL_FAILED, secrets.safe_text(failure.message), failure.next_step)
+            result = AttemptResult(AttemptOutcome.FAILED, problem)
+        else:
+            if not (secrets.names or call.masked or secrets.occur_in(output_json)):
+                secrets = NO_SECRETS
+            shown = encode(output, secrets, settings.max_shown_bytes, settings.max_output_bytes)
+            result = AttemptResult(AttemptOutcome.SUCCEEDED, output=shown)
+        deferrals.complete(turn, call, result, transaction.now, "completion")
+
+    made = Change([split_ref(ref)[0]], change, lambda transaction: view_of(*find(transaction)))
+    made.size = len(output_json)
+    return made
+
+
+def parse_output(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise InvalidRequest("The output is not valid JSON.") from None
+
+
+def follow(caller: Caller, identity: str, named: str, watcher: list[str] | None) -> Change[None]:
+    """Has `watcher` told whenever the turn changes."""
+    return _change_turn(caller, identity, named, lambda turn, _: turn.add_watcher(watcher), lambda _: None)
+
+
 def cancel(caller: Caller, identity: str, named: str) -> Change[TurnReport]:
     """Stops what has not started in a turn. `named` is how the caller named the turn, for an error message."""
 
@@ -60,12 +107,12 @@ def cancel(caller: Caller, identity: str, named: str) -> Change[TurnReport]:
             raise NotAllowed("These are items of a bulk call; cancel the turn that holds that call.")
         advance.cancel(turn, now)
 
-    return _change_turn(caller, identity, named, change)
+    return _change_turn(caller, identity, named, change, report_of)
 
 
 def watch(caller: Caller, identity: str, named: str, watcher: list[str] | None) -> Change[TurnReport]:
     """Reports how a turn stands, and has its later results sent to `watcher`."""
-    return _change_turn(caller, identity, named, lambda turn, _: turn.add_watcher(watcher))
+    return _change_turn(caller, identity, named, lambda turn, _: turn.add_watcher(watcher), report_of)
 
 
 def run_outside_worker(database: Database, registry: Registry, settings: Settings, change: Change[T]) -> T:
@@ -106,8 +153,12 @@ def _decision_on(
 
 
 def _change_turn(
-    caller: Caller, identity: str, named: str, change: Callable[[TurnRecord, float], None]
-) -> Change[TurnReport]:
+    caller: Caller,
+    identity: str,
+    named: str,
+    change: Callable[[TurnRecord, float], None],
+    answer: Callable[[TurnRecord], T],
+) -> Change[T]:
     caller.require(Purpose.SUBMIT)
 
     def find(transaction: Transaction) -> TurnRecord:
@@ -119,5 +170,5 @@ def _change_turn(
     return Change(
         [identity],
         lambda transaction: change(find(transaction), transaction.now),
-        lambda transaction: report_of(find(transaction)),
+        lambda transaction: answer(find(transaction)),
     )

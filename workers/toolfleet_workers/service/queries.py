@@ -6,7 +6,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from toolfleet_contracts import CallView, Item, NotAllowed, NotFound, Progress, State
-from toolfleet_workers.ledger import audit, bulk, turns
+from toolfleet_contracts.events import EventPage
+from toolfleet_workers.ledger import audit, bulk, event_pages, turns
 from toolfleet_workers.ledger.audit import Entry, Filter, Found
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tokens import Purpose
@@ -43,6 +44,14 @@ class Queries:
         if not found or not self._caller.sees(found[0]):
             raise NotFound(f"There is no turn {identity}.")
         return found[0]
+
+    def events(self, identity: str, after: str) -> tuple[TurnRecord, EventPage]:
+        """Returns a turn without its calls, and its events that follow the id `after`."""
+        with self._database.direct() as tx:
+            found = event_pages.head(tx, self._registry.name, identity)
+            if not found or not self._caller.sees(found[0]):
+                raise NotFound(f"There is no turn {identity}.")
+            return found[0], event_pages.page(tx, *found, after)
 
     def call(self, ref: str) -> Found:
         turn, call = self._database.query(turns.load_call, self._registry.name, ref)

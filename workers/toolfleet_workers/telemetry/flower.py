@@ -37,6 +37,7 @@ _TYPES = {
     "pending_approval": "pending_approval",
     "approved": "approved",
     "running": "started",
+    "pending": "deferred",  # to Celery, a pending task is one that nothing is known of
     "succeeded": "succeeded",
     "failed": "failed",
     "rejected": "rejected",

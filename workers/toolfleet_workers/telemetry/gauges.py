@@ -49,6 +49,7 @@ class Gauges:
             yield gauge(name, meaning, "queue", {queue: getattr(load, field) for queue, load in queues.items()})
         for name, meaning, waiting in (
             ("pending_approvals", "Calls that wait for approval.", found.approvals),
+            ("pending_calls", "Deferred calls whose work has not ended.", found.pending),
             ("unknown_calls", "Calls whose outcome is unknown.", found.unknown),
         ):
             counts = {tool: entry.calls for tool, entry in waiting.items()}

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from toolfleet_contracts import Actor, NextStep
-from toolfleet_workers.tools.signals import Retry, ToolError
+from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.signals import Deferred, Retry, ToolError
 
 A = TypeVar("A")
 
@@ -25,15 +26,25 @@ class Batch:
 class BatchItem(Generic[A]):
     """One call in a batch.
 
-    The handler answers it once, with `succeed`, `fail` or `retry`. A write that is left unanswered is `unknown`.
+    The handler answers it once, with `succeed`, `fail`, `retry` or `defer`. An unanswered write is `unknown`.
     """
 
     args: A
     actor: Actor
     #: The same for every attempt at this call, whichever batch it is in.
     idempotency_key: str = ""
-    #: The output, `ToolError` or `Retry`, in a one-item tuple so that an output of None counts as an answer.
+    #: The output or an exception, in a one-item tuple so that an output of None counts as an answer.
     answer: tuple[Any] | None = field(default=None, repr=False)
+    context: Context | None = field(default=None, repr=False)
+
+    @property
+    def ref(self) -> str:
+        return self.idempotency_key
+
+    @property
+    def completion_token(self) -> str:
+        """The secret with which `client.complete` or `client.fail` ends this item."""
+        return (self.context or Context(self.actor)).completion_token
 
     def succeed(self, output: Any = None) -> None:
         self._answer(output)
@@ -45,6 +56,10 @@ class BatchItem(Generic[A]):
     def retry(self, after: float | None = None) -> None:
         """Report that this item changed nothing and should be retried in a later batch."""
         self._answer(Retry(after))
+
+    def defer(self, job: Any = None, **options: Any) -> None:
+        """Report that this item's work ends later. The options are those of `Deferred`."""
+        self._answer(Deferred(job, **options))
 
     def _answer(self, answer: Any) -> None:
         if self.answer is not None:

@@ -3,13 +3,20 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from toolfleet_contracts import Actor
 from toolfleet_workers.tools.limit import Limit
+
+
+class Host(Protocol):
+    """What a context asks of the worker that runs its call."""
+
+    def pace(self, limit: Limit | None) -> Future[None]: ...
+    def report_progress(self, done: float, total: float | None, message: str | None) -> None: ...
+    def completion_token(self, ref: str) -> str: ...
 
 
 @dataclass(slots=True)
@@ -28,18 +35,32 @@ class Context:
     dry_run: bool = False
     #: Set this to the upstream's id for the request, and the audit trail keeps it.
     request_id: str | None = None
-    pace: Callable[[Limit | None], Future[None]] | None = field(default=None, repr=False)
+    #: The call's id in the ledger. It is empty for a batch, whose items each have their own.
+    ref: str = ""
+    host: Host | None = field(default=None, repr=False)
 
     @property
     def time_left(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
 
+    @property
+    def completion_token(self) -> str:
+        """The secret with which `client.complete` or `client.fail` ends this call. It is the same for every attempt."""
+        if not (self.host and self.ref):
+            raise RuntimeError("Only a call that a worker runs has a completion token. In a batch, each item has one.")
+        return self.host.completion_token(self.ref)
+
+    def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        """Say how far the call has come. This may be called in a tight loop: only the latest value is sent."""
+        if self.host:
+            self.host.report_progress(done, total, message)
+
     async def acquire(self, limit: Limit | None = None) -> None:
         """Wait until one more upstream request is within the tool's rates, or within `limit` alone."""
-        if self.pace:
-            await asyncio.wrap_future(self.pace(limit))
+        if self.host:
+            await asyncio.wrap_future(self.host.pace(limit))
 
     def acquire_blocking(self, limit: Limit | None = None) -> None:
         """Do the same as `acquire`, in a handler that is not async."""
-        if self.pace:
-            self.pace(limit).result()
+        if self.host:
+            self.host.pace(limit).result()

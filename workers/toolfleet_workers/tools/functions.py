@@ -32,6 +32,12 @@ class Parameter(NamedTuple):
     def is_context(self) -> bool:
         return Context in (self.annotation, *typing.get_args(self.annotation))
 
+    @property
+    def bare_type(self) -> Any:
+        return (
+            typing.get_args(self.annotation)[0] if typing.get_origin(self.annotation) is Annotated else self.annotation
+        )
+
 
 def name_of(handler: Callable[..., Any]) -> str:
     return getattr(handler, "__name__", None) or getattr(_unbound(handler)[0], "__name__", "")

@@ -38,6 +38,7 @@ class ToolOptions(TypedDict, total=False):
     isolation: Literal["process"] | None
     memory_mb: int
     env: Collection[str]
+    database: Any
 
 
 class Options(BaseModel):
@@ -67,11 +68,19 @@ class Options(BaseModel):
     isolation: Literal["process"] | None = None
     memory_mb: int = Field(default=1024, ge=128)
     env: frozenset[str] = frozenset()
+    database: Any = Field(default=None, repr=False)
 
     @field_validator("retry_on", "fail_on", mode="before")
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return (value,) if isinstance(value, type) else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _repeatable_by_receipt(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A receipt makes it safe to enter a write again, which is what `idempotent` means."""
+        is_write = given.get("database") is not None and given.get("effect", Effect.WRITE) == Effect.WRITE
+        return given | {"effect": Effect.IDEMPOTENT} if is_write else given
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -83,6 +92,8 @@ class Options(BaseModel):
             raise ValueError("approvers= needs approval= or destructive=True")
         if self.isolation and self.batch:
             raise ValueError("a batch handler cannot be isolated")
+        if self.database is not None and (self.batch or self.isolation or self.lands_within is not None):
+            raise ValueError("a tool with a database takes neither batch, isolation nor lands_within")
         if not self.isolation and {"memory_mb", "env"} & self.model_fields_set:
             raise ValueError('memory_mb= and env= need isolation="process"')
         if len({limit.name for limit in self.limits}) < len(self.limits):

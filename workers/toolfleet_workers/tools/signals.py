@@ -1,4 +1,4 @@
-"""The exceptions by which a handler says that its attempt changed nothing. Any other leaves that uncertain."""
+"""The exceptions by which a handler says how its attempt ended. Any other leaves uncertain what it changed."""
 
 import math
 import re
@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from typing import Any
 
 from toolfleet_contracts import NextStep
 from toolfleet_workers.tools.limit import Limit
@@ -36,6 +37,27 @@ class Retry(Exception):
         super().__init__(after)
         self.after = None if after is None or math.isnan(after) else min(_as_wait(after), LONGEST_WAIT)
         self.limit = limit
+
+
+class Deferred(Exception):
+    """The work has started and ends later: by `client.complete` or `client.fail`, or by the tool's `poll` hook.
+
+    job: any JSON that names the work upstream. The `poll` and `cancel` hooks get it.
+    within: the seconds after which a read has failed and a write is unknown. A poll cannot extend them.
+    note: what the model is told meanwhile.
+    poll_after: the seconds until the next poll.
+    """
+
+    def __init__(
+        self, job: Any = None, *, within: float = LONGEST_WAIT, note: str | None = None, poll_after: float | None = None
+    ) -> None:
+        super().__init__()
+        if not 0 < within < math.inf or not 0 <= (poll_after or 0) < math.inf:
+            raise ValueError("within and poll_after are numbers of seconds, and within is more than 0.")
+        self.job = job
+        self.within = float(within)
+        self.note = None if note is None else str(note)
+        self.poll_after = None if poll_after is None else _as_wait(float(poll_after))
 
 
 def lineage(kind: type[BaseException]) -> list[str]:

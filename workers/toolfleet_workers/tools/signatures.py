@@ -27,6 +27,7 @@ from toolfleet_workers.tools.conversion import Converter
 from toolfleet_workers.tools.injected import refuse_injected
 
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
+_DATABASE_TYPES = ("Session", "Connection", "AsyncSession", "AsyncConnection")
 _QUOTED_CONTAINER = re.compile(r'("(?:\s|\\[nrt])*+[\[{](?:[^"\\]|\\.)*+")|"(?:[^"\\]|\\.)*+"')
 _MANY_DIGITS = re.compile(r"[\d.]{16}")
 
@@ -85,7 +86,7 @@ class PlainSignature:
         """Give arguments that have been read the tool's own types. Raises `Refused` if those do not take them."""
         return Arguments(text, parsed, parsed)
 
-    def bind(self, handler: Callable[..., Any], ctx: Context, arguments: Arguments) -> Callable[[], Any]:
+    def bind(self, handler: Callable[..., Any], ctx: Context, arguments: Arguments) -> Callable[..., Any]:
         return lambda: handler(ctx, arguments.args)
 
 
@@ -135,9 +136,9 @@ class ModelSignature(PlainSignature):
 
 
 class FunctionSignature(ModelSignature):
-    """A signature made from a function's parameters, except the one that takes the `Context`."""
+    """A signature made from a function's parameters, except the one that takes the `Context`, and `hidden`."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], hidden: str | None = None) -> None:
         self._context: str | None = None
         numbered: dict[str, Any] = {}
         for parameter in functions.parameters_of(function):
@@ -145,6 +146,13 @@ class FunctionSignature(ModelSignature):
             if parameter.is_context:
                 self._context = name
                 continue
+            if name == hidden:
+                continue
+            if (
+                getattr(parameter.bare_type, "__name__", "") in _DATABASE_TYPES
+                and "sql" in parameter.bare_type.__module__
+            ):
+                raise ValueError(f"its parameter {name!r} needs a transaction; pass database=engine")
             refuse_injected(name, annotation, default)
             if annotation is inspect.Parameter.empty:
                 raise ValueError(f"its parameter {name!r} has no type annotation")
@@ -157,9 +165,9 @@ class FunctionSignature(ModelSignature):
             numbered[f"f{len(numbered)}"] = (Annotated[annotation, field], default)
         super().__init__(create_model("Arguments", __config__=ConfigDict(extra="forbid"), **numbered))
 
-    def bind(self, handler: Callable[..., Any], ctx: Context, arguments: Arguments) -> Callable[[], Any]:
+    def bind(self, handler: Callable[..., Any], ctx: Context, arguments: Arguments) -> Callable[..., Any]:
         values = {**arguments.values, self._context: ctx} if self._context else arguments.values
-        return lambda: handler(**values)
+        return lambda **hidden: handler(**values, **hidden)
 
     def convert(self, text: str, parsed: dict[str, Any], budget: Budget) -> Arguments:
         values = self._values(self._to_model(text, parsed, budget))

@@ -18,7 +18,9 @@ from toolfleet_workers.tools.templates import Template
 P = ParamSpec("P")
 R = TypeVar("R")
 Hook = TypeVar("Hook", bound=Callable[..., Any])
-HookName = Literal["authorize", "check", "preview", "read_back", "undo"]
+HookName = Literal["authorize", "check", "preview", "read_back", "undo", "poll", "cancel"]
+#: What the hooks take after `ctx` and `args`.
+_THIRD_PARAMETER = {"undo": ("output",), "poll": ("job",), "cancel": ("job",)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +63,8 @@ class Tool(Generic[P, R]):
         self.hooks: dict[HookName, Callable[..., Any]] = {}
         #: Gets ready for an attempt and sends nothing that could take effect, such as by connecting to a server.
         self.prepare: Callable[[], Awaitable[None]] | None = None
+        #: For a tool with a `database`, its `transactional.binding.Binding`.
+        self.binding: Any = None
         self.secrets = frozenset(signature.secrets(options.secret))
         self.key = None if options.key is None else Template(options.key)
         self.resource = None if options.resource is None else Template(options.resource)
@@ -92,6 +96,18 @@ class Tool(Generic[P, R]):
         """`hook(ctx, args, output)` reverses a call that succeeded."""
         return self._attach("undo", hook)
 
+    def poll(self, hook: Hook) -> Hook:
+        """`hook(ctx, args, job)` returns a deferred call's output, raises `ToolError`, or raises `Deferred` again."""
+        return self._attach("poll", hook)
+
+    def cancel(self, hook: Hook) -> Hook:
+        """`hook(ctx, args, job)` stops a deferred call's work, and returns True only if that changed nothing."""
+        return self._attach("cancel", hook)
+
+    @property
+    def has_receipts(self) -> bool:
+        return self.binding is not None and self.options.effect is not Effect.READ
+
     def visible_to(self, actor: Actor) -> bool:
         allowed = self.options.roles is None or not self.options.roles.isdisjoint(actor.roles)
         return allowed and (self.bulk is None or self.bulk.child.visible_to(actor))
@@ -115,7 +131,13 @@ class Tool(Generic[P, R]):
             raise ValueError(f"Tool {self.name!r} already has a hook for {name}; a second would replace it.")
         if name in ("read_back", "undo") and (self.bulk or self.options.effect is Effect.READ):
             raise ValueError(f"Tool {self.name!r} changes nothing itself, so it cannot have {name}.")
-        shape = ("ctx", "args", "output") if name == "undo" else ("ctx", "args")
+        if name == "read_back" and self.has_receipts:
+            raise ValueError(
+                f"Tool {self.name!r} has a database, so its receipts say what happened, and not read_back."
+            )
+        if name in ("poll", "cancel") and self.bulk:
+            raise ValueError(f"Tool {self.name!r} only lists items, so it cannot be deferred. Give its child the hook.")
+        shape = ("ctx", "args", *_THIRD_PARAMETER.get(name, ()))
         if not functions.takes(hook, *shape, follow_wrapped=True):
             raise ValueError(f"The {name} hook of {self.name!r} must take ({', '.join(shape)}).")
         self.hooks[name] = hook

@@ -13,10 +13,9 @@ from toolfleet_workers.ledger import tokens
 from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.server import bodies, exact_json
 from toolfleet_workers.server.access import Access, Backend, backend_of
-from toolfleet_workers.server.problems import Refusal
+from toolfleet_workers.server.problems import PROBLEM_TYPE, Refusal
 
 PREFIX = "/v1"
-PROBLEM_TYPE = "application/problem+json"
 
 _SMALL_BODY = 1024 * 1024
 
@@ -51,7 +50,7 @@ class TokenRoute(APIRoute):
                 limit = (4 * backend.settings.max_turn_bytes, "4 times max_turn_bytes")
             received = await bodies.receive(request, "application/json", *limit)
             if received.content:
-                received.parsed = await run_in_threadpool(_parse, received.content)
+                received.parsed = await run_in_threadpool(parse, received.content)
             return await handle(received)
 
         return guarded
@@ -68,7 +67,7 @@ def _authenticate(backend: Backend, header: str) -> Access:
     raise Refusal(401, "UNAUTHENTICATED", detail, {"WWW-Authenticate": "Bearer"})
 
 
-def _parse(content: bytes) -> Any:
+def parse(content: bytes) -> Any:
     try:
         return exact_json.loads(content.decode("utf-8-sig"))
     except UnicodeError:

@@ -7,6 +7,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StrictBool, St
 
 from toolfleet_contracts import Actor, CallView, Outcome, Result, State
 from toolfleet_contracts.text import Label
+from toolfleet_workers.server.problems import PROBLEM_TYPE
 
 _REF = r"^[0-9a-f]{32}-[0-9]{1,9}$"
 Ref = Annotated[str, Path(pattern=_REF, description="A call's `ref`.")]
@@ -102,7 +103,13 @@ def _described(name: str, model: type[BaseModel], without: set[str], **parsed: A
 
 ResultBody = _described("Result", Result, {"output_json"}, output=(Any, ...))
 CallBody = _described(
-    "Call", CallView, {"evidence_json"}, arguments=(Any, ...), evidence=(Any, ...), result=(ResultBody | None, ...)
+    "Call",
+    CallView,
+    {"evidence_json", "job_json"},
+    arguments=(Any, ...),
+    evidence=(Any, ...),
+    job=(Any, ...),
+    result=(ResultBody | None, ...),
 )
 
 
@@ -162,3 +169,10 @@ class Problem(BaseModel):
     status: int
     code: str
     detail: str
+
+
+_PROBLEM = {"content": {PROBLEM_TYPE: {"schema": Problem.model_json_schema()}}}
+REFUSALS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"description": "Refused.", **_PROBLEM},
+    503: {"description": "Send it again.", **_PROBLEM},
+}

@@ -41,7 +41,8 @@ class Reading(Strict):
     wait: float = Field(default=0, ge=0, le=LONGEST_WAIT, description="Seconds. When they pass, nothing is cancelled.")
     until: Until = Field(
         default="ready",
-        description="ready: each call has a result. decided: none awaits approval. known: none is unknown either.",
+        description="ready: each call has a result. decided: none is pending or awaits approval. "
+        "known: none is unknown either.",
     )
     format: Label | None = Field(default=None, description="For `messages`. By default, that of the response.")
 

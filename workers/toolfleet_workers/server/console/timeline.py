@@ -14,6 +14,7 @@ _DOING: dict[str, str] = {
     State.APPROVED: "waiting",
     State.PENDING_APPROVAL: "approval",
     State.RUNNING: "running",
+    State.PENDING: "running",
     State.UNKNOWN: "unknown",
 }
 _STATES = frozenset(State)

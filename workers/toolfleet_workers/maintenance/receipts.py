@@ -1,0 +1,68 @@
+"""Deleting old receipts from the application's databases. One stays for as long as its call could still need it."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, TypeVar
+
+from toolfleet_contracts.identity import split_ref
+from toolfleet_contracts.text import chance
+from toolfleet_workers.execution.transactions import blocking
+from toolfleet_workers.hooks.runner import Hooks
+from toolfleet_workers.ledger import retention
+from toolfleet_workers.ledger.database import Database, LedgerUnavailable
+from toolfleet_workers.observer import Place
+from toolfleet_workers.observing.observers import Observers
+from toolfleet_workers.tools.registry import Registry
+from toolfleet_workers.transactional import receipts
+from toolfleet_workers.transactional.receipts import Sql
+from toolfleet_workers.transactional.stores import Store
+
+T = TypeVar("T")
+
+_PRUNE_EVERY = 600.0
+_PLACE = Place("pruning of receipts")
+
+
+def stores_with_receipts(registry: Registry, queues: Collection[str]) -> set[Store]:
+    """Only the workers that run a tool are sure to reach its database."""
+    return {
+        tool.binding.store for tool in registry.tools.values() if tool.has_receipts and tool.options.queue in queues
+    }
+
+
+async def keep_pruning(
+    fleet: str, stores: Collection[Store], seconds: float, ledger: Database, hooks: Hooks, observers: Observers
+) -> None:
+    await asyncio.sleep(chance.uniform(1, 3))
+    while True:
+        for store in stores:
+            try:
+                await _prune(fleet, store, time.time() - seconds, ledger, hooks)
+            except Exception as error:
+                if not isinstance(error, LedgerUnavailable):
+                    observers.raised(error, _PLACE)
+        await asyncio.sleep(min(_PRUNE_EVERY, seconds) * chance.uniform(0.5, 1))
+
+
+async def _prune(fleet: str, store: Store, cutoff: float, ledger: Database, hooks: Hooks) -> None:
+    async def in_store(work: Callable[[Sql], T]) -> T:
+        def run() -> T:
+            with store.transaction() as sql:
+                return work(sql)
+
+        done: Any = await hooks.call(_PLACE, blocking(store, run), None)
+        return done  # type: ignore[no-any-return]
+
+    after = (0.0, "") if await in_store(receipts.has_table) else None
+    while after:
+        old = await in_store(
+            partial(receipts.older_than, fleet=fleet, cutoff=cutoff, after=after, count=retention.STEP)
+        )
+        identities = {ref: split_ref(ref)[0] for _, ref in old}
+        still_open = await hooks.in_thread(ledger.query, retention.open_turns, set(identities.values()))
+        await in_store(
+            partial(receipts.delete, refs=[ref for ref, turn in identities.items() if turn not in still_open])
+        )
+        after = old[-1] if len(old) == retention.STEP else None

@@ -1,0 +1,129 @@
+"""Transactions on a SQLAlchemy engine, sync or async."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection, Engine, NestedTransaction, text
+from sqlalchemy.orm import Session
+
+from toolfleet_workers.tools.lazy import awaited, unrolled
+from toolfleet_workers.transactional.stores import Open, Store
+
+T = TypeVar("T")
+
+#: The level at which a transaction runs on an engine that is set to commit each statement, by dialect.
+_USUAL_ISOLATION = {"postgresql": "READ COMMITTED", "sqlite": "SERIALIZABLE"}
+
+
+class _LentConnection(Connection):
+    """While it is lent to a handler, committing and rolling back act on a savepoint, and closing does nothing."""
+
+    savepoint: NestedTransaction | None = None
+
+    def begin(self) -> Any:
+        return super().begin() if self.savepoint is None else self.begin_nested()
+
+    def commit(self) -> None:
+        if self.savepoint is None:
+            super().commit()
+        else:
+            self._end_savepoints(NestedTransaction.commit)
+
+    def rollback(self) -> None:
+        if self.savepoint is None:
+            super().rollback()
+        else:
+            self._end_savepoints(NestedTransaction.rollback)
+
+    def close(self) -> None:
+        if self.savepoint is None:
+            super().close()
+
+    def _end_savepoints(self, end: Callable[[NestedTransaction], None]) -> None:
+        while innermost := self.get_nested_transaction():
+            end(innermost)
+        self.savepoint = self.begin_nested()
+
+
+class _Transaction:
+    def __init__(self, connection: _LentConnection, async_engine: Any) -> None:
+        self._connection = connection
+        self._async_engine = async_engine
+        self.is_postgresql = connection.dialect.name == "postgresql"
+
+    def run(self, statement: str, **values: Any) -> Sequence[Sequence[Any]]:
+        result = self._connection.execute(text(statement), values)
+        return result.all() if result.returns_rows else ()
+
+    def call(self, handler: Callable[[Any], Any], kind: type | None) -> Any:
+        assert kind is not None
+        connection, session = self._connection, None
+        connection.savepoint = connection.begin_nested()
+        try:
+            db: Any = connection
+            if self._async_engine:
+                from sqlalchemy.ext.asyncio import AsyncConnection
+
+                db = AsyncConnection(self._async_engine, connection)
+            if not isinstance(db, kind):
+                db = kind(bind=db, join_transaction_mode="create_savepoint", expire_on_commit=False)
+                session = db.sync_session if self._async_engine else db
+            returned = self._evaluated(handler(db))
+            if session and connection.get_nested_transaction() is not connection.savepoint:
+                session.commit()
+            elif session:
+                session.flush()
+            return returned
+        finally:
+            connection.savepoint = None
+
+    def _evaluated(self, returned: Any) -> Any:
+        if not self._async_engine:
+            return unrolled(returned)
+        from sqlalchemy.util import await_
+
+        return await_(awaited(returned))
+
+
+class SqlAlchemyStore(Store):
+    def __init__(self, engine: Any) -> None:
+        self.is_async = hasattr(engine, "sync_engine")
+        self._async_engine = engine if self.is_async else None
+        self._engine: Engine = engine.sync_engine if self.is_async else engine
+        if not isinstance(self._engine, Engine):
+            raise ValueError('database= takes a SQLAlchemy engine, or the alias of a Django database such as "default"')
+        if self._engine.dialect.name not in _USUAL_ISOLATION:
+            raise ValueError(
+                f"its database is {self._engine.dialect.name}, and only PostgreSQL and SQLite are supported"
+            )
+
+    def takes(self, kind: object) -> bool:
+        """Whether a handler's parameter of this type can be given its transaction."""
+        if not self.is_async:
+            return isinstance(kind, type) and (kind is Connection or issubclass(kind, Session))
+        from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
+
+        return isinstance(kind, type) and (kind is AsyncConnection or issubclass(kind, AsyncSession))
+
+    def run(self, work: Callable[[], T]) -> T | Awaitable[T]:
+        if not self.is_async:
+            return work()
+        from sqlalchemy.util import greenlet_spawn
+
+        return greenlet_spawn(work)
+
+    @contextlib.contextmanager
+    def transaction(self, commit: bool = True) -> Iterator[Open]:
+        connection = _LentConnection(self._engine)
+        with connection:
+            dialect, driver = connection.dialect, connection.connection.dbapi_connection
+            if driver and dialect.detect_autocommit_setting(driver):
+                connection.execution_options(isolation_level=_USUAL_ISOLATION[dialect.name])
+            with connection.begin() as outermost:
+                # Python's driver begins only at the first change, and releasing a savepoint before that would commit.
+                if not commit and not getattr(connection.connection.driver_connection, "in_transaction", True):
+                    connection.exec_driver_sql("BEGIN")
+                yield _Transaction(connection, self._async_engine)
+                if not commit:
+                    outermost.rollback()

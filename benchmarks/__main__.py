@@ -15,6 +15,8 @@ BENCHMARKS = {
     "bulk": flow.bulk,
     "fairness": flow.fairness,
     "payments": flow.payments,
+    "transactional": flow.transactional,
+    "pending": flow.pending,
     "neighbours": lambda: neighbours.beside_each(options.neighbours),
     "far": neighbours.far,
 }

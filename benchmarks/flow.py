@@ -9,11 +9,15 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
-from benchmarks.bench import peak_megabytes
+import psutil
+import psycopg
+
+from benchmarks.bench import cpu_seconds, peak_megabytes
 from tests.support.processes import Deployment
 from tests.support.servers import PostgreSQL, Redis, wait_until
 from tests.support.turns import STRANGER, USER, call, one, run, submit
 from tests.support.upstream import Upstream
+from toolfleet_contracts import Result
 
 
 class Api(Upstream):
@@ -118,17 +122,56 @@ def fairness() -> None:
             )
 
 
-def payments(count: int = 400) -> None:
-    with deployed() as (fleet, api), ThreadPoolExecutor(20) as threads:
+def pending(count: int = 100_000) -> None:
+    with deployed() as (fleet, _), psycopg.connect(fleet.database_url, autocommit=True) as ledger:
         worker, client = fleet.worker(), fleet.client()
-        turns = [threads.submit(run, client, call("pay", number=n), timeout=300) for n in range(count)]
+
+        def at_rest() -> str:
+            time.sleep(3)
+            parts = (worker.pid, ledger.execute("SELECT pg_backend_pid()").fetchone()[0])
+            pids = (parts[0], psutil.Process(parts[1]).ppid())
+            before = [cpu_seconds(pid) for pid in pids]
+            time.sleep(20)
+            used = [(cpu_seconds(pid) - spent) / 20 for pid, spent in zip(pids, before, strict=True)]
+            return f"the worker uses {used[0]:.1%} of a core and PostgreSQL {used[1]:.1%}"
+
+        print(f"With no call pending, {at_rest()}.", flush=True)
+        for first in range(0, count, 1000):
+            turn = run(client, *(call("ship", number=n) for n in range(first, first + 1000)))
+            assert {result.status for result in turn.results} == {"pending"}
+        ledger.execute("VACUUM ANALYZE")  # which autovacuum would otherwise do in the middle of the measurement
+        print(f"With {count:,}, {at_rest()}. The worker's peak memory was {peak_megabytes(worker.pid):.0f} MB.")
+
+
+def _pay_through_kills(fleet: Deployment, api: Api, tool: str, count: int) -> tuple[list[Result], list[int]]:
+    """Returns each payment's result, and how many were in flight at each kill."""
+    with ThreadPoolExecutor(20) as threads:
+        worker, client = fleet.worker(), fleet.client()
+        turns = [threads.submit(run, client, call(tool, number=n), timeout=300) for n in range(count)]
         in_flight = []
         for kills in (1, 2, 3):
             wait_until(lambda kills=kills: len(api.written) >= kills * count // 4 - 10, 120)
             in_flight.append(api.in_flight)
             worker.kill()
             worker = fleet.worker()
-        results = [turn.result().results[0] for turn in turns]
+        return [turn.result().results[0] for turn in turns], in_flight
+
+
+def transactional(count: int = 400) -> None:
+    with deployed() as (fleet, api), psycopg.connect(fleet.database_url, autocommit=True) as database:
+        database.execute("CREATE TABLE payments (number integer)")
+        fleet.variables["ROWS_URL"] = fleet.database_url.replace("postgresql:", "postgresql+psycopg:")
+        results, in_flight = _pay_through_kills(fleet, api, "pay_in_database", count)
+        rows, different = database.execute("SELECT count(*), count(DISTINCT number) FROM payments").fetchone()
+    print(
+        f"{count} transactional payments, 20 at a time, the worker killed with {in_flight} in flight: "
+        f"{dict(Counter(result.status.value for result in results))}; {rows} rows, {different} of them different."
+    )
+
+
+def payments(count: int = 400) -> None:
+    with deployed() as (fleet, api):
+        results, in_flight = _pay_through_kills(fleet, api, "pay", count)
     unpaid = sum(result.ok and not api.written[number] for number, result in enumerate(results))
     print(
         f"{count} payments, 20 at a time, the worker killed with {in_flight} in flight: "

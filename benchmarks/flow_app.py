@@ -1,11 +1,14 @@
 """The fleet of the flow-control benchmarks. All of their timings are measured by the upstream."""
 
+import asyncio
 import os
 
 from pydantic import BaseModel
+from sqlalchemy import create_engine, text
+from sqlalchemy.orm import Session
 
 from tests.support.upstream import ask
-from toolfleet_workers import Batch, BatchItem, Context, Fleet, Limit, Retry
+from toolfleet_workers import Batch, BatchItem, Context, Deferred, Fleet, Limit, Retry
 
 fleet = Fleet(os.environ.get("FLEET", "flow"))
 
@@ -26,6 +29,21 @@ async def slow(ctx: Context, seconds: float):
 async def pay(number: int):
     """A payment that takes 200 ms."""
     await ask(verb="pay", number=number)
+
+
+@fleet.tool(resource="{number}")
+async def ship(number: int):
+    """Deferred for a day."""
+    raise Deferred(job=number)
+
+
+if url := os.environ.get("ROWS_URL"):
+
+    @fleet.tool(database=create_engine(url, pool_size=20))
+    def pay_in_database(db: Session, number: int):
+        """A payment that takes 200 ms, as a row that nothing but its receipt keeps from being repeated."""
+        db.execute(text("INSERT INTO payments VALUES (:number)"), {"number": number})
+        asyncio.run(ask(verb="pay", number=number))
 
 
 class Tagging(BaseModel):

@@ -5,7 +5,7 @@ import pytest
 from pydantic import SecretStr
 
 from toolfleet_contracts import FleetUnavailable, Image
-from toolfleet_workers import Context, Fleet, ToolError
+from toolfleet_workers import Context, Deferred, Fleet, ToolError
 
 # Before the frameworks are imported: none of them may reach the network.
 os.environ |= {"PYDANTIC_AI_NO_VERSION_CHECK": "1", "LANGSMITH_TRACING": "false", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
@@ -99,6 +99,21 @@ async def bank(effects):
         """Ring once."""
         effects.append("ring")
         return {}
+
+    async with fleet.testing() as client:
+        yield client
+
+
+@pytest.fixture
+async def carrier(effects):
+    """A fourth fleet, whose write is deferred. Its effect is its completion token."""
+    fleet = Fleet("carrier")
+
+    @fleet.tool
+    def ship(ctx: Context):
+        """Ship."""
+        effects.append(ctx.completion_token)
+        raise Deferred
 
     async with fleet.testing() as client:
         yield client

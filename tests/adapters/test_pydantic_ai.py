@@ -136,6 +136,18 @@ async def test_a_paused_run_resumed_twice_repeats_no_effect(client, effects, app
     assert effects == [("pay", 1), ("refund", 5)][: 1 + approved]
 
 
+async def test_a_run_pauses_for_a_deferred_call_and_names_it(carrier, effects):
+    agent, tools = agent_that_calls([("ship", {})]), FleetTools(carrier, USER, on_approval="pause")
+    paused = await agent.run("Go.", capabilities=[tools])
+    (named,) = paused.output.metadata.values()
+    history = stored(paused.all_messages())
+    assert await tools.resume(history) is None
+    assert named == {"ref": (await carrier.complete(effects[0], "T1")).ref, "status": "pending"}
+    results = await tools.resume(history)
+    run = await agent.run(message_history=stored(history), deferred_tool_results=results, capabilities=[tools])
+    assert (returns(run)[-1].content, len(effects)) == ("T1", 1)
+
+
 async def test_a_history_saved_before_the_results_came_repeats_no_effect(client, effects):
     agent = agent_that_calls([("pay", {"amount": 1})])
     first = await agent.run("Go.", capabilities=[FleetTools(client, USER)])

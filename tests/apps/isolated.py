@@ -4,7 +4,7 @@ import sys
 import time
 from pathlib import Path
 
-from toolfleet_workers import Context, Fleet, Limit, Retry, ToolError
+from toolfleet_workers import Context, Deferred, Fleet, Limit, Retry, ToolError
 
 fleet = Fleet("isolated")
 
@@ -33,6 +33,10 @@ def act(ctx: Context, how: str = "", folder: str = ""):
         os._exit(3)
     if how == "refuse":
         raise ToolError("NO", "No.", "ask_user")
+    if how == "defer":
+        for row in range(10_000):
+            ctx.progress(row + 1, 10_000)
+        raise Deferred(job=ctx.completion_token, note=ctx.ref)
     if how == "lookup":
         raise KeyError
     if how == "retry" and ctx.attempt == 1:

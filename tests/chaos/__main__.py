@@ -39,6 +39,7 @@ with PostgreSQLWithStandby() as postgresql, RedisWithSentinels() as redis:
 
 print(f"\n{verdict.statuses.total():,} calls, {verdict.faults.total()} faults, {verdict.effects:,} effects upstream")
 print(", ".join(f"{count:,} {status}" for status, count in verdict.statuses.most_common()))
+print(f"{verdict.unknown_with_receipts} transactional calls were unknown")
 for fault, count in sorted(verdict.faults.items()):
     print(f"{count:4} x {fault}: at most {verdict.recovery[fault]:.1f} s")
 for rule, names in verdict.broken.items():

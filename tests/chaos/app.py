@@ -2,12 +2,16 @@
 
 import asyncio
 import os
+import time
+from functools import partial
 
+import psycopg
 from pydantic import BaseModel
+from sqlalchemy import Connection, NullPool, create_engine, text
 
 from tests.chaos import sabotage
 from tests.support.upstream import ask
-from toolfleet_workers import Batch, BatchItem, Context, Fleet, Limit, Retry, ToolError
+from toolfleet_workers import Batch, BatchItem, Context, Deferred, Fleet, Limit, Retry, ToolError
 
 sabotage.install()
 
@@ -74,6 +78,44 @@ async def find(ctx, args):
 @writer("undoable").undo
 async def reverse(ctx, args, output):
     await send("reverse", args.name)
+
+
+async def book(ctx: Context, name: str, call_back: bool):
+    """Start a write that ends later."""
+    answer = (await ask(verb="book", names=[name], token=call_back and ctx.completion_token))[name]
+    if answer == "busy":
+        raise Retry(after=0.1)
+    raise Deferred(job=name, within=30)
+
+
+writer("called_back", partial(book, call_back=True))
+
+
+@writer("polled", partial(book, call_back=False), limits=[api]).poll
+async def booked(ctx, args, job):
+    if (answer := (await ask(verb="job", names=[job]))[job]) == "declined":
+        raise ToolError("DECLINED", job)
+    return answer and job
+
+
+def insert_row(ctx: Context, db: Connection, name: str):
+    """Write a row to the ledger's own database, which the faults strike too."""
+    db.execute(text("INSERT INTO chaos_rows VALUES (:name)"), {"name": name})
+    time.sleep(2 * TIMEOUT if name.endswith("silent") and ctx.attempt == 1 else 0.05)
+    if name.endswith("busy") and ctx.attempt == 1:
+        raise Retry(after=0.1)
+    if name.endswith("declined"):
+        raise ToolError("DECLINED", name)
+    return name
+
+
+def connect():
+    return psycopg.connect(os.environ["TOOLFLEET_DATABASE_URL"], connect_timeout=2, target_session_attrs="read-write")
+
+
+writer(
+    "transactional", insert_row, database=create_engine("postgresql+psycopg://", creator=connect, poolclass=NullPool)
+)
 
 
 async def send_batch(items, key):

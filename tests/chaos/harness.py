@@ -8,6 +8,8 @@ import subprocess
 import sys
 import time
 
+import psycopg
+
 from tests.chaos import producer
 from tests.chaos.proxy import Proxy
 from tests.chaos.upstream import Bank
@@ -65,8 +67,14 @@ class Run:
                 log(f"{number:3}/{len(schedule)} {fault}: the turns in flight had results after {seconds:.1f} s")
             client = self.deployment.client(broker_url=self.broker.url)
             time.sleep(2 * LEASE)  # for late results, and for any duplicate effect that is still on its way
+            self.bank.effects.update(name for (name,) in self._in_database("SELECT name FROM chaos_rows"))
             judge(verdict, self.bank, turns, producer.stored(self.folder), client)
         return verdict
+
+    def _in_database(self, statement):
+        with psycopg.connect(self.deployment.database_url, target_session_attrs="read-write") as connection:
+            found = connection.execute(statement)
+            return found.fetchall() if found.description else []
 
     def _urls(self, stack):
         """Return the URLs by which the fleet reaches its broker and its ledger."""
@@ -85,6 +93,8 @@ class Run:
         variables = settings | {"TOOLFLEET_BACKOFF_SECONDS": 0.1, "UPSTREAM": self.bank.port} | self.variables
         self.deployment = stack.enter_context(Deployment(self.folder, APP, *urls, **variables))
         assert self.deployment.cli("migrate").returncode == 0
+        self._in_database("CREATE TABLE chaos_rows (name text)")
+        self.bank.client = self.deployment.client(patience_seconds=600).aio
         self.workers = self.deployment.start(WORKERS)
         if self.broker is not self.redis:
             time.sleep(3)  # RabbitMQ 3.10 never recovers a quorum queue if it is killed just after declaring it

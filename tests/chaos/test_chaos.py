@@ -30,7 +30,7 @@ def chaos(tmp_path):
 def test_the_promises_hold_through_every_fault_on_redis(chaos):
     run = chaos()
     verdict = run.run(1500, run.schedule(len(run.faults)), Verdict())
-    assert verdict.violations == {}
+    assert (verdict.violations, verdict.unknown_with_receipts) == ({}, 0)
     assert verdict.statuses["succeeded"] > verdict.statuses.total() / 2
 
 

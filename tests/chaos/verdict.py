@@ -16,6 +16,8 @@ class Verdict:
     #: For each kind of fault, the longest time from it until the turns in flight all had results.
     recovery: dict = field(default_factory=lambda: defaultdict(float))
     effects: int = 0
+    #: The transactional calls whose database had not yet said what happened when the run ended.
+    unknown_with_receipts: int = 0
 
     @property
     def violations(self):
@@ -46,6 +48,10 @@ def judge(verdict, bank, turns, first_results, client):
                 about = result["message"] if result["code"] == "DECLINED" else result["output"]
                 if result["call_id"] != call.id or (call.name != "bulk" and about and about.split()[0] != name):
                     mislabelled.append(name)
+            if late["contradicted"]:
+                contradicted.append(name)
+            if call.name == "transactional" and late["status"] == "unknown":
+                verdict.unknown_with_receipts += 1
             if call.name == "bulk":
                 _judge_bulk(verdict, reported, late, client.items(late["ref"], actor=planned.actor, limit=1000), call)
             elif call.name != "read":

@@ -28,6 +28,7 @@ def test_the_demo_runs_from_a_wheel_with_no_server_and_ignores_the_environment(t
     refusals = ("TOOL_NOT_AVAILABLE", "FORBIDDEN", "INVALID_ARGUMENTS", "INCOMPLETE_CALL")
     for shown in ("scripted", *refusals, "replayed", "duplicate", "pending_approval", "partial", "2 attempts"):
         assert shown in done.stdout
+    assert all(shown in done.stdout for shown in ('{"balance": 100}', "pending, PENDING", "Tuesday"))
     assert "the shop paid 3: A-100 39.90, A-101 420.00, A-102 24.00." in done.stdout
 
 

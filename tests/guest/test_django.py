@@ -99,3 +99,13 @@ def test_an_embedded_worker_sets_django_up_only_if_its_settings_are_named(shop, 
 
     assert printed("orm", DJANGO_SETTINGS_MODULE="shop_settings") == "5 True\n"
     assert printed() == "None False\n"
+
+
+def test_a_transactional_tool_changes_djangos_database_exactly_once(deploy, shop):
+    fleet = deploy(APP, DJANGO_SETTINGS_MODULE="shop_settings", TOOLFLEET_LEASE_SECONDS=2)
+    fleet.start(2)
+    client = fleet.client()
+    endings = enumerate(["", "commit", "fail after the commit", "die"], 10)
+    results = [one(client, call("add_order", id=id, then=then)) for id, then in endings]
+    assert [result.output or result.status for result in results] == ["Added 10.", "failed", "Added 12.", "Added 13."]
+    assert shop.execute("SELECT id FROM orders WHERE id >= 10 ORDER BY id").fetchall() == [(10,), (12,), (13,)]

@@ -2,11 +2,13 @@
 
 import asyncio
 from dataclasses import dataclass, fields, replace
+from functools import partial
 
 from pydantic import BaseModel, SecretStr
+from sqlalchemy import Connection
 
 from tests.model.upstream import Request
-from toolfleet_workers import Batch, BatchItem, Context, Fleet, Limit, Retry, ToolError
+from toolfleet_workers import Batch, BatchItem, Context, Deferred, Fleet, Limit, Retry, ToolError
 
 TIMEOUT = 10
 #: The seconds between two of an actor's calls to `paced`.
@@ -21,10 +23,12 @@ CHILDREN = {
     "all_approved": "approved",
     "all_secret": "noted",
     "all_paced": "paced",
+    "all_polled": "polled",
 }
 WITHOUT_RESOURCE = {"anywhere", *CHILDREN}
-KEYED = {"keyed", "personal", "approved", "secret"}
+KEYED = {"called_back", "keyed", "personal", "approved", "secret"}
 UNDOABLE = ["plain", "keyed", "keyed", "personal", "anywhere", "idempotent", "verified", "approved", "secret", "again"]
+UNDOABLE += ["polled", "called_back", "transactional"]
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ def make_fleet(deploy, upstream):
         options = fleet.tools[tool].options
         ref = ref or ctx.idempotency_key.removesuffix("-undo")
         request = Request(verb, ref, tool, ctx.actor, arguments, deploy, options.effect == "idempotent")
+        request.idempotent &= not options.database
+        request.token = ctx.completion_token if verb == "start" else None
         return upstream.send(request, cancellable=tool not in ("plain", "keyed"))
 
     def register(name, handler=None, **options):
@@ -96,6 +102,14 @@ def make_fleet(deploy, upstream):
         arguments = {"thing": thing, "amount": amount, "pin": note.split()[-1]}
         return await send("write", "noted", ctx, arguments) | {"said": arguments["pin"]}
 
+    async def start_job(ctx: Context, thing: str, amount: int, tool):
+        await send("start", tool, ctx, {"thing": thing, "amount": amount})
+        raise Deferred(job=ctx.ref, within=40)
+
+    def transactional(ctx: Context, db: Connection, thing: str, amount: int):
+        arguments = {"thing": thing, "amount": amount}
+        return upstream.write_row(Request("write", ctx.ref, "transactional", ctx.actor, arguments, deploy, True))
+
     async def batched(ctx: Context, items: list[BatchItem[Operation]]):
         async def one(item):
             try:
@@ -121,6 +135,11 @@ def make_fleet(deploy, upstream):
     )
     register("secret", secret, key="{thing}")
     register("noted", noted)
+    register("transactional", transactional, database=upstream.database)
+    register("called_back", partial(start_job, tool="called_back"), key="{thing}")
+    polled = register("polled", partial(start_job, tool="polled"))
+    polled.poll(lambda ctx, args, job: upstream.poll(job))
+    polled.cancel(lambda ctx, args, job: upstream.cancel(job))
     register("paced", limits=[Limit("pace", rate=f"1/{PACE}s", per="actor"), Limit("two", concurrency=2, per="tenant")])
     register("batched", batched, batch=Batch(2, 0.5))
     if not deploy.without_verified:

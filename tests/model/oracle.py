@@ -57,6 +57,7 @@ class Oracle:
     def __init__(self, ledger, upstream):
         self._ledger, self._upstream = ledger, upstream
         upstream.on_request, upstream.on_effect = self._guarded(self._on_request), self._guarded(self._on_effect)
+        upstream.on_job = self._guarded(self._on_job)
         self.sent, self.violations, self._entered = {}, [], set()
         #: When each actor's last request under the rate arrived.
         self._paced_at = {}
@@ -111,10 +112,21 @@ class Oracle:
         if not (request.idempotent and request.ref in self._entered):
             self._check_admission(request, sent.ref(position))
         self._entered.add(request.ref)
+        if request.verb != "read" and request.tool not in app.WITHOUT_RESOURCE:
+            self._check_resource(request)
         if request.tool == "paced":
             since = Clock.now - self._paced_at.get(request.actor, 0)
             self.require(since > 0.9 * app.PACE, "limits", f"{request} came {since:.3f} s after the last")
             self._paced_at[request.actor] = Clock.now
+
+    def _on_job(self, request):
+        self.require(request.ref not in self._upstream.jobs, "no write twice", request)
+
+    def _check_resource(self, request):
+        for job in self._upstream.jobs.values():
+            if (job.actor.tenant, job.arguments["thing"]) == (request.actor.tenant, request.arguments["thing"]):
+                pending = self.stored(job.ref)[1].state is State.PENDING
+                self.require(not pending, "order", f"{request} uses the resource of {job}, which is pending")
 
     def _check_order(self, request, sent, position):
         dependencies = sent.dependencies(position)
@@ -199,6 +211,8 @@ class Oracle:
         told = (result.message or "").lower()
         if result.status in NO_EFFECT or any(denial in told for denial in _DENIALS):
             true(upstream.effects.keys().isdisjoint([ref, *self._items(ref)]), "it took effect")
+            true(not any(job.ref == ref for job in upstream.open_jobs), "its job goes on")
+        true(not result.contradicted, "nothing has contradicted it")
         if result.status is State.FAILED:
             true(not any(map(upstream.stands, self._subjects(ref))), "its original took effect")
         if at_rest and self.stored(ref)[1].state is State.PENDING_APPROVAL:

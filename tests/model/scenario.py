@@ -12,7 +12,7 @@ from tests.model.simulation import LEASE, Clock, Ledger, SimulatedWorker
 from tests.model.upstream import ANSWERS, Upstream
 from toolfleet_contracts import Actor, NotAllowed, State, text
 from toolfleet_contracts.calls import ProposedCall
-from toolfleet_contracts.messages import Cancel, Decide, ListApprovals, Submit, Watch
+from toolfleet_contracts.messages import Cancel, Complete, Decide, ListApprovals, Submit, Watch
 from toolfleet_workers.ledger import audit
 from toolfleet_workers.service import commands
 from toolfleet_workers.service.caller import Caller
@@ -29,7 +29,7 @@ TOOLS = [*app.UNDOABLE, "read", "batched", "paced", "missing", *app.CHILDREN]
 #: How often each thing happens. Every seed leaves some out, so that the rest meet more often.
 ACTIONS = {
     "submit": 20, "answer": 30, "wait": 6, "decide": 8, "cancel": 3, "resolve": 4, "send_again": 2, "spoil_commit": 2,
-    "kill": 1, "pause": 1, "redeploy": 3, "toggle_read_back": 2,
+    "kill": 1, "pause": 1, "redeploy": 3, "toggle_read_back": 2, "end_job": 8, "call_back": 6,
 }  # fmt: skip
 
 
@@ -57,6 +57,7 @@ class Scenario:
             for worker in self.workers + self.leaving + self.gone:
                 worker.discard()
             self.ledger.close()
+            self.upstream.database.dispose()
 
     def say(self, line):
         self.log.append(f"{Clock.now - 1000:8.3f} {line}")
@@ -149,6 +150,23 @@ class Scenario:
             self.say(f"{request}: {how}")
             self.upstream.answer(request, how)
 
+    def end_job(self):
+        """A job ends, perhaps before the request that starts it has been answered."""
+        starting = [each for each in self.upstream.waiting if each.verb == "start" and not each.ended]
+        if job := self.chance.choice([*self.upstream.open_jobs, *starting] or [None]):
+            self.upstream.start_job(job)
+            self.upstream.end_job(job, self.chance.choice(["done", "done", "done", "declined"]))
+            self.say(f"the job of {job} ends: {job.ended}")
+            if self.chance.random() < 0.6:
+                self.call_back(job)
+
+    def call_back(self, job=None):
+        if job := job or self.chance.choice([each for each in self.upstream.jobs.values() if each.ended] or [None]):
+            self.say(f"a webhook tells of {job.ref}")
+            failure = None if job.ended == "done" else ("DECLINED", "Declined.", "do_not_retry")
+            output = json.dumps({"receipt": job.ref})
+            self.ask(Complete(id=next(self.ids), token=job.token, output_json=output, failure=failure))
+
     def wait(self, seconds=None):
         seconds = seconds or self.chance.choice([0.6, 0.6, 3, app.TIMEOUT + 1, 45])
         self.say(f"{seconds} s pass")
@@ -228,8 +246,9 @@ class Scenario:
                 if not each.report:
                     self.ask(each.request)
             self.work(100)
-            while self.upstream.waiting:
+            while self.upstream.waiting or self.upstream.open_jobs:
                 self.answer("ok")
+                self.end_job()
                 self.work(100)
             self.decide()
             self.wait(pause)
@@ -261,7 +280,7 @@ class Scenario:
 def _ended(reply):
     results = reply and reply.report and reply.report.results
     return results and not any(
-        result.status in (State.UNKNOWN, State.PENDING_APPROVAL)
+        result.status in (State.UNKNOWN, State.PENDING_APPROVAL, State.PENDING)
         or result.undo == "unknown"
         or (isinstance(result.output, dict) and result.output.get("unknown"))
         for result in results

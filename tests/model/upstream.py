@@ -4,6 +4,8 @@ import asyncio
 from collections import Counter
 from dataclasses import dataclass
 
+from sqlalchemy import StaticPool, create_engine, event
+
 from toolfleet_contracts import Actor
 from toolfleet_workers import Retry, ToolError
 
@@ -19,7 +21,7 @@ ANSWERS = {
 
 @dataclass(eq=False)
 class Request:
-    #: `read`, `write` or `undo`.
+    #: `read`, `write`, `undo`, or `start` for a job that ends later.
     verb: str
     ref: str
     tool: str
@@ -29,6 +31,9 @@ class Request:
     deploy: object
     idempotent: bool = False
     answer: asyncio.Future = None
+    #: For `start`: the completion token, and how the job ended, once it has.
+    token: str = None
+    ended: str = None
 
     def __str__(self):
         return f"{self.verb} {self.tool}({self.arguments}) of {self.ref}"
@@ -42,13 +47,70 @@ class Upstream:
         self.effects, self.reversals = {}, Counter()
         #: While `blind` is set, every read-back fails with a connection error.
         self.blind = self.closed = False
-        self.on_request = self.on_effect = None
+        self.on_request = self.on_effect = self.on_job = None
+        #: The request that started each job, by its ref.
+        self.jobs = {}
+        self.database, self._uncommitted = self._new_database(), None
 
     def stands(self, ref):
         return ref in self.effects and not self.reversals[ref]
 
     def in_flight(self, ref):
-        return any(request.ref == ref for request in self.waiting)
+        return any(request.ref == ref for request in (*self.waiting, *self.open_jobs))
+
+    @property
+    def open_jobs(self):
+        return [job for job in self.jobs.values() if not job.ended]
+
+    def start_job(self, request):
+        if self.jobs.get(request.ref) is not request:
+            self.on_job(request)
+            self.jobs[request.ref] = request
+
+    def end_job(self, job, how):
+        job.ended = how
+        if how == "done":
+            self.on_effect(job)
+            self.effects[job.ref] = job
+
+    def poll(self, ref):
+        if self.blind:
+            raise ConnectionError
+        if self.jobs[ref].ended in ("declined", "stopped"):
+            raise ToolError("DECLINED", "Declined.")
+        return {"receipt": ref} if self.jobs[ref].ended else None
+
+    def cancel(self, ref):
+        if not self.jobs[ref].ended and self._chance.random() < 0.7:
+            self.end_job(self.jobs[ref], "stopped")
+        if self.blind:
+            raise ConnectionError
+        return self.jobs[ref].ended == "stopped"
+
+    def write_row(self, request):
+        """Writes in a transaction of `database`. That takes effect if and when the transaction commits."""
+        self.on_request(request)
+        self._uncommitted = request
+        if error := ANSWERS[self._chance.choices(list(ANSWERS), [12, 3, 1, 1, 1])[0]][1]:
+            raise error("it")
+        return {"receipt": request.ref}
+
+    def _new_database(self):
+        engine = create_engine("sqlite://", poolclass=StaticPool)
+        event.listen(engine, "rollback", lambda _: setattr(self, "_uncommitted", None))
+
+        def commit(connection):
+            request, self._uncommitted = self._uncommitted, None
+            mishap = request and self._chance.choices([None, "fails", "seems to fail"], [6, 1, 1])[0]
+            connection.rollback() if mishap == "fails" else connection.commit()
+            if request and mishap != "fails":
+                self.on_effect(request)
+                self.effects[request.ref] = request
+            if mishap:
+                raise ConnectionError
+
+        engine.dialect.do_commit = commit
+        return engine
 
     async def send(self, request, cancellable=True):
         """Send a request and wait for its answer.
@@ -74,8 +136,13 @@ class Upstream:
     def answer(self, request, how):
         self.waiting.remove(request)
         takes_effect, error = ANSWERS[how]
-        done = {"write": self.effects, "undo": +self.reversals, "read": ()}[request.verb]
-        if request.idempotent and request.ref in done:
+        done = {"write": self.effects, "undo": +self.reversals}.get(request.verb, ())
+        if request.verb == "start":
+            if takes_effect:
+                self.start_job(request)
+            elif self.jobs.get(request.ref) is request:  # the job began before this answer
+                error = ConnectionError
+        elif request.idempotent and request.ref in done:
             error = error if how.startswith("lost") else None
         elif takes_effect and request.verb != "read":
             self.on_effect(request)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.apps.isolated import fleet
 from tests.support.servers import wait_until
-from tests.support.turns import call, one
+from tests.support.turns import USER, call, one, submit
 from toolfleet_workers import Fleet
 
 
@@ -40,6 +40,14 @@ def test_attempt_results_cross_the_process_boundary(client, how, status, told):
     assert result.status == status
     assert told in result.text()
     assert one(client, call("act")).ok
+
+
+def test_a_child_reports_progress_and_defers_its_call(client):
+    handle = submit(client, call("act", how="defer"))
+    (result,) = handle.result(30).results
+    assert (result.status, result.ref in result.message) == ("pending", True)
+    assert client.complete(client.call(result.ref, actor=USER).job).state == "succeeded"
+    assert [event.progress.done for event in handle.events() if event.progress] == [10_000]
 
 
 @pytest.mark.parametrize("how", ["spin", "abandon"])

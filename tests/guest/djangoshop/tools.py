@@ -106,3 +106,17 @@ def first_try(ctx: Context, statement: str):
 @fleet.tool(effect="read", description="Run a statement at the first attempt.", **ISOLATED)
 def first_try_isolated(ctx: Context, statement: str):
     return first_try(ctx, statement)
+
+
+@fleet.tool(database="default", description="Add an order.")
+def add_order(id: int, then: str = ""):
+    with transaction.atomic():
+        Order.objects.create(id=id)
+    if then == "commit":
+        transaction.commit()
+    if then == "fail after the commit":
+        transaction.on_commit(lambda: 1 / 0)
+    if then == "die" and not (died := Path(os.environ["FOLDER"], "died")).exists():
+        died.touch()
+        transaction.on_commit(lambda: os._exit(1))
+    return f"Added {id}."

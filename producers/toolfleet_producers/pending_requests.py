@@ -98,7 +98,7 @@ class PendingRequests:
             if progressing and pending.sent_at > answered_up_to:
                 break  # the workers have not reached this request yet, nor any after it
             if pending.future.done():  # the caller timed out or was cancelled
-                self.by_id.pop(pending.id, None)
+                self._drop(pending)
                 continue
             if pending.overtaken_at is None and pending.sent_at <= answered_up_to:
                 pending.overtaken_at = now
@@ -110,7 +110,7 @@ class PendingRequests:
             patience_from = pending.overtaken_again_at or max(pending.sent_at, self._progress_at)
             if not pending.accepted and now - patience_from >= self._patience:
                 expired.append(pending)
-                self.by_id.pop(pending.id, None)
+                self._drop(pending)
             elif pending.replied:
                 polls.append(pending)
             elif pending.overtaken_at is None:
@@ -124,3 +124,8 @@ class PendingRequests:
         """Set when a request that is being resent is next due."""
         pending.resend_at = now + min(pending.pause * chance.uniform(1, 1.5), self._patience)
         pending.pause = min(pending.pause * 1.5, LONGEST_PAUSE)
+
+    def _drop(self, pending: PendingRequest) -> None:
+        """A reader of events uses one id again and again, so its next request may have taken this one's place."""
+        if self.by_id.get(pending.id) is pending and (dropped := self.by_id.pop(pending.id, pending)) is not pending:
+            self.by_id[pending.id] = dropped

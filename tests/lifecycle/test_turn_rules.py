@@ -88,7 +88,11 @@ page_states = st.sampled_from([None, Outcome.PENDING, Outcome.FAILED])
 
 @given(st.lists(page_states, max_size=40), st.sampled_from([None, Code.CANCELLED, Code.SIBLING_FAILED]))
 def test_pages_are_admitted_once_in_order_and_only_a_few_ahead(states, turn_stop):
-    pages = {first: paging.PageTurn(f"p{first}", state, None) for first, state in enumerate(states) if state}
+    pages = {
+        first: paging.PageTurn(f"p{first}", state, state is not Outcome.PENDING, None)
+        for first, state in enumerate(states)
+        if state
+    }
     plan = paging.plan(range(len(states)), pages, turn_stop)
     waiting, running = [n for n, state in enumerate(states) if not state], states.count(Outcome.PENDING)
     assert plan.to_admit == waiting[: len(plan.to_admit)]

@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 from collections import Counter
+from functools import cache, partial
 
 from tests.model import app
 from tests.model.oracle import SECRET, Oracle, Sent
@@ -40,6 +41,7 @@ class Scenario:
         self.ledger, self.upstream = Ledger.create(url), Upstream(self.chance)
         self.oracle, self.deploy = Oracle(self.ledger, self.upstream), app.Deploy()
         self.ids, self.replies, self.at_rest = map(str, itertools.count()), {}, False
+        self.fleet_of = cache(partial(app.make_fleet, upstream=self.upstream))
         self.workers, self.leaving, self.gone = [self.new_worker(), self.new_worker()], [], []
         self.tools = tools or self.chance.sample(TOOLS, self.chance.randint(2, 6))
         kept = {name: weight for name, weight in ACTIONS.items() if weight > 5 or self.chance.random() < 0.7}
@@ -63,7 +65,7 @@ class Scenario:
         self.log.append(f"{Clock.now - 1000:8.3f} {line}")
 
     def new_worker(self):
-        return SimulatedWorker(app.make_fleet(self.deploy, self.upstream), self.ledger, self.hear)
+        return SimulatedWorker(self.fleet_of(self.deploy), self.ledger, self.hear)
 
     def hear(self, reply):
         self.replies[reply.id] = reply

@@ -12,7 +12,7 @@ from sqlalchemy.pool import NullPool
 
 from tests.support.processes import ROOT
 from tests.support.servers import wait_until
-from tests.support.turns import USER, call, one, run, statuses, submit
+from tests.support.turns import USER, call, one, run, statuses, submit, where
 from toolfleet_workers import Batch, Context, Deferred, Retry, ToolError
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.scheduling.operations import Settle
@@ -184,6 +184,25 @@ def test_many_calls_at_once_each_commit_once(start, fleet, engine):
     register(fleet, engine, Session, insert)
     assert run(start(concurrency=20), *(call("transfer", amount=n) for n in range(60))).outcome == "complete"
     assert rows(engine) == list(range(60))
+
+
+async def test_calls_take_turns_on_a_database_in_memory(fleet):
+    engine = create_async_engine("sqlite+aiosqlite://")
+
+    @fleet.tool(database=engine, resource="{amount}")
+    async def transfer(db: AsyncSession, amount: int):
+        """Transfer."""
+        await db.run_sync(lambda twin: Base.metadata.create_all(twin.connection()))
+        await db.execute(INSERT, {"amount": amount})
+        if amount % 2:
+            raise ToolError("ODD", "Odd.")
+
+    async with fleet.testing() as client:
+        turn = await client.run([call("transfer", amount=n) for n in range(20)], **where())
+    async with engine.connect() as connection:
+        stored = sorted(await connection.scalars(text("SELECT amount FROM transfers")))
+    await engine.dispose()
+    assert (statuses(turn), stored) == (["succeeded", "failed"] * 10, list(range(0, 20, 2)))
 
 
 def test_a_deferring_handler_commits_and_a_read_does_not(start, fleet, engine):

@@ -1,5 +1,6 @@
 """Reading the ledger for people: searches, the approval inbox, and a call's history."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -89,8 +90,8 @@ def revisions(tx: Tx, ids: Collection[int]) -> dict[int, int]:
 
 
 def dead_letter(tx: Tx, fleet: str, reason: str, body: str) -> None:
-    """Stores the start of an unusable message, up to any arguments, since nothing says which of those are secret."""
-    kept = storable(body[:_KEPT_OF_A_BAD_MESSAGE].partition("arguments")[0])
+    """Stores the start of an unusable message, up to any arguments, output or token, since those may be secret."""
+    kept = storable(re.split("arguments|output_json|token", body[:_KEPT_OF_A_BAD_MESSAGE], maxsplit=1)[0])
     tx.run(insert(bad_messages).values(fleet=fleet, at=Clock(), reason=reason, body=kept))
 
 

@@ -60,10 +60,10 @@ def end_as_completed(turn: TurnRecord, call: CallRecord, result: AttemptResult, 
     """Ends a call whose work was reported to have ended while the attempt that gave `result` still ran."""
     returned, refused = result.outcome is AttemptOutcome.SUCCEEDED, result.outcome is AttemptOutcome.FAILED
     if returned or call.output is not None:
-        disagree = call.code is not None or refused
-        results.succeed(
-            turn, call, result if call.output is None else AttemptResult(result.outcome), now, by="completion"
-        )
+        # After an attempt in doubt, the output may be that attempt's own, and a refusal to repeat it no contradiction.
+        by = "late_result" if call.uncertain_attempts else "completion"
+        disagree = call.code is not None or (refused and not call.uncertain_attempts)
+        results.succeed(turn, call, result if call.output is None else AttemptResult(result.outcome), now, by=by)
         if disagree:
             results.contradict(turn, call, by="completion")
     else:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from toolfleet_contracts import Code, Effect, State
 from toolfleet_contracts.results import Undo
 from toolfleet_contracts.states import FINAL, NO_EFFECT, WAITING
-from toolfleet_workers.lifecycle import approval, deferrals, deploys, problems
+from toolfleet_workers.lifecycle import approval, deferrals, deploys, problems, read_backs
 from toolfleet_workers.lifecycle.attempts import HARMLESS, AttemptOutcome, AttemptResult
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.results import contradict, end_unknown, keep_output, plan_read_back, succeed
@@ -18,7 +18,6 @@ from toolfleet_workers.lifecycle.steps import Step
 
 #: A call is given up when it has been on this many workers that died.
 MAX_LOSSES = 4
-MAX_READ_BACKS = 12
 LONGEST_BACKOFF = 60.0
 GATHER_BACKSTOP = 1.0
 
@@ -64,7 +63,7 @@ def settle(
         call.attempts -= token.step is not Step.ADMIT_PAGES
         approval.request_late(turn, call, result.approval, now)
     elif token.step is Step.READ_BACK:
-        _read_back(turn, call, token, result, now, backoff)
+        read_backs.settle(turn, call, token.claimed_at, result, now, backoff)
     elif token.step is Step.UNDO:
         _undo(turn, call, result, now, backoff)
     elif token.step is Step.POLL:
@@ -232,46 +231,6 @@ def _late(
         turn.note(call, "handler_stopped", attempt=token.attempt, error=result.error)
         if call.step is None:
             plan_read_back(turn, call, now)
-
-
-def _landed_by(call: CallRecord) -> float | None:
-    """Returns the time by which the write must be visible upstream if it happened, or None if there is none.
-
-    A lost worker may be only paused, and a thread outlives its timeout, so there is such a time only when
-    every attempt in doubt is known to have stopped.
-    """
-    if call.stopped_at is None or call.maybe_running or "lands_within" not in call.policy:
-        return None
-    return call.stopped_at + call.policy["lands_within"]
-
-
-def _read_back(
-    turn: TurnRecord, call: CallRecord, token: ClaimToken, result: AttemptResult, now: float, backoff: float
-) -> None:
-    if result.outcome is AttemptOutcome.NOT_ENTERED:
-        turn.plan(call, Step.READ_BACK, now)
-        return
-    if result.outcome is AttemptOutcome.SUCCEEDED:
-        succeed(turn, call, result, now, by="read_back")
-        return
-    call.read_backs += 1
-    if result.started and not call.deferral:  # a receipt says that the handler deferred the call
-        turn.unplan(call)
-        deferrals.begin(turn, call, result.started, now, backoff)
-        return
-    absent, landed_by = result.outcome is AttemptOutcome.NOT_FOUND, _landed_by(call)
-    turn.note(call, "read_back", found=False if absent else None, error=result.error)
-    if absent and (
-        (result.proven and "receipt" in call.policy) or (landed_by is not None and token.claimed_at >= landed_by)
-    ):
-        turn.end(call, State.FAILED, problems.NOT_APPLIED, now, by="read_back")
-    elif call.read_backs < MAX_READ_BACKS:
-        at = now + backoff * 2**call.read_backs
-        turn.plan(call, Step.READ_BACK, min(at, max(now, landed_by)) if absent and landed_by else at)
-    elif absent and landed_by is not None:
-        turn.plan(call, Step.READ_BACK, landed_by)
-    else:
-        turn.unplan(call)
 
 
 def _undo(turn: TurnRecord, call: CallRecord, result: AttemptResult, now: float, backoff: float) -> None:

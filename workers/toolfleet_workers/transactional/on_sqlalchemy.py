@@ -1,11 +1,14 @@
 """Transactions on a SQLAlchemy engine, sync or async."""
 
+import asyncio
 import contextlib
+import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, NestedTransaction, text
+from sqlalchemy import Connection, Engine, NestedTransaction, StaticPool, text
 from sqlalchemy.orm import Session
+from sqlalchemy.util import await_, greenlet_spawn
 
 from toolfleet_workers.tools.lazy import awaited, unrolled
 from toolfleet_workers.transactional.stores import Open, Store
@@ -79,11 +82,7 @@ class _Transaction:
             connection.savepoint = None
 
     def _evaluated(self, returned: Any) -> Any:
-        if not self._async_engine:
-            return unrolled(returned)
-        from sqlalchemy.util import await_
-
-        return await_(awaited(returned))
+        return await_(awaited(returned)) if self._async_engine else unrolled(returned)
 
 
 class SqlAlchemyStore(Store):
@@ -91,6 +90,7 @@ class SqlAlchemyStore(Store):
         self.is_async = hasattr(engine, "sync_engine")
         self._async_engine = engine if self.is_async else None
         self._engine: Engine = engine.sync_engine if self.is_async else engine
+        self._only_connection = threading.Lock()
         if not isinstance(self._engine, Engine):
             raise ValueError('database= takes a SQLAlchemy engine, or the alias of a Django database such as "default"')
         if self._engine.dialect.name not in _USUAL_ISOLATION:
@@ -107,16 +107,11 @@ class SqlAlchemyStore(Store):
         return isinstance(kind, type) and (kind is AsyncConnection or issubclass(kind, AsyncSession))
 
     def run(self, work: Callable[[], T]) -> T | Awaitable[T]:
-        if not self.is_async:
-            return work()
-        from sqlalchemy.util import greenlet_spawn
-
-        return greenlet_spawn(work)
+        return greenlet_spawn(work) if self.is_async else work()
 
     @contextlib.contextmanager
     def transaction(self, commit: bool = True) -> Iterator[Open]:
-        connection = _LentConnection(self._engine)
-        with connection:
+        with self._turn_on_connection(), contextlib.closing(_LentConnection(self._engine)) as connection:
             dialect, driver = connection.dialect, connection.connection.dbapi_connection
             if driver and dialect.detect_autocommit_setting(driver):
                 connection.execution_options(isolation_level=_USUAL_ISOLATION[dialect.name])
@@ -127,3 +122,16 @@ class SqlAlchemyStore(Store):
                 yield _Transaction(connection, self._async_engine)
                 if not commit:
                     outermost.rollback()
+
+    @contextlib.contextmanager
+    def _turn_on_connection(self) -> Iterator[None]:
+        """A `StaticPool`, as tests use for a database in memory, would give all transactions the same connection."""
+        if not isinstance(self._engine.pool, StaticPool):
+            yield
+            return
+        while not self._only_connection.acquire(blocking=not self.is_async):
+            await_(asyncio.sleep(0.005))
+        try:
+            yield
+        finally:
+            self._only_connection.release()

@@ -2,6 +2,9 @@
 
 import array
 import collections
+import dataclasses
+import enum
+import io
 import json
 import sqlite3
 import tracemalloc
@@ -16,6 +19,7 @@ from pydantic import BaseModel, Field, computed_field
 
 from tests.support.turns import call, run
 from toolfleet_workers import Batch, BatchItem
+from toolfleet_workers.tools.lazy import unrolled
 from toolfleet_workers.tools.masking import NO_SECRETS, Secrets
 from toolfleet_workers.tools.outputs import beginning, encode
 
@@ -35,10 +39,10 @@ def sqlite_row():
     return row
 
 
-def sqlalchemy_rows():
+def sqlalchemy_rows(query="select 1 as id"):
     engine = sqlalchemy.create_engine("sqlite://")
     with engine.connect() as connection:
-        rows = connection.execute(sqlalchemy.text("select 1 as id")).all()
+        rows = connection.execute(sqlalchemy.text(query)).all()
     engine.dispose()
     return [rows[0], rows[0]._mapping]
 
@@ -64,6 +68,14 @@ CASES = [
     ([SALES.n, SALES.city.value_counts(), SALES.columns], [[3, 4], {"Oslo": 2}, ["city", "n", "on"]]),
     ([pd.NA, pd.NaT, pd.array([1, None])], [None, None, [1, None]]),
     (sqlite_row(), {"id": 1, "id_1": 2, "data": BINARY}),
+    (sqlalchemy_rows("select 1 as id, 2 as id")[0], {"id": 1, "id_1": 2}),
+    (pd.Series([3, 4], pd.period_range("2026-01", periods=2, freq="M")), {"2026-01": 3, "2026-02": 4}),
+    (pd.cut(SALES.n, [0, 3, 9]).value_counts(), {"(0, 3]": 1, "(3, 9]": 1}),
+    ([np.dtype("int64"), pd.Int64Dtype()], ["int64", "Int64"]),
+    ({object(): 1, object(): 2}, {LOST: 1, f"{LOST}_1": 2}),
+    (enum.Enum("Magic", {"A": b"\xfb\xff"}).A, BINARY),
+    (types.MappingProxyType({"a": b"\x00\x01"}), {"a": {"bytes": 2, "base64": "AAE="}}),
+    (dataclasses.make_dataclass("Blob", ["a"])(b"\x10"), {"a": {"bytes": 1, "base64": "EA=="}}),
     (sqlalchemy_rows(), [{"id": 1}, {"id": 1}]),
     ([{"a": 1}.keys(), {"a": 1}.items(), range(2), array.array("i", [1])], [["a"], [["a", 1]], [0, 1], [1]]),
     ([types.MappingProxyType({"a": 1}), collections.ChainMap({"a": 1}), types.SimpleNamespace(a=1)], [{"a": 1}] * 3),
@@ -79,6 +91,21 @@ CASES = [
 def test_a_value_is_written_as_its_data_whatever_is_beside_it(value, data):
     assert written(value) == data
     assert written({"value": value, "bad": "\ud800"}) == {"value": data, "bad": "\ufffd"}
+
+
+def test_a_buffer_is_written_whole_wherever_its_position_is():
+    text, data = io.StringIO(), io.BytesIO()
+    text.write("a\nb")
+    data.write(b"\xfb\xff")
+    assert written(unrolled({"text": text, "data": data})) == {"text": "a\nb", "data": BINARY}
+
+
+def test_an_output_is_lost_if_notes_are_its_only_values():
+    def lost(value):
+        return encode(value, NO_SECRETS, 1000, 1000).unwritten
+
+    assert lost({"user": object()}) == lost({"users": [object(), object()]}) == lost([[object()]]) == "object"
+    assert lost({"n": 0, "user": object()}) is lost({"errors": [], "user": object()}) is None
 
 
 def test_a_secret_column_is_masked():

@@ -7,6 +7,7 @@ counts as the tool's.
 import asyncio
 import contextlib
 import inspect
+import io
 from collections.abc import AsyncIterator, Iterator, Sized
 from typing import Any
 
@@ -48,6 +49,8 @@ def _is_query(value: object) -> bool:
 def _listed(value: Any) -> Any:
     if type(value) in _PLAIN:
         return value
+    if isinstance(value, io.BytesIO | io.StringIO):  # as an iterator, one that was just written has nothing left
+        return value.getvalue()
     if _is_query(value):
         with contextlib.suppress(Exception):  # the handler has returned, so this costs only the output
             len(value)

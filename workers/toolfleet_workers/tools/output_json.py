@@ -5,6 +5,7 @@ import dataclasses
 import json
 import re
 from collections import deque
+from collections.abc import Iterator, Sized
 from typing import Any
 
 from pydantic import BaseModel
@@ -12,13 +13,15 @@ from pydantic_core import to_json
 
 from toolfleet_contracts.arguments import SECRET_TYPES
 from toolfleet_workers.tools.lazy import is_iterator
-from toolfleet_workers.tools.plain_data import data_in
+from toolfleet_workers.tools.plain_data import data_in, distinct
 
 _MAX_DEPTH = 100
 #: Python refuses to read a JSON integer of about twice this many digits.
 _DIGITS = 2000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NOTE_END = " that cannot be shown]"
+_NOTE_AS_KEY = f'{_NOTE_END}":'.encode()
+_ENDS_IN_A_NOTE = re.compile(rb'shown]"[]}]*\Z')
 
 
 def write(value: Any) -> bytes:
@@ -27,7 +30,8 @@ def write(value: Any) -> bytes:
         if len(data) > _DIGITS and any(data[at : at + _DIGITS].isdigit() for at in range(0, len(data), _DIGITS)):
             json.loads(data)
         # pydantic writes any bytes that are valid UTF-8 as text. A control character may mean that they were not.
-        if b"\\u000" not in data or not _holds_bytes(value):
+        # Keys that became the same note would replace each other.
+        if _NOTE_AS_KEY not in data and (b"\\u00" not in data or not _may_hold_bytes(value)):
             return data
     except Exception:
         pass
@@ -43,20 +47,31 @@ def write_with_secrets(value: Any) -> bytes:
 
 
 def unwritten_type(data: bytes) -> str | None:
-    """The type that was lost, if the JSON is only a note or a list of notes."""
-    if not data.endswith((b'shown]"', b'shown]"]')) or not data.startswith((b'"[a ', b'["[a ')):
+    """The type that was lost, if the JSON has no other value than notes."""
+    if not _ENDS_IN_A_NOTE.search(data[-2 * _MAX_DEPTH :]):
         return None
-    notes = json.loads(data)
-    notes = notes if isinstance(notes, list) else [notes]
+    notes = list(_leaves(json.loads(data)))
     if all(isinstance(note, str) and note.startswith("[a ") and note.endswith(_NOTE_END) for note in notes):
         return str(notes[0][3 : -len(_NOTE_END)])[:100]
     return None
 
 
-def _holds_bytes(value: object) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return any(map(_holds_bytes, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, bytes | bytearray)
+def _leaves(value: object) -> Iterator[Any]:
+    if isinstance(value, dict | list | tuple) and value:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _may_hold_bytes(value: object) -> bool:
+    for leaf in _leaves(value):
+        if dataclasses.is_dataclass(leaf):
+            if _may_hold_bytes(_opened(leaf, reveal=False)):
+                return True
+        elif isinstance(leaf, Sized) and not isinstance(leaf, str | dict | list | tuple):
+            return True
+    return False
 
 
 def _note(value: object) -> str:
@@ -91,7 +106,8 @@ def _repaired(value: Any, parents: tuple[int, ...], reveal: bool) -> Any:
     parents = (*parents, id(value))
     try:
         if isinstance(value, dict):
-            return {_key(name): _repaired(item, parents, reveal) for name, item in value.items()}
+            items = [_repaired(item, parents, reveal) for item in value.values()]
+            return dict(zip(distinct(map(_key, value)), items, strict=True))
         if isinstance(value, list | tuple | set | frozenset):
             return [_repaired(item, parents, reveal) for item in value]
         return _repaired(_opened(value, reveal), parents, reveal)

@@ -8,6 +8,7 @@ import base64
 import re
 from collections import UserString
 from collections.abc import Iterable, Mapping, Sized
+from enum import Enum
 from numbers import Complex, Integral, Real
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +17,13 @@ from typing import Any
 _MAX_ITEMS = 5_000_000
 _CONTROL = re.compile(rb"[\x00-\x07\x0e-\x1a]")
 _FINER_THAN_PYTHON = ("[ns]", "[ps]", "[fs]", "[as]")
+#: The attributes of a period, an interval, a pandas dtype and a NumPy dtype. The text of each is all of its data.
+_WRITTEN_AS_TEXT = (
+    ("start_time", "end_time", "freqstr", "ordinal"),
+    ("left", "right", "closed_left", "closed_right"),
+    ("construct_array_type", "kind"),
+    ("isnative", "kind"),
+)
 
 
 def data_in(value: Any) -> Any:
@@ -29,6 +37,10 @@ def data_in(value: Any) -> Any:
         return vars(value)
     if isinstance(value, UserString):
         return value.data
+    if isinstance(value, Enum):
+        return value.value
+    if any(all(hasattr(kind, name) for name in names) for names in _WRITTEN_AS_TEXT):
+        return str(value)
     if hasattr(kind, "dtype") and hasattr(kind, "tolist") and not hasattr(kind, "index"):
         return _of_array(value)
     if isinstance(value, Complex):
@@ -40,7 +52,9 @@ def data_in(value: Any) -> Any:
 
 def _of_collection(value: Any) -> Any:
     kind = type(value)
-    for method in ("to_dicts", "to_pylist", "_asdict"):  # Polars, Arrow, and SQLAlchemy's rows
+    if hasattr(kind, "_asdict") and hasattr(kind, "_fields"):  # a row of SQLAlchemy's, where a join may repeat a name
+        return dict(zip(distinct(value._fields), value, strict=True))
+    for method in ("to_dicts", "to_pylist", "_asdict"):  # Polars and Arrow, and other records
         if hasattr(kind, method):
             return getattr(value, method)()
     if hasattr(kind, "itertuples"):
@@ -52,7 +66,7 @@ def _of_collection(value: Any) -> Any:
     if isinstance(value, Mapping) or (hasattr(kind, "keys") and hasattr(kind, "__getitem__")):
         names = list(value.keys())
         if len(set(names)) < len(names) and not isinstance(value, Mapping):  # a row of a join
-            return dict(zip(_distinct(names), value, strict=True))
+            return dict(zip(distinct(names), value, strict=True))
         return {name: value[name] for name in names}
     return list(value)
 
@@ -86,7 +100,7 @@ def _of_table(table: Any) -> list[dict[Any, Any]]:
         names[:0] = ("index" if name is None else name for name in table.index.names)
         labels = table.index if table.index.nlevels > 1 else zip(table.index)
         rows = (label + row for label, row in zip(labels, rows, strict=False))
-    names = _distinct(names)
+    names = distinct(names)
     return [dict(zip(names, row, strict=True)) for row in rows]
 
 
@@ -94,9 +108,11 @@ def _only_numbers_rows(index: Any) -> bool:
     return index.name is None and index.dtype.kind == "i" and index.tolist() == list(range(len(index)))
 
 
-def _distinct(names: Iterable[Any]) -> list[Any]:
+def distinct(names: Iterable[Any]) -> list[Any]:
     """The names of columns, with a repeated one numbered so that it does not replace the first."""
-    distinct: dict[Any, None] = {}
+    kept: dict[Any, None] = {}
     for position, name in enumerate(names):
-        distinct[f"{name}_{position}" if name in distinct else name] = None
-    return list(distinct)
+        while name in kept:
+            name = f"{name}_{position}"
+        kept[name] = None
+    return list(kept)

@@ -1,5 +1,6 @@
 """What real servers list and return."""
 
+import base64
 import json
 import sys
 
@@ -57,6 +58,12 @@ def test_an_odd_tool_costs_at_most_itself(fleet, caplog, own_client):
 
 PICTURE = Image.from_bytes(b"png" * 20)
 IMAGE = types.ImageContent(data=PICTURE.base64, mime_type="image/png")
+CSV = {"uri": "file:///a", "mimeType": "text/csv", "text": "a,b"}
+
+
+def blob(data, kind):
+    resource = types.BlobResourceContents(uri="file:///a", mime_type=kind, blob=base64.b64encode(data).decode())
+    return types.EmbeddedResource(resource=resource)
 
 
 def result(structured, *blocks):
@@ -75,6 +82,10 @@ def result(structured, *blocks):
         (result({}, "Done."), "Done."),
         (result(None, "a", "a"), ["a", "a"]),
         (result(None), None),
+        (result({"result": [1, {"a": 2}]}, "1", "Note.", '{"a": 2}'), [{"result": [1, {"a": 2}]}, "Note."]),
+        (result(None, blob(b"a,b", "text/csv")), {"type": "resource", "resource": CSV}),
+        (result(None, blob(b"\x89PNG", "image/png")), Image.from_bytes(b"\x89PNG")),
+        (result(None, blob(b"\xff", "application/zip")), "[binary content was left out: resource]"),
         (
             result({"url": f"data:image/png;base64,{PICTURE.base64}"}, IMAGE),
             [{"url": "data:image/png;base64,[the binary content of this result]"}, PICTURE],

@@ -1,13 +1,16 @@
 """A mounted tool's result as an output. Nothing in `content` or `structuredContent` is dropped, or shown twice."""
 
 import base64
+import contextlib
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mcp import types
 
 from toolfleet_contracts import Image
+from toolfleet_workers.tools.plain_data import data_in
 
 #: Shorter base64 may be in a text by chance.
 _MIN_BASE64 = 16
@@ -24,8 +27,7 @@ def output_of(result: types.CallToolResult) -> Any:
         # Python servers wrap a value that is not an object, and send each item of a list as a block of its own.
         wrapped = list(structured.values()) if isinstance(structured, dict) and len(structured) == 1 else []
         items = wrapped[0] if wrapped and isinstance(wrapped[0], list) else []
-        if len(items) == len(values) and all(map(_repeats, values, items)):
-            values = []
+        values = _without_items(values, items)
         values = [
             _without_text(value, texts)
             for value in values
@@ -58,6 +60,18 @@ def _repeats(value: Any, data: Any) -> bool:
         return bool(value == data or json.loads(value) == data)
     except (ValueError, RecursionError):
         return False
+
+
+def _without_items(values: list[Any], items: list[Any]) -> list[Any]:
+    """The blocks without those that repeat the items in order. Other blocks may lie between them."""
+    waiting = deque(item for item in items if not (isinstance(item, dict) and item.get("type") in ("image", "audio")))
+    kept = []
+    for value in values:
+        if waiting and _repeats(value, waiting[0]):
+            waiting.popleft()
+        else:
+            kept.append(value)
+    return kept
 
 
 def _texts(data: Any) -> Iterator[str]:
@@ -106,4 +120,12 @@ def _value(block: types.ContentBlock) -> Any:
                 return "[an image was left out: models do not take its encoding]"
         case types.ResourceLink() | types.EmbeddedResource(resource=types.TextResourceContents()):
             return block.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"meta", "annotations"})
+        case types.EmbeddedResource(resource=types.BlobResourceContents() as resource):
+            with contextlib.suppress(ValueError):
+                data = base64.b64decode(resource.blob)
+                if isinstance(text := data_in(data), str):
+                    about = resource.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"meta", "blob"})
+                    return {"type": block.type, "resource": about | {"text": text}}
+                if resource.mime_type and resource.mime_type.startswith("image/"):
+                    return Image.from_bytes(data, resource.mime_type)
     return f"[binary content was left out: {block.type}]"

@@ -189,3 +189,72 @@ def test_the_vercel_sdks_own_calls_are_not_run_again(client, paid):
         }
     ]
     assert calls({"finishReason": "tool-calls", "messages": history[:2]}) == [{"to": "ann", "amount": 7}]
+
+
+WRITTEN = f'{{"name": "pay", "arguments": {BOB}}}'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{WRITTEN}\n{WRITTEN}",
+        f"{WRITTEN}; {WRITTEN}",
+        f"{WRITTEN}\n</tool_call>",
+        WRITTEN[:-4],
+        f'{{"tool_calls": [{WRITTEN}]}}',
+        f'{{"type": "tool_use", "id": "a", "name": "pay", "input": {BOB}}}',
+        f"functools[{WRITTEN}]",
+        f"<tools>\n{WRITTEN}\n</tools>",
+        "Sure.\n```tool_code\nprint(default_api.pay(to='bob'))\n```",
+        "<tool_call>balance</tool_call>",
+        "One moment. <tool_call>",
+        "[TOOL_CALLS]",
+    ],
+)
+def test_other_forms_of_a_call_in_the_text_are_cuts(text):
+    assert formats.read(saying("openai-chat", text)).cut_off == IN_TEXT
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Qwen wraps a call in <tool_call> and </tool_call> tags.",
+        "It writes <tool_call>...</tool_call> around each.",
+        "It uses <tool_call> tags (like XML).",
+        "The token is [TOOL_CALLS]",
+        '[{"name": "Llama", "parameters": "8B"}]',
+        '{"name": "ResNet", "parameters": 25000000}',
+        '{"name": "Rail", "arguments": ["cheap", "fast"]}',
+        '{"name": "Nightly build", "parameters": {"branch": "main"}}',
+        f"{WRITTEN} is how a call looks.",
+    ],
+)
+def test_an_answer_that_only_resembles_a_call_is_final(text):
+    assert formats.read(saying("openai-chat", text)).cut_off is None
+
+
+def test_a_copy_without_arguments_may_follow_the_call_in_a_stream():
+    assert calls([chunk(delta(0, "a", "pay", BOB)), chunk(delta(0, "a", "pay", "{}")), END]) == [BOB]
+
+
+def test_a_signature_that_came_with_the_repeat_stays_in_the_history(client):
+    signed = delta(1, "a", "pay", BOB) | {"extra_content": {"google": {"thought_signature": "c2ln"}}}
+    gemini = whole("gemini", [("a", "pay", BOB)] * 2)
+    first, second = gemini["candidates"][0]["content"]["parts"][-2:]
+    first.pop("thoughtSignature", None)
+    second["thoughtSignature"] = "c2ln"
+    for response in ([chunk(delta(0, "a", "pay", BOB)), chunk(signed), END], gemini):
+        history = str(client.run(response, **where()).history(response))
+        assert (history.count("c2ln"), history.count("bob")) == (1, 1)
+
+
+def test_ollama_may_repeat_a_call_at_its_index():
+    def count(*groups):
+        messages = [{"tool_calls": [{"function": {"name": "roll"} | each} for each in group]} for group in groups]
+        events = [{"done": False, "message": message} for message in messages]
+        return len(calls([*events, {"done": True, "done_reason": "stop", "message": {}}]))
+
+    roll = {"index": 0, "arguments": {"sides": 6}}
+    assert count([roll], [roll]) == 1
+    assert count([roll, roll]) == count([roll], [roll | {"index": 1}]) == count([{}], [{}]) == 2
+    assert count([roll], [roll | {"arguments": {}}]) == 2

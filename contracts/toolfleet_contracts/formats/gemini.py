@@ -115,8 +115,18 @@ class _Candidate:
     def proposal(self) -> Proposal:
         calls = [call_of(call.get("name"), as_value(call.get("args")), call.get("id"), call) for call in self._calls]
         cut_off = self._cut_off or (None if self._finished else NO_FINISH) or (OPEN_CALL if self._open else None)
+        self._sign_first_copies()
         said = [{"role": "model", "parts": self._parts}] if self._parts else []
         return Proposal(Gemini.name, calls, cut_off, said=said)
+
+    def _sign_first_copies(self) -> None:
+        """Only the first copy of a repeated call stays in the history, and a later one may have the signature."""
+        first: dict[str, Json] = {}
+        for part in self._parts:
+            if (call := part.get("functionCall")) and call.get("id"):
+                earlier = first.setdefault(repr(call), part)
+                if (signature := _get(part, "thoughtSignature")) and not _get(earlier, "thoughtSignature"):
+                    earlier["thoughtSignature"] = signature
 
     def _add_call(self, part: Json, call: Json) -> None:
         pieces, continues = _get(call, "partialArgs") or (), _get(call, "willContinue")

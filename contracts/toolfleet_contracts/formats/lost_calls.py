@@ -1,5 +1,6 @@
 """Signs that a call was lost or cut, in a response whose finish reason says that all is well."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,11 +16,15 @@ IN_TEXT = "a call was left as markup in the text"
 #: How a call starts in the chat templates of open models. Each alternative matches once for a call.
 _MARKUP = re.compile(
     r"""
-      <(?:\w{1,20}:)?(?:tool_?calls?|function_?calls?|tool_use)>\s*+
-        (?: [{\[] | \Z | <(?:tool_)?name> | [\w.-]++\s*+(?:<arg_key>|</tool_call>|[({]) )
+      <(?:\w{1,20}:)?(?:tool_?calls?|function_?calls?|tool_use)>
+        (?: \s*+(?: [{\[] | <(?:tool_)?name> | \w[\w.-]*+(?:\s*+(?:<arg_key>|\{)|\() )
+          | \n?\w[\w.-]*+\s*+</tool_call> )
+    # A tag that ends the text opens a call, unless it is the last word of a sentence.
+    | (?<![\w,][ ])(?:<(?:\w{1,20}:)?(?:tool_?calls?|function_?calls?|tool_use)>|\[TOOL_(?:CALLS|REQUEST)\])\Z
+    | (?:<tools>\s*+|\bfunctools\[)\{\s*+"name"\s*+:\s*+"[\w.-]++"\s*+,\s*+"arguments"
     | <function=[\w.-]++[>{(]
     | <(?:\w{1,20}:|[|\uff5c]DSML[|\uff5c])?invoke\s++name=
-    | \[TOOL_(?:CALLS|REQUEST)\]\s*+(?:[{\[]|[\w.-]++[{\[]|\Z)
+    | \[TOOL_(?:CALLS|REQUEST)\]\s*+(?:[{\[]|[\w.-]++[{\[])
     | <[|\uff5c](?:tool[_\u2581]call(?:[_\u2581](?:begin|start))?|python_tag|START_ACTION)[|\uff5c]?>
     | <start_function_call>
     | \bto=functions\.[\w-]++(?=\s*+(?:<\||json|\{))
@@ -29,6 +34,11 @@ _MARKUP = re.compile(
 #: Code that is shown to the reader. Markup there is only mentioned.
 _QUOTED = re.compile(r"```.*?(?:```|\Z)|`[^`\n]*+`", re.DOTALL)
 _ONE_FENCE = re.compile(r"```(\w*+)\s(.*)```", re.DOTALL)
+#: Gemini's own form of a call, which no answer shows as an example.
+_TOOL_CODE = re.compile(r"```tool_code\s++(?:print\()?default_api\.")
+_JSON_CALL_START = re.compile(r'\[?\s*+\{\s*+"name"\s*+:\s*+"[\w.-]++"\s*+,\s*+"(?:arguments|parameters)"\s*+:\s*+\{')
+_BETWEEN_CALLS = re.compile(r"(?:[\s,;]|</tool_call>)*+")
+_first_value = json.JSONDecoder().raw_decode
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}|\\.")
 _WORD = re.compile(r"[A-Za-z0-9]+")
@@ -79,10 +89,25 @@ def _count_calls(text: str) -> int:
             return 1
         text = fence[2].strip()
     if text.startswith(("{", "[")):
-        value = for_history(f'{{"all":{text}}}').get("all")
-        if value is not None:  # in a JSON answer, markup is data
-            return sum(map(_is_call, value if isinstance(value, list) else [value]))
-    return len(_MARKUP.findall(_QUOTED.sub("code", text)))
+        if (values := _json_values(text)) is not None:  # in a JSON answer, markup is data
+            return sum(map(_is_call, values))
+        if _JSON_CALL_START.match(text) and stops_mid_json(text):
+            return 1
+    return len(_MARKUP.findall(_QUOTED.sub("code", text))) + len(_TOOL_CODE.findall(text))
+
+
+def _json_values(text: str) -> list[Any] | None:
+    """The values of a text that is nothing but JSON, with the items of a list in its place."""
+    values, at = [], 0
+    while (between := _BETWEEN_CALLS.match(text, at)) and between.end() < len(text):
+        try:
+            value, at = _first_value(text, between.end())
+        except (ValueError, RecursionError):
+            return None
+        if isinstance(value, dict) and value.keys() == {"tool_calls"}:
+            value = value["tool_calls"]
+        values += value if isinstance(value, list) else [value]
+    return values
 
 
 def _is_call(value: Any) -> bool:
@@ -91,7 +116,12 @@ def _is_call(value: Any) -> bool:
         value = value["function"]
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return False
-    return value.keys() - {"name", "type", "id"} in ({"arguments"}, {"parameters"})
+    rest = value.keys() - {"name", "type", "id"}
+    if rest not in ({"arguments"}, {"parameters"}) and (rest, value.get("type")) != ({"input"}, "tool_use"):
+        return False
+    arguments = value[rest.pop()]
+    is_object = isinstance(arguments, dict) or (isinstance(arguments, str) and arguments.lstrip().startswith("{"))
+    return is_object and " " not in value["name"]
 
 
 def _count_echoed(calls: Sequence[Call], text: str) -> int:

@@ -1,6 +1,6 @@
 """Ollama's own chat API, `/api/chat`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from toolfleet_contracts.calls import Call, ToolSpec
@@ -54,7 +54,8 @@ class Ollama:
         cut_off = unclean([events[end].get("done_reason")], _CLEAN) if end < len(events) else NO_FINISH
         if any(event.get("error") for event in events):
             cut_off = STREAM_ERROR
-        return Proposal(self.name, calls, cut_off, said=[message | {"tool_calls": items} if items else message])
+        said = [message | {"tool_calls": items} if items else message]
+        return Proposal(self.name, calls, cut_off, said=said, indexes=list(_labels(deltas)))
 
     def declare(self, tools: Sequence[ToolSpec], strict: bool) -> list[Json]:
         """`strict` is ignored: Ollama has no such mode."""
@@ -79,6 +80,16 @@ class Ollama:
 
     def notice(self, text: str) -> Json:
         return {"role": "user", "content": text}
+
+
+def _labels(deltas: Sequence[Json]) -> Iterator[object]:
+    """A label that a call shares only with a whole copy of itself, at the same index, in another event."""
+    for delta in deltas:
+        seen = set()
+        for item in delta.get("tool_calls") or ():
+            label = repr(item["function"])
+            yield object() if item["function"].get("index") is None or label in seen else label
+            seen.add(label)
 
 
 def _property(form: Any, root: Json) -> Json:

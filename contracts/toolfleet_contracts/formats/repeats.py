@@ -51,7 +51,7 @@ def _tidied(call: Call, fields: CallFields, streamed: bool) -> Call:
 
 
 def _once(text: str) -> str:
-    """A stream's joined arguments without a leading `{}`, and without whole copies of themselves."""
+    """A stream's joined arguments without a placeholder `{}`, and without whole copies of themselves."""
     if not text.isascii():  # the halves of a surrogate pair may have come in two fragments
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
     first, meaning, at = None, _EMPTY, len(text) - len(text.lstrip())
@@ -64,7 +64,7 @@ def _once(text: str) -> str:
             return text
         if meaning == _EMPTY:
             first, meaning = text[at:end], _meaning(text[at:end])
-        elif _meaning(text[at:end]) != meaning:
+        elif _meaning(text[at:end]) not in (meaning, _EMPTY):
             return text
         at = end
         while text[at : at + 1].isspace():
@@ -108,7 +108,9 @@ def _merge_repeats(calls: list[Call | None], indexes: Sequence[object], fields: 
                 earlier, meanings[at] = replace(earlier, arguments=call.arguments, echo=echo), _meaning(call.arguments)
             elif _meaning(call.arguments) not in (meanings[at], _EMPTY):
                 continue
-            calls[at], calls[place], kept = replace(earlier, id=earlier.id or call.id), None, at
+            # A signature may come with only the later copy.
+            echo = {**earlier.echo, **{key: v for key, v in call.echo.items() if v and earlier.echo.get(key) is None}}
+            calls[at], calls[place], kept = replace(earlier, id=earlier.id or call.id, echo=echo), None, at
             break
         latest |= dict.fromkeys(labels, kept)
 

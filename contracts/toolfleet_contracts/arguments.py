@@ -16,6 +16,7 @@ from toolfleet_contracts.input_limits import InputLimits, size_of
 
 SECRET_TYPES = (Secret, SecretStr, SecretBytes)
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_NOT_FINITE = re.compile(r"[-+]?(?:nan|inf|infinity)\b", re.IGNORECASE)
 
 
 def _jsonable(value: object) -> Any:
@@ -93,6 +94,9 @@ def _why(text: str, error: ValueError) -> str:
         json.loads(text, parse_constant=refuse)
     except LookupError as constant:
         return f"{constant.args[0]} is not a JSON number; send a finite one, or leave the field out"
+    except json.JSONDecodeError as other:
+        if spelled := _NOT_FINITE.match(text, other.pos):
+            return f"{spelled[0]} is not a JSON number; send a finite one, or leave the field out"
     except (ValueError, RecursionError):
         pass
     return str(error)[:200]

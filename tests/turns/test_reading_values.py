@@ -1,11 +1,12 @@
 """A value with one meaning is read as that, and everything that is kept of the call comes from the reading."""
 
 import json
-from datetime import datetime, time
+from datetime import date, datetime, time
 from decimal import Decimal
+from ipaddress import IPv4Network
 
 import pytest
-from pydantic import AwareDatetime, BaseModel, SecretStr
+from pydantic import UUID4, AwareDatetime, BaseModel, NaiveDatetime, SecretStr
 
 from tests.support.turns import BOSS, USER, call, codes, one, run, submit
 from tests.turns.test_outputs import everything_stored
@@ -85,7 +86,7 @@ def test_anything_else_is_refused(schema, sent):
         read(schema, sent)
 
 
-@pytest.mark.parametrize("name", ["NaN", "-Infinity"])
+@pytest.mark.parametrize("name", ["NaN", "-Infinity", "nan", "-inf"])
 def test_a_number_that_json_lacks_is_named(name):
     with pytest.raises(Refused, match=f"{name} is not a JSON number"):
         parse(f'{{"a": [{name}]}}', InputLimits())
@@ -150,6 +151,32 @@ def test_a_time_may_lack_its_offset_where_the_author_allows_that(start, fleet):
     client.tools(USER)
     assert one(client, call("book", at=local)).output == "2026-06-27 09:35:00"
     assert one(client, call("book", daily="09:35:00")).output == "09:35:00"
+    for text in ("2026-06-27 09:35:00", "2026-06-27T09:35", "2026-06-27 09:35"):
+        assert one(client, call("book", at=text)).output == "2026-06-27 09:35:00"
+        assert one(client, call("plain", at=text)).code == "INVALID_ARGUMENTS"
+    assert one(client, call("book", daily="09:35")).output == "09:35:00"
+    assert codes(run(client, call("book", daily="25:00"), call("book", daily=local))) == ["INVALID_ARGUMENTS"] * 2
     assert "`exactly` is invalid: Input should have timezone" in one(client, call("book", exactly=local)).message
     assert "YYYY-MM-DDTHH:MM:SS with an offset" in one(client, call("plain", at=local)).message
     assert "YYYY-MM-DD" in one(client, call("book", at="2026-06-27")).message
+
+
+@pytest.mark.parametrize(
+    ("kind", "sent", "told"),
+    [
+        (AwareDatetime, "2026-06-27T09:35:00", "such as Z or +01:00"),
+        (NaiveDatetime, "2026-06-27T09:35:00Z", "as in 2026-01-31T09:30:00"),
+        (date, 20260627, "YYYY-MM-DD"),
+        (UUID4, "x", "8-4-4-4-12"),
+        (IPv4Network, "x", "192.0.2.0/24"),
+        (Decimal, "1,5", "1234.50"),
+        (Decimal, "NaN", "NaN"),
+        (float, "NaN", "NaN"),
+    ],
+)
+def test_a_refusal_shows_the_form_wanted(start, fleet, kind, sent, told):
+    @fleet.tool(effect="read")
+    def take(value: kind):
+        """Take."""
+
+    assert told in one(start(), call("take", value=sent)).message

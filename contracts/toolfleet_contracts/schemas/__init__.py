@@ -29,7 +29,7 @@ class Schema:
     def __init__(self, schema: Mapping[str, Any], *, local_times: bool = True, makes_integers: bool = False) -> None:
         """Raises ValueError for a schema that is invalid or that refers to another document.
 
-        local_times: a `date-time` or a `time` may lack its offset, because a later check decides about that.
+        local_times: a `date-time` or a `time` may lack its offset or its seconds, because a later check decides.
         makes_integers: `1.0` becomes `1` where only an integer may be, because no later step does that.
         """
         self.document = dict(schema)

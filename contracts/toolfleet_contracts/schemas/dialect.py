@@ -1,5 +1,6 @@
 """A schema's draft and formats, and the native validators that follow from them."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,11 +12,20 @@ _DRAFTS = {
     jsonschema_rs.Draft7Validator: 7,
     jsonschema_rs.Draft201909Validator: 2019,
 }
+#: The spellings that Python's types also take: a space before the time, no seconds, and no offset.
+_TIME = re.compile(r"(?:(\d{4}-\d\d-\d\d)[Tt ])?(\d\d:\d\d)(:\d\d(?:\.\d+)?)?([Zz]|[-+]\d\d:\d\d)?")
+
+
+def _in_full(text: str) -> str:
+    if not (match := _TIME.fullmatch(text)):
+        return text
+    day, minutes, seconds, offset = match.groups()
+    return f"{f'{day}T' if day else ''}{minutes}{seconds or ':00'}{offset or 'Z'}"
 
 
 def _with_optional_offset(name: str) -> Callable[[str], bool]:
     is_valid = jsonschema_rs.validator_for({"format": name}, validate_formats=True).is_valid
-    return lambda text: is_valid(text) or is_valid(f"{text}Z")
+    return lambda text: is_valid(text) or is_valid(_in_full(text))
 
 
 _LOCAL_TIMES = {name: _with_optional_offset(name) for name in ("date-time", "time")}

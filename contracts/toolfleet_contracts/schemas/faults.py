@@ -39,6 +39,7 @@ FORMS = {
     **dict.fromkeys(("uri", "iri"), "with its scheme and no spaces, such as https://example.com/a%20b"),
     **dict.fromkeys(("uri-reference", "iri-reference"), "with no spaces, such as /a%20b or https://example.com/a"),
 }
+_NOT_FINITE = ("nan", "inf", "infinity")
 _SIZES = {
     "minItems": "must have at least {} items",
     "maxItems": "must have at most {} items",
@@ -109,7 +110,7 @@ def _rule(fault: Fault) -> str:
     if (options := node.options()) is not None and not _passes(node, "enum", options, fault.value):
         return f"must be {one_of(options)}"
     if type_of(fault.value) not in node.types:
-        return f"must be of type {_types(node)}" if node.types else "is not allowed"
+        return f"must be of type {_types(node)}{_wanted(node, fault.value)}" if node.types else "is not allowed"
     if isinstance(fault.value, list | dict):  # a native error would hold a copy of it
         broken = (name for name in node.own if not _passes(node, name, node.own[name], fault.value))
         name = next(broken, "type")
@@ -119,6 +120,15 @@ def _rule(fault: Fault) -> str:
         name = node.own["format"]
         return f"must be a valid {name}" + (f" ({FORMS[name]})" if name in FORMS else "")
     return f"is invalid: {error.message}"
+
+
+def _wanted(node: Node, value: object) -> str:
+    """What the name of a type leaves unsaid to a model that sent this value."""
+    if (name := node.own.get("format")) in FORMS and "string" in node.types:
+        return f", as a {name} ({FORMS[name]})"
+    if isinstance(value, str) and value.lstrip("+-").lower() in _NOT_FINITE and node.types & {"integer", "number"}:
+        return ", and NaN and Infinity are not JSON numbers"
+    return ""
 
 
 def _passes(node: Node, keyword: str, rule: object, value: object) -> bool:

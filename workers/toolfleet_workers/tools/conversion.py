@@ -23,7 +23,7 @@ from pydantic_core import PydanticCustomError, PydanticKnownError, SchemaValidat
 from toolfleet_contracts.arguments import levels
 from toolfleet_contracts.budget import Budget, OutOfTime
 from toolfleet_contracts.schemas import field_name, invalid_arguments, patterns, too_costly
-from toolfleet_contracts.schemas.faults import MAX_FAULTS
+from toolfleet_contracts.schemas.faults import FORMS, MAX_FAULTS
 
 Core = dict[str, Any]
 
@@ -39,6 +39,19 @@ _HUGE_EXPONENT = re.compile(r"[eE][-+]?[\d_]{5}")
 _SECONDS_PER_OBJECT, _SECONDS_PER_DEFAULT = 5e-6, 1e-6
 #: The type of an error that stands for one further down, whose path is in its context.
 _NESTED = "nested_error"
+#: The form wanted, for the formats that only pydantic checks, by the type of its error.
+_FORMS = {
+    "timezone_aware": "end it with an offset, such as Z or +01:00",
+    "timezone_naive": "leave out the offset, as in 2026-01-31T09:30:00",
+    "uuid_parsing": FORMS["uuid"],
+    "decimal_parsing": "digits with a point and no separators, such as 1234.50",
+    "finite_number": "not NaN or Infinity",
+    "ip_any_address": "such as 192.0.2.1 or 2001:db8::1",
+    **dict.fromkeys(("ip_v4_network", "ip_any_network"), "such as 192.0.2.0/24"),
+    **dict.fromkeys(("ip_v4_interface", "ip_any_interface"), "such as 192.0.2.1/24"),
+    "ip_v6_network": "such as 2001:db8::/32",
+    "ip_v6_interface": "such as 2001:db8::1/32",
+}
 
 
 @dataclass(slots=True)
@@ -100,7 +113,8 @@ def _count_defaults(fields: Any) -> int:
 
 def _errors(error: ValidationError) -> Iterator[tuple[tuple[str | int, ...], str]]:
     for each in error.errors(include_url=False, include_input=False)[: MAX_FAULTS + 1]:
-        yield (*each["loc"], *(each["ctx"]["loc"] if each["type"] == _NESTED else ())), each["msg"]
+        form = f" ({_FORMS[each['type']]})" if each["type"] in _FORMS else ""
+        yield (*each["loc"], *(each["ctx"]["loc"] if each["type"] == _NESTED else ())), each["msg"] + form
 
 
 def _path(loc: tuple[str | int, ...], value: Any) -> list[str | int]:

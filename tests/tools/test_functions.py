@@ -40,6 +40,22 @@ def test_a_docstring_describes_parameters_and_nothing_is_lost_or_said_twice(flee
     assert (descriptions(tool), tool.description) == ({"amount": "In\ncents."}, description or docstring)
 
 
+@pytest.mark.parametrize(
+    ("docstring", "description"),
+    [
+        ("Move.\n\nParameters\n----------\nx, y : int\n    Pixels.", "Move."),
+        ("Move.\n\nArgs:\n    x: Pixels.\n\nKeyword Args:\n    y: Pixels.", "Move."),
+        ("Args:\n    x: Pixels.\n    y: Pixels.", "Args:\nx: Pixels.\ny: Pixels."),
+    ],
+)
+def test_shared_entries_and_other_headings_describe_parameters(fleet, docstring, description):
+    def move(x: int, *, y: int): ...
+
+    move.__doc__ = docstring
+    tool = fleet.tool(move)
+    assert (descriptions(tool), tool.description) == ({"x": "Pixels.", "y": "Pixels."}, description)
+
+
 def test_a_field_beats_an_annotated_string_which_beats_the_docstring(fleet):
     @fleet.tool
     def pay(

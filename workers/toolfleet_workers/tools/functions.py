@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import textwrap
 import typing
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,11 +15,14 @@ from toolfleet_workers.tools.context import Context
 _CONTEXT = re.compile(r"""['"]?(Optional\[)?(toolfleet_workers\.)?Context(]| \| None)?['"]?""")
 #: The part of a docstring that describes parameters, in the styles of Google, NumPy and Sphinx.
 _PARAMETER_SECTIONS = re.compile(
-    r"^(?:Args|Arguments|Parameters|Params):[ \t]*\n(?:[ \t]*\n|[ \t]+.*\n)+"
-    r"|^Parameters\n-{3,}\n(?:(?!.+\n-{3,}\n)(?:\w+(?: *:.*)?|[ \t].*|)\n)+"
+    r"^(?:Keyword )?(?:Args|Arguments|Parameters|Params):[ \t]*\n(?:[ \t]*\n|[ \t]+.*\n)+"
+    r"|^Parameters\n-{3,}\n(?:(?!.+\n-{3,}\n)(?:\w+(?:, *\w+)*(?: *:.*)?|[ \t].*|)\n)+"
     r"|^:(?:param|type) .*\n(?:[ \t]+.*\n)*",
     re.MULTILINE,
 )
+#: Google's other headings for parameters, which the library does not know.
+_OTHER_HEADINGS = ("Keyword Args", "Keyword Arguments", "Other Parameters")
+_FIRST_LINE_HEADING = re.compile(r"(?:Args|Arguments|Parameters|Params):[ \t]*\n(?=\S)")
 
 
 class Parameter(NamedTuple):
@@ -129,13 +133,25 @@ def _described(docstring: str) -> dict[str, str]:
     if ":" not in docstring and "---" not in docstring:
         return {}
     import docstring_parser
+    from docstring_parser import google
 
+    others = [google.Section(title, "param", google.SectionType.MULTIPLE) for title in _OTHER_HEADINGS]
+    has_others = any(f"\n{title}:" in docstring for title in _OTHER_HEADINGS)
+    parser = google.GoogleParser([*google.DEFAULT_SECTIONS, *others]) if has_others else docstring_parser
+    if heading := _FIRST_LINE_HEADING.match(docstring):  # cleaning took the indentation of the lines below it
+        docstring = heading[0] + textwrap.indent(docstring[heading.end() :], "    ")
     try:
         # The library would take the first line for a summary, and strip the indentation of the lines below it.
-        parameters = docstring_parser.parse(f"\n{docstring}").params
+        parameters = parser.parse(f"\n{docstring}").params
     except Exception:  # prose that only looks like one of the styles
         return {}
-    return {each.arg_name: each.description.strip() for each in parameters if each.description}
+    # One entry may describe several parameters, as `x, y : int` does.
+    return {
+        name.strip(): each.description.strip()
+        for each in parameters
+        if each.description
+        for name in each.arg_name.split(",")
+    }
 
 
 def _text_in(annotation: Any) -> str | None:

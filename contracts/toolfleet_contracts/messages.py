@@ -4,9 +4,10 @@ A broker message is a Celery message whose arguments are requests, or replies, e
 JSON string, and whose keyword arguments are a `Header`. Every request may safely arrive twice.
 """
 
+import json
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt, StringConstraints, TypeAdapter
+from pydantic import AfterValidator, BaseModel, Field, JsonValue, NonNegativeInt, StringConstraints, TypeAdapter
 
 from toolfleet_contracts.actor import Actor
 from toolfleet_contracts.calls import ProposedCall, ToolSpec
@@ -29,8 +30,21 @@ WAKE_TASK = "toolfleet.wake"
 #: A request whose id starts with this is told of every change to the turn that it watches.
 FOLLOWER = "events-"
 
+MAX_METADATA_BYTES = 8192
 MAX_TRACE_ENTRIES = 8
 TraceValue = Annotated[str, StringConstraints(max_length=8192, pattern=r"^[^\x00-\x1f]*$")]
+
+
+def _checked_metadata(metadata: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if (
+        len(json.dumps(metadata, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode())
+        > MAX_METADATA_BYTES
+    ):
+        raise ValueError(f"as JSON, it may take {MAX_METADATA_BYTES} bytes")
+    return metadata
+
+
+Metadata = Annotated[dict[str, JsonValue], AfterValidator(_checked_metadata)]
 
 
 class Header(BaseModel):
@@ -74,6 +88,8 @@ class Submit(AboutTurn):
     trace: dict[Slug, TraceValue] = Field(default_factory=dict, max_length=MAX_TRACE_ENTRIES)
     #: Reply as soon as the ledger has the turn, as well as when it has results.
     confirm: bool = False
+    #: The application's own data about the turn. It is no part of the turn's identity.
+    metadata: Metadata | None = None
 
 
 class Watch(AboutTurn):

@@ -32,6 +32,8 @@ class CallView(BaseModel):
     approver: str | None = None
     duplicate_of: str | None = None
     evidence_json: str | None = None
+    #: What the application passed with the turn. It is empty once the turn has been purged.
+    metadata: dict[str, Any] = {}
     #: For a deferred call: what its handler gave as `job`, and until when it may stay pending.
     job_json: str | None = None
     pending_until: datetime | None = None

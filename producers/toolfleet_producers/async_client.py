@@ -56,6 +56,8 @@ class TurnOptions(TypedDict, total=False):
     dry_run: bool
     #: A durable queue that gets each result as it settles; see `results`.
     reply_queue: str | None
+    #: The application's own small JSON for the turn, which tools get as `ctx.metadata` and the model never sees.
+    metadata: dict[str, Any] | None
 
 
 class AsyncClient:

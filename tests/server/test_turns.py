@@ -183,3 +183,11 @@ def test_an_image_for_bedrock_is_written_as_base64(fleet, tmp_path):
     with Site(fleet, f"sqlite:///{tmp_path}/ledger.db") as site:
         answer = site.submitter.post("/v1/turns", params={"format": "bedrock"}, json=submission(call("draw")))
     assert image.base64 in json.dumps(answer.json()["messages"])
+
+
+def test_a_turn_carries_its_metadata(site):
+    ref = site.ref(call("echo"), metadata={"locale": "nb", "rate": 0.5})
+    assert site.viewer.get(f"/v1/calls/{ref}").json()["metadata"] == {"locale": "nb", "rate": 0.5}
+    assert (
+        site.submitter.post("/v1/turns", json=submission(call("echo"), metadata={"a": "x" * 9000})).status_code == 422
+    )

@@ -110,7 +110,7 @@ def test_a_method_is_registered_bound(fleet):
 def test_code_that_could_never_be_called_is_refused(fleet):
     with pytest.raises(ValueError, match=r"takes \(ctx, arguments\)"):
         fleet.add_tool(name="a", description="A.", schema={}, handler=lambda arguments: None)
-    with pytest.raises(ValueError, match="one argument"):
-        fleet.on_settled(lambda ctx, call: None)
+    with pytest.raises(ValueError, match="listener"):
+        fleet.on_settled(lambda ctx, call, more: None)
     with pytest.raises(ValueError, match="without arguments"):
         Fleet("other", lifespan=lambda app: None)

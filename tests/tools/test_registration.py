@@ -128,9 +128,9 @@ def test_handlers_of_the_wrong_shape_are_refused(fleet):
 
 def test_a_second_hook_does_not_silently_replace_the_first(fleet):
     tool = fleet.tool(plain)
-    tool.authorize(lambda ctx, args: False)
+    tool.preview(lambda ctx, args: "one")
     with pytest.raises(ValueError, match="already has a hook"):
-        tool.authorize(lambda ctx, args: True)
+        tool.preview(lambda ctx, args: "two")
     with pytest.raises(ValueError, match=r"must take \(ctx, args, output\)"):
         tool.undo(lambda ctx, args: None)
 

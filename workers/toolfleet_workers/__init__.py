@@ -12,16 +12,20 @@ __all__ = [
     "CallEvent",
     "Context",
     "Deferred",
+    "Depends",
     "Fleet",
     "Limit",
     "ObservedAttempt",
     "ObservedCall",
     "Observer",
     "Place",
+    "Proceed",
     "Retry",
     "Tool",
     "ToolError",
+    "Toolset",
     "TurnEvent",
+    "WrappedCall",
     "retry_after",
 ]
 
@@ -30,11 +34,25 @@ if TYPE_CHECKING:
     from toolfleet_workers.observer import CallEvent, ObservedAttempt, ObservedCall, Observer, Place, TurnEvent
     from toolfleet_workers.tools.batch import Batch, BatchItem
     from toolfleet_workers.tools.context import Context
+    from toolfleet_workers.tools.dependencies import Depends
+    from toolfleet_workers.tools.layers import Proceed, WrappedCall
     from toolfleet_workers.tools.limit import Limit
     from toolfleet_workers.tools.signals import Deferred, Retry, ToolError, retry_after
     from toolfleet_workers.tools.tool import Tool
+    from toolfleet_workers.toolset import Toolset
 else:
-    _MODULES = ("tools.signals", "tools.batch", "tools.context", "tools.limit", "tools.tool", "observer", "fleet")
+    _MODULES = (
+        "tools.signals",
+        "tools.batch",
+        "tools.context",
+        "tools.limit",
+        "tools.dependencies",
+        "tools.layers",
+        "tools.tool",
+        "observer",
+        "toolset",
+        "fleet",
+    )
 
     def __getattr__(name):
         for path in _MODULES if name in __all__ else ():

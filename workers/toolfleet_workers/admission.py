@@ -5,6 +5,7 @@ Duplicates and approval need the ledger, and follow when the turn is recorded.
 """
 
 import asyncio
+import copy
 import inspect
 from functools import partial
 from typing import Any, NamedTuple
@@ -85,7 +86,10 @@ class Admission:
         """Returns the loop on which `run_hooks` is best run: the tool loop only if it would need that anyway."""
         for call in draft.calls:
             tool = call.tool
-            if tool and any(map(inspect.iscoroutinefunction, (tool.hooks.get("authorize"), tool.options.approval))):
+            if tool and (
+                any(hook.needs_tool_loop for hook in tool.hooks.get("authorize", ()))
+                or inspect.iscoroutinefunction(tool.options.approval)
+            ):
                 return self._hooks.tool_loop
         return self._hooks.worker_loop
 
@@ -176,7 +180,7 @@ class Admission:
                     _find_secrets(call, tool, text, parsed, inherited, budget)
             call.loaded = loaded = tool.signature.convert(text, parsed, budget)
             call.secrets = call.secrets.with_loaded(loaded.values, loaded.text)
-            ctx = Context(request.actor, self._hooks.deps, conversation=request.conversation, dry_run=request.dry_run)
+            ctx = self._context(request)
             call.policy |= _policy(self._registry.name, tool, ctx, loaded)
             if tool.options.effect is not Effect.READ:
                 call.digest = defaults.digest_of(tool.signature, loaded)
@@ -195,12 +199,17 @@ class Admission:
             call.refusal = self._hooks.unchecked(contained(error), place, call.secrets)
         return text
 
+    def _context(self, request: Submit) -> Context:
+        ctx = Context(request.actor, self._hooks.deps, conversation=request.conversation, dry_run=request.dry_run)
+        if request.metadata:
+            ctx.metadata = copy.deepcopy(request.metadata)
+        return ctx
+
     async def _run_hooks_of(self, draft: Draft, position: int, call: DraftCall) -> None:
         tool, loaded, request = call.tool, call.loaded, draft.request
         assert tool is not None and loaded is not None
-        ref = make_ref(draft.identity, position)
-        ctx = Context(request.actor, self._hooks.deps, ref, conversation=request.conversation, dry_run=request.dry_run)
-        ctx.ref = ref
+        ctx = self._context(request)
+        ctx.ref = ctx.idempotency_key = make_ref(draft.identity, position)
         try:
             call.refusal = await self._hooks.refusal(tool, ("authorize",), ctx, loaded, call.secrets)
             if call.refusal or not call.may_need_approval:

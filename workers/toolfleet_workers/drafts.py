@@ -69,6 +69,8 @@ class Draft:
         turn.reply_queue, turn.trace, turn.request_id = request.reply_queue, request.trace or None, request.id
         turn.parent, turn.first_item, turn.stop = self.parent, self.first_item, self.stop
         turn.revision, turn.weight, turn.known_actor = 1, self.weight, actor
+        if request.metadata:
+            turn.metadata = json.dumps(request.metadata)
         if request.deadline:
             turn.deadline_at = now + request.deadline
         if registry.listeners and not (self.parent or request.dry_run):

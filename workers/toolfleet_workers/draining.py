@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from toolfleet_workers.execution.batches import HOOKS_AT_ONCE
 from toolfleet_workers.execution.isolation import START_SECONDS
 from toolfleet_workers.execution.pacing import GRANT_TRIES
+from toolfleet_workers.execution.wrapping import WRAPPING_HOOKS
 from toolfleet_workers.scheduling.claims import Claim
 from toolfleet_workers.scheduling.limits.rate_stores import LONGEST_PACING
 from toolfleet_workers.settings import Settings
@@ -33,10 +34,14 @@ def longest_attempt(tool: Tool[..., Any], settings: Settings, calls: int | None 
     if tool.bulk:
         hooks.add("preview")
     # After a deploy, an approval's predicate is asked again.
-    hook_rounds = (len(hooks & tool.hooks.keys()) + callable(options.approval)) * math.ceil(calls / HOOKS_AT_ONCE)
+    hook_rounds = (
+        sum(len(each) for name, each in tool.hooks.items() if name in hooks) + callable(options.approval)
+    ) * math.ceil(calls / HOOKS_AT_ONCE)
     # A dry run has its preview in the handler's place.
     seconds = max(options.timeout, settings.hook_timeout_seconds if "preview" in tool.hooks else 0)
     seconds += hook_rounds * settings.hook_timeout_seconds
+    if tool.middleware or tool.needs:
+        seconds += WRAPPING_HOOKS * settings.hook_timeout_seconds
     if tool.prepare:
         seconds += options.timeout
     if options.isolation:

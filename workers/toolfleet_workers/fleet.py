@@ -1,37 +1,32 @@
 """`Fleet`: the decorators with which an application defines its tools."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-from pydantic import PydanticUserError, ValidationError
-
-from toolfleet_contracts import CallView
 from toolfleet_contracts.text import slug
 from toolfleet_workers.lifecycle import notices
 from toolfleet_workers.observer import Observer
 from toolfleet_workers.observing.background import check_observer
 from toolfleet_workers.settings import Settings, TestSettings
 from toolfleet_workers.tools import functions
-from toolfleet_workers.tools.options import Options, ToolOptions
+from toolfleet_workers.tools.dependencies import Provider, needs_of_provider
+from toolfleet_workers.tools.options import ToolOptions
 from toolfleet_workers.tools.registry import Registry, RegistryBuilder
-from toolfleet_workers.tools.signatures import FunctionSignature, PlainSignature, batch_signature
-from toolfleet_workers.tools.tool import Bulk, Tool
-from toolfleet_workers.transactional.binding import bind
+from toolfleet_workers.tools.signatures import PlainSignature
+from toolfleet_workers.tools.tool import Tool
+from toolfleet_workers.toolset import ToolGroup
 
 if TYPE_CHECKING:
     from toolfleet_workers.hosting.embedded import Embedded
 
-P = ParamSpec("P")
-R = TypeVar("R")
-Listener = TypeVar("Listener", bound=Callable[[CallView], Any])
+Listener = TypeVar("Listener", bound=Callable[..., Any])
 
 _FROM_LIFESPAN: Any = object()
 
 
-class Fleet:
+class Fleet(ToolGroup):
     """The tools that workers run, and the code that hears about their calls.
 
     lifespan: a function without arguments that yields once, or returns a context manager; sync or
@@ -52,6 +47,7 @@ class Fleet:
             raise TypeError(f"There is no setting {min(unknown)!r}.")
         if lifespan is not None and not functions.takes(lifespan):
             raise ValueError("A lifespan is a function without arguments.")
+        super().__init__({})
         self.name = slug(name, "fleet")
         self.lifespan = lifespan
         self.observers = tuple(map(check_observer, observers))
@@ -70,71 +66,6 @@ class Fleet:
     def tools(self) -> Mapping[str, Tool[..., Any]]:
         """The tools, by the names that models see."""
         return self.registry.tools
-
-    @overload
-    def tool(self, handler: Callable[P, R], /) -> Tool[P, R]: ...
-    @overload
-    def tool(
-        self, /, *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
-    ) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
-    def tool(
-        self,
-        handler: Callable[..., Any] | None = None,
-        /,
-        *,
-        name: str | None = None,
-        description: str | None = None,
-        **options: Unpack[ToolOptions],
-    ) -> Any:
-        """Register a typed function. Its docstring is the description that the model sees."""
-
-        def register(handler: Callable[P, R]) -> Tool[P, R]:
-            return self._register(handler, name, description, None, options)
-
-        return register(handler) if handler else register
-
-    def add_tool(
-        self,
-        *,
-        name: str,
-        description: str,
-        schema: Mapping[str, Any],
-        handler: Callable[P, R],
-        **options: Unpack[ToolOptions],
-    ) -> Tool[P, R]:
-        """Register `handler(ctx, arguments: dict)` under a plain JSON Schema."""
-        return self._register(handler, name, description or "", partial(PlainSignature, schema), options)
-
-    def bulk(
-        self,
-        child: Tool[..., Any],
-        *,
-        merge: Literal["collect", "fail_fast"] = "collect",
-        name: str | None = None,
-        description: str | None = None,
-        **options: Unpack[ToolOptions],
-    ) -> Callable[[Callable[P, R]], Tool[P, R]]:
-        """Register a generator that changes nothing itself, and yields pages of arguments for `child`."""
-
-        def register(handler: Callable[P, R]) -> Tool[P, R]:
-            with _explained(name or functions.name_of(handler)):
-                if self.tools.get(getattr(child, "name", "")) is not child or child.bulk:
-                    raise ValueError("its child must be an ordinary tool of this fleet")
-                if merge not in ("collect", "fail_fast"):
-                    raise ValueError("its items merge by collect or fail_fast")
-                if options.keys() & {"effect", "batch", "isolation", "database"}:
-                    raise ValueError("effect, batch, isolation and database are its child's to set")
-                inherited: ToolOptions = {"effect": child.options.effect, "timeout": 300, **options}
-                if child.options.may_need_approval:
-                    # One approval covers every item, so it is at least as strict as the child's.
-                    theirs, ours = child.options.approvers, options.get("approvers")
-                    if theirs and ours and not theirs.issuperset(ours):
-                        raise ValueError("its approvers must be among its child's")
-                    destructive = child.options.destructive or options.get("destructive", False)
-                    inherited |= {"approval": True, "approvers": ours or theirs, "destructive": destructive}
-            return self._register(handler, name, description, None, inherited, Bulk(child, merge))
-
-        return register
 
     def mount(
         self,
@@ -165,7 +96,7 @@ class Fleet:
         return mount(add_tool, server, prefix, only, tools or {}, trust_errors, options)
 
     def on_approval_requested(self, listener: Listener) -> Listener:
-        """`listener(call)` hears, at least once, of each call that starts to wait for approval."""
+        """`listener(call)` or `listener(call, deps)` hears, at least once, of each call that awaits approval."""
         self.builder.add_listener(notices.APPROVAL, listener)
         return listener
 
@@ -183,55 +114,22 @@ class Fleet:
 
         return Embedded(self.builder, self.settings(**settings), self.lifespan, self.observers, ledger)
 
-    def testing(self, deps: Any = _FROM_LIFESPAN, **settings: Any) -> "Embedded":
+    def testing(
+        self, deps: Any = _FROM_LIFESPAN, *, overrides: Mapping[Provider, Provider] | None = None, **settings: Any
+    ) -> "Embedded":
         """`embedded` for tests: a temporary ledger, no environment, and tools' exceptions in their results.
 
-        With `deps`, the fleet's `lifespan` does not run.
+        With `deps`, the fleet's `lifespan` does not run. `overrides` maps dependencies to those that replace them.
         """
         from toolfleet_workers.hosting.embedded import Embedded
 
         # The fleet's own servers may be named in its code, and a test must never reach them.
         own = {name: value for name, value in self._given_settings.items() if not name.endswith(("_url", "_dsn"))}
         lifespan = self.lifespan if deps is _FROM_LIFESPAN else lambda: nullcontext(deps)
-        return Embedded(self.builder, TestSettings.load(**own | settings), lifespan, self.observers, testing=True)
+        for replacement in (overrides or {}).values():
+            list(needs_of_provider(replacement))  # which raises if it takes what nothing fills
+        loaded = TestSettings.load(**own | settings)
+        return Embedded(self.builder, loaded, lifespan, self.observers, testing=True, overrides=overrides)
 
-    def _register(
-        self,
-        handler: Callable[P, R],
-        name: str | None,
-        description: str | None,
-        plain: Callable[[], PlainSignature] | None,
-        given: ToolOptions,
-        bulk: Bulk | None = None,
-    ) -> Tool[P, R]:
-        name = functions.name_of(handler) if name is None else name
-        with _explained(name):
-            options = Options.model_validate(given)
-            binding = None
-            if options.database is not None:
-                if plain and not isinstance(options.database, str):
-                    raise ValueError("only a typed function can be given a SQLAlchemy transaction")
-                binding = bind(options.database, handler)
-            if plain:
-                signature = plain()
-            elif options.batch:
-                signature = batch_signature(handler)
-            else:
-                signature = FunctionSignature(handler, binding.parameter if binding else None)
-            if description is None:
-                description = functions.description_of(handler)
-            tool = Tool(handler, name, description, signature, options, bulk)
-            tool.binding = binding
-            self.builder.add_tool(tool)
-        return tool
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        faults = (": ".join([*map(str, fault["loc"][:1]), fault["msg"]]) for fault in error.errors())
-        raise ValueError(f"Cannot register the tool {name!r}: {'; '.join(faults)}.") from None
-    except (ValueError, PydanticUserError) as error:
-        raise ValueError(f"Cannot register the tool {name!r}: {error}.") from None
+    def _keep(self, tool: Tool[..., Any], definition: object) -> None:
+        self.builder.add_tool(tool)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import socket
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -47,6 +47,7 @@ from toolfleet_workers.scheduling.limits.waiting import Waiting
 from toolfleet_workers.scheduling.scheduler import Scheduler
 from toolfleet_workers.scheduling.transaction import Transaction
 from toolfleet_workers.settings import Settings
+from toolfleet_workers.tools.dependencies import Provider
 from toolfleet_workers.tools.registry import Registry
 
 
@@ -92,13 +93,14 @@ class Worker:
         self._application_celery = application_celery
         self._running = contextlib.ExitStack()
 
-    def start(self, lifespan: Callable[[], Any] | None) -> None:
-        """Runs the application's lifespan, and then starts to claim calls."""
+    def start(self, lifespan: Callable[[], Any] | None, overrides: Mapping[Provider, Provider] | None = None) -> None:
+        """Runs the application's lifespan, and then starts to claim calls. `overrides` replace dependencies."""
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "state", WorkerState.STOPPED)
             stack.callback(self.database.close)
             migrations.require_current(self.database)
             self._build(stack, lifespan)
+            self._hooks.injector.overrides = overrides or {}
             self.lease.start(on_beat=self.scheduler.rescue_now)
             stack.callback(self.lease.resign)
             self.state = WorkerState.RUNNING

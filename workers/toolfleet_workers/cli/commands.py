@@ -1,6 +1,8 @@
 """The subcommands of `toolfleet`, and its exit status."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -10,7 +12,6 @@ from toolfleet_workers.cli.common import Exit, complain
 from toolfleet_workers.ledger.database import LedgerUnavailable
 
 app = typer.Typer(
-    help="Run LLM tool calls on a fleet of workers. Start with `toolfleet demo`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -28,6 +29,21 @@ app.command()(audit.purge)
 app.add_typer(operate.app)
 app.add_typer(serve.app)
 app.add_typer(mcp.app)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"toolfleet {version('toolfleet')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run LLM tool calls on a fleet of workers. Start with `toolfleet demo`."""
 
 
 def run_command() -> None:

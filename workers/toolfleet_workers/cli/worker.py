@@ -89,6 +89,11 @@ def tools(
     for tool in shown:
         options = tool.options
         approval = "always" if options.destructive or options.approval is True else options.approval and "sometimes"
-        cells = (tool.name, options.effect, ", ".join(sorted(options.roles or ())), approval or "")
+        cells = (
+            tool.name,
+            options.effect,
+            " and ".join(", ".join(sorted(roles)) for roles in tool.role_sets),
+            approval or "",
+        )
         listing.add_row(*map(plain, cells), options.queue, plain(tool.description.partition("\n")[0]))
     out.print(listing)

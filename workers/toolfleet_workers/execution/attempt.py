@@ -5,6 +5,7 @@ lasts until the handler really exits, and whatever it then returns or raises is 
 """
 
 import asyncio
+import json
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -79,7 +80,7 @@ class Attempt:
         self._progress: ProgressReports | None = None
         #: The calls that still need a result.
         self.calls: Sequence[ClaimedCall] = claim.calls
-        self.entered = False
+        self.entered = self.keeps_exceptions = False
         self._results: Results = ()
         self._pauses: dict[str, float] = {}
         self._task: asyncio.Task[Any] | None = None
@@ -94,6 +95,8 @@ class Attempt:
         ctx = Context(claimed.actor, self.hooks.deps, claimed.ref, claimed.token.attempt)
         ctx.conversation, ctx.dry_run = claimed.conversation, claimed.dry_run
         ctx.ref, ctx.host = claimed.ref, self
+        if claimed.metadata:
+            ctx.metadata = json.loads(claimed.metadata)
         return ctx
 
     def pace(self, limit: Limit | None) -> Future[None]:
@@ -185,9 +188,15 @@ class Attempt:
             self._cancellable = False
             if self._cancelled and self._task:
                 self._task.uncancel()
+                self._cancelled = False
 
     def result_of_error(
-        self, error: BaseException, claimed: ClaimedCall, ctx: Context, expected: bool = False
+        self,
+        error: BaseException,
+        claimed: ClaimedCall,
+        ctx: Context,
+        expected: bool = False,
+        place: Place | None = None,
     ) -> AttemptResult:
         """Returns the result for an exception that a handler raised, or gave as its answer to one item of a batch.
 
@@ -207,8 +216,8 @@ class Attempt:
             if step is Step.POLL:  # `fail_on` says that a request changed nothing, and not that the work has failed
                 result.outcome = AttemptOutcome.RAISED
             if result.outcome is AttemptOutcome.RAISED and not expected:
-                result.traceback = self.hooks.unexpected(error, self._place_of_step(claimed), self.secrets)
-        result.request_id = self.request_id(ctx)
+                result.traceback = self.hooks.unexpected(error, place or self._place_of_step(claimed), self.secrets)
+        result.request_id, result.exception = self.request_id(ctx), error if self.keeps_exceptions else None
         return result
 
     def started(self, deferred: Deferred) -> Started:
@@ -221,6 +230,10 @@ class Attempt:
         if self._cancellable and self._task and not self._cancelled:
             self._cancelled = True
             self._task.cancel()
+
+    def interrupt_soon(self) -> None:
+        """Any thread may call this."""
+        self._loop.call_soon_threadsafe(self.interrupt)
 
     async def drop(self, results: Results) -> None:
         """Takes some calls out of a batch, and waits until their results are committed."""
@@ -238,7 +251,7 @@ class Attempt:
             self._progress.flush()
         self.claim.ended, self._results, size = True, results, 0
         for claimed, result in results:
-            claimed.result = result
+            claimed.result, result.exception = result, None
             size += result.output.size if result.output else 0
         if size:
             self._slots.returned(self.claim, size)

@@ -17,10 +17,10 @@ from toolfleet_contracts.text import digest, storable
 from toolfleet_workers.execution.attempt import Attempt, Results
 from toolfleet_workers.execution.calls import preview
 from toolfleet_workers.execution.pre_checks import pre_check
+from toolfleet_workers.execution.wrapping import wrapped
 from toolfleet_workers.ledger import bulk
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
-from toolfleet_workers.scheduling.claims import ClaimedCall
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.defaults import Frozen
@@ -44,7 +44,11 @@ class BulkList:
         if refusal := await pre_check(attempt, claimed, ctx):
             return attempt.for_all(refusal)
         samples: list[str] = []
-        count = await attempt.enter(ctx, lambda: self._store_list(attempt, claimed, ctx, samples), on_loop=True)
+
+        async def enter(provided: dict[str, Any]) -> Any:
+            return await attempt.enter(ctx, lambda: self._store_list(attempt, ctx, provided, samples), on_loop=True)
+
+        count = await wrapped(attempt, claimed, ctx, enter, ())  # middleware wraps each item instead
         if isinstance(count, AttemptResult):
             return attempt.for_all(count)
         if isinstance(own := await preview(attempt, claimed, ctx), AttemptResult):
@@ -58,8 +62,9 @@ class BulkList:
             return attempt.for_all(AttemptResult(AttemptOutcome.DRY_RUN, output=output))
         return attempt.for_all(AttemptResult(AttemptOutcome.FROZEN, preview=text, items=count))
 
-    async def _store_list(self, attempt: Attempt, claimed: ClaimedCall, ctx: Context, samples: list[str]) -> int:
+    async def _store_list(self, attempt: Attempt, ctx: Context, provided: dict[str, Any], samples: list[str]) -> int:
         """Stores the items a page at a time, and returns their number. It adds the first few to `samples`."""
+        claimed = attempt.calls[0]
         seen: set[bytes] = set()
         page: list[Frozen] = []
         child, to_approve = bulk_of(attempt).child, "approval_ttl" in claimed.policy
@@ -72,7 +77,7 @@ class BulkList:
 
         try:
             retry_of = claimed.policy.get("retry_of")
-            source = self._failed_items(attempt, retry_of) if retry_of else _generated(attempt, claimed, ctx)
+            source = self._failed_items(attempt, retry_of) if retry_of else _generated(attempt, ctx, provided)
             async for text in source:
                 # Paged APIs repeat items when their data shifts between pages.
                 mark = bytes.fromhex(digest(json.dumps(json.loads(text), sort_keys=True)))
@@ -103,9 +108,9 @@ class BulkList:
                 yield defaults.text_as_sent(item)
 
 
-async def _generated(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> AsyncIterator[str]:
+async def _generated(attempt: Attempt, ctx: Context, provided: dict[str, Any]) -> AsyncIterator[str]:
     tool = attempt.claim.tool
-    pages = tool.signature.bind(tool.handler, ctx, attempt.arguments(claimed))()
+    pages = tool.signature.bind(tool.handler, ctx, attempt.arguments(attempt.calls[0]))(**provided)
     while True:
         if inspect.isasyncgen(pages):
             page = await anext(pages, _END)

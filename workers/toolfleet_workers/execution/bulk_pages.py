@@ -5,6 +5,7 @@ crash. `lifecycle.paging` decides what each run does, and `lifecycle.bulk` gives
 """
 
 import asyncio
+import json
 from collections.abc import Callable
 from functools import partial
 
@@ -66,6 +67,7 @@ class BulkPages:
             ],
             merge=rule.merge,
             trace=dict(claimed.trace),
+            metadata=json.loads(claimed.metadata or "null"),
         )
         policy = paging.item_policy(claimed.policy, claimed.approved)
         validation = self._admission.validation

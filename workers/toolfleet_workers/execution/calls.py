@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+from functools import partial
 from typing import Any
 
 from toolfleet_contracts import Effect
@@ -10,6 +11,7 @@ from toolfleet_workers.execution.attempt import Attempt, Results
 from toolfleet_workers.execution.isolation import Children, ChildUnavailable
 from toolfleet_workers.execution.pre_checks import pre_check
 from toolfleet_workers.execution.transactions import Transactional
+from toolfleet_workers.execution.wrapping import wrapped
 from toolfleet_workers.ledger import turns
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.lifecycle import problems
@@ -41,13 +43,10 @@ async def run(fleet: str, children: Children, attempt: Attempt) -> Results:
                 await tool.prepare()
         except (Retry, TimeoutError) as error:
             return attempt.for_all(AttemptResult(AttemptOutcome.RETRY, problems.BUSY, error=type(error).__name__))
-    if tool.options.isolation:
-        returned = await _enter_in_child(children, attempt, claimed, ctx)
-    elif tool.binding:
-        returned = await Transactional(fleet, attempt, claimed, ctx).run()
+    if tool.middleware or tool.needs:
+        returned = await wrapped(attempt, claimed, ctx, partial(_enter, fleet, children, attempt, ctx), tool.middleware)
     else:
-        handler = tool.signature.bind(tool.handler, ctx, attempt.arguments(claimed))
-        returned = await attempt.enter(ctx, handler, on_loop=tool.is_async)
+        returned = await _enter(fleet, children, attempt, ctx, {})
     if isinstance(returned, AttemptResult):
         return attempt.for_all(returned)
     output = returned if isinstance(returned, Output) else attempt.hooks.output(tool, returned, claimed.secrets)
@@ -70,6 +69,16 @@ def result_of_output(attempt: Attempt, claimed: ClaimedCall, ctx: Context, outpu
             failure.traceback = attempt.hooks.unexpected(OutputIsNotJson(why), place, claimed.secrets)
             return failure
     return AttemptResult(AttemptOutcome.SUCCEEDED, output=output, request_id=request_id)
+
+
+async def _enter(fleet: str, children: Children, attempt: Attempt, ctx: Context, provided: dict[str, Any]) -> Any:
+    tool, claimed = attempt.claim.tool, attempt.calls[0]
+    if tool.options.isolation:
+        return await _enter_in_child(children, attempt, claimed, ctx)
+    if tool.binding:
+        return await Transactional(fleet, attempt, claimed, ctx).run(provided)
+    handler = tool.signature.bind(tool.handler, ctx, attempt.arguments(claimed))
+    return await attempt.enter(ctx, partial(handler, **provided) if provided else handler, on_loop=tool.is_async)
 
 
 async def _enter_in_child(children: Children, attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> object:
@@ -105,7 +114,8 @@ async def _look_upstream(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -
     try:
         args = (await attempt.load(claimed)).args
         with attempt.in_hook():
-            found = await hooks.call(attempt.place("read_back", claimed), tool.hooks["read_back"], ctx, args)
+            hook = hooks.ready(tool.hooks["read_back"][0], ctx)
+            found = await hooks.call(attempt.place("read_back", claimed), hook, ctx, args)
         if _is_empty(found):
             return AttemptResult(AttemptOutcome.NOT_FOUND)
         output = hooks.output(tool, found, claimed.secrets)
@@ -146,7 +156,7 @@ async def preview(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> str |
 
 async def undo(database: Database, attempt: Attempt) -> Results:
     claimed = attempt.calls[0]
-    if not (hook := attempt.claim.tool.hooks.get("undo")):
+    if not (hook := attempt.claim.tool.hook("undo")):
         return attempt.for_all(AttemptResult(AttemptOutcome.FAILED, problems.GAVE_UP))
     ctx = attempt.context(claimed)
     ctx.idempotency_key += "-undo"
@@ -154,5 +164,7 @@ async def undo(database: Database, attempt: Attempt) -> Results:
     if claimed.truncated and (whole := await attempt.hooks.in_thread(database.query, turns.whole_output, claimed.ref)):
         text = whole.body
     args, output = (await attempt.load(claimed)).args, json.loads(text)
-    returned = await attempt.enter(ctx, lambda: hook(ctx, args, output), on_loop=False)
+    returned = await attempt.enter(
+        ctx, lambda: attempt.hooks.ready(hook, ctx, is_step=True)(ctx, args, output), on_loop=False
+    )
     return attempt.for_all(returned if isinstance(returned, AttemptResult) else AttemptResult(AttemptOutcome.SUCCEEDED))

@@ -8,7 +8,7 @@ from toolfleet_workers.execution.calls import result_of_output
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.tools.context import Context
-from toolfleet_workers.tools.tool import HookName
+from toolfleet_workers.tools.hooks import HookName
 
 
 async def poll(attempt: Attempt) -> Results:
@@ -32,7 +32,7 @@ async def cancel(attempt: Attempt) -> Results:
 
 async def _enter(attempt: Attempt, ctx: Context, name: HookName) -> Any:
     claimed = attempt.calls[0]
-    if not (hook := attempt.claim.tool.hooks.get(name)):  # a deploy has removed it
+    if not (hook := attempt.claim.tool.hook(name)):  # a deploy has removed it
         return AttemptResult(AttemptOutcome.RETRY, problems.BUSY)
     args, job = (await attempt.load(claimed)).args, json.loads(claimed.job or "null")
-    return await attempt.enter(ctx, lambda: hook(ctx, args, job), on_loop=False)
+    return await attempt.enter(ctx, lambda: attempt.hooks.ready(hook, ctx, is_step=True)(ctx, args, job), on_loop=False)

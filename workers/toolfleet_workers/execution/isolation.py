@@ -14,6 +14,7 @@ from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.masking import Secrets
+from toolfleet_workers.tools.output_json import write
 from toolfleet_workers.tools.outputs import Output, Whole
 from toolfleet_workers.tools.signals import Deferred, Retry, ToolError
 from toolfleet_workers.tools.tool import Tool
@@ -60,6 +61,7 @@ class Child:
             "conversation": ctx.conversation,
             "dry_run": ctx.dry_run,
             "ref": ctx.ref,
+            "metadata": json.loads(write(ctx.metadata)),
         }
         try:
             job = {"arguments": arguments, "context": context, "seconds": ctx.time_left, "token": ctx.completion_token}

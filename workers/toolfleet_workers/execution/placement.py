@@ -33,5 +33,11 @@ def _is_async(tool: Tool[..., Any]) -> bool:
     """Whether every call needs the tool loop. Other async hooks, and awaitables that are returned, are sent there."""
     if tool.options.isolation:  # the pipes of child processes belong to the worker loop
         return False
-    always_run = (tool.handler, tool.prepare, tool.hooks.get("check"), tool.hooks.get("read_back"))
-    return inspect.isasyncgenfunction(tool.handler) or any(map(inspect.iscoroutinefunction, always_run))
+    hooks = (*tool.hooks.get("check", ()), *tool.hooks.get("read_back", ()))
+    is_wrapped = bool(tool.middleware or tool.needs or tool.prepare)
+    return (
+        is_wrapped
+        or tool.is_async
+        or inspect.isasyncgenfunction(tool.handler)
+        or any(each.needs_tool_loop for each in hooks)
+    )

@@ -7,8 +7,8 @@ from toolfleet_workers.lifecycle import approval, deploys, problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.scheduling.claims import ClaimedCall
 from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.hooks import HookName
 from toolfleet_workers.tools.signatures import Arguments
-from toolfleet_workers.tools.tool import HookName
 
 
 async def pre_check(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> AttemptResult | None:

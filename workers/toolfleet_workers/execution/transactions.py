@@ -33,8 +33,11 @@ class Transactional:
         self._binding: Binding = self._tool.binding
         self._store = self._binding.store
         self._entered = False
+        self._provided: dict[str, Any] = {}
 
-    async def run(self) -> Output | AttemptResult:
+    async def run(self, provided: dict[str, Any]) -> Output | AttemptResult:
+        """provided: the values of the handler's dependencies."""
+        self._provided = provided
         work = self._write if self._tool.has_receipts else self._read
         returned: Output | AttemptResult = await self._attempt.enter(
             self._ctx, lambda: self._store.run(work), on_loop=self._store.is_async
@@ -88,7 +91,7 @@ class Transactional:
         handler = tool.signature.bind(tool.handler, self._ctx, self._attempt.arguments(self._claimed))
 
         def call(db: Any) -> Any:
-            return handler(**{parameter: db}) if parameter else handler()
+            return handler(**self._provided, **({parameter: db} if parameter else {}))
 
         return transaction.call(_catching_deferred(call, tool.is_async) if tool.has_receipts else call, kind)
 

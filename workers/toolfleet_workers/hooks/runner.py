@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 from toolfleet_contracts.codes import Problem
+from toolfleet_workers.hooks.injection import Injector
 from toolfleet_workers.hooks.loop import Loop
 from toolfleet_workers.hooks.room import Room
 from toolfleet_workers.hooks.stuck import StillStuck, StuckCode
@@ -21,12 +22,13 @@ from toolfleet_workers.observing.observers import Observers
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.hooks import Hook, HookName
 from toolfleet_workers.tools.lazy import awaited, unrolled
-from toolfleet_workers.tools.masking import Secrets
+from toolfleet_workers.tools.masking import NO_SECRETS, Secrets
 from toolfleet_workers.tools.outputs import Output, encode
 from toolfleet_workers.tools.signals import Retry, ToolError
 from toolfleet_workers.tools.signatures import Arguments
-from toolfleet_workers.tools.tool import HookName, Tool
+from toolfleet_workers.tools.tool import Tool
 
 
 class Hooks:
@@ -41,10 +43,12 @@ class Hooks:
         self.worker_loop = worker_loop
         self._show_exceptions = show_exceptions
         self.deps: Any = None
+        self.timeout = settings.hook_timeout_seconds
         self.stuck = StuckCode(settings.concurrency)
         self._rooms = {loop: Room(settings.concurrency, 2 * settings.concurrency) for loop in (tool_loop, worker_loop)}
         threads = Threads(settings.concurrency)
         self.in_thread, self.close = threads.run, threads.close
+        self.injector = Injector(threads.run)
 
     def this_loop(self) -> Loop:
         return self.tool_loop if self.tool_loop.is_current else self.worker_loop
@@ -93,6 +97,38 @@ class Hooks:
         finally:
             task.cancel()
 
+    def ready(self, hook: Hook, ctx: Context, is_step: bool = False) -> Callable[..., Any]:
+        """Returns the hook as a function of its positional arguments, which gives it its dependencies and typed `args`.
+
+        is_step: it is entered like a handler, so a dependency's failure must not pass for the hook's own.
+        """
+        if not (hook.needs or hook.args_type):
+            return hook.function
+
+        def call(*given: Any, **values: Any) -> Any:
+            typed = (given[0], hook.typed(given[1]), *given[2:]) if hook.args_type else given
+            return hook.function(*typed, **values)
+
+        async def provided(*given: Any) -> Any:
+            used = False
+
+            async def use(values: dict[str, Any]) -> Any:
+                nonlocal used
+                used = True
+                if hook.is_async:
+                    return await call(*given, **values)
+                return await awaited(await self.in_thread(lambda: unrolled(call(*given, **values)), kind="handler"))
+
+            try:
+                return await self.injector.provide(hook.needs, ctx, use)
+            except Exception as error:
+                if used or not is_step:
+                    raise
+                self.unexpected(error, Place("dependency", None, ctx.ref, ctx.actor.tenant), NO_SECRETS)
+                raise Retry from None
+
+        return provided if hook.needs_tool_loop else call
+
     async def awaited(self, value: Any) -> Any:
         """Evaluates what the application's code returned. If that takes awaiting, it is done on the tool loop."""
         if inspect.isawaitable(value) or isinstance(value, AsyncIterator):
@@ -103,11 +139,9 @@ class Hooks:
         self, tool: Tool[..., Any], names: Sequence[HookName], ctx: Context, loaded: Arguments, secrets: Secrets
     ) -> Problem | None:
         """Calls the named hooks, `authorize` or `check`. Returns why the call may not run, or None if it may."""
-        for name in names:
-            if not (hook := tool.hooks.get(name)):
-                continue
+        for name, hook in [(kind, each) for kind in names for each in tool.hooks.get(kind, ())]:
             try:
-                answer = await self.call(_place(name, tool, ctx), hook, ctx, loaded.args)
+                answer = await self.call(_place(name, tool, ctx), self.ready(hook, ctx), ctx, loaded.args)
             except Exception as error:
                 return self.hook_failed(error, name, tool, ctx, secrets)
             # Anything else, such as a message that was meant as a refusal, must not count as a yes.
@@ -134,8 +168,9 @@ class Hooks:
         return ApprovalRequest(policy, frozen, secrets.mask_arguments(json.loads(frozen.text)), preview)
 
     async def preview(self, tool: Tool[..., Any], ctx: Context, loaded: Arguments, secrets: Secrets) -> str | None:
-        hook = tool.hooks.get("preview")
-        if not hook or (shown := await self.call(_place("preview", tool, ctx), hook, ctx, loaded.args)) is None:
+        if not (hook := tool.hook("preview")):
+            return None
+        if (shown := await self.call(_place("preview", tool, ctx), self.ready(hook, ctx), ctx, loaded.args)) is None:
             return None
         return secrets.safe_text(shown if isinstance(shown, str) else self.output(tool, shown, secrets).shown, 8000)
 

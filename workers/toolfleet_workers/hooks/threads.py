@@ -98,6 +98,17 @@ def _own_thread(for_handler: bool) -> Iterator[None]:
             _handler_thread.reset(token)
 
 
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """In this block, blocking handlers and dependencies share one thread, since what they make may be bound to it."""
+    with contextlib.closing(_CallThread()) as thread:
+        token = _handler_thread.set(thread)
+        try:
+            yield
+        finally:
+            _handler_thread.reset(token)
+
+
 class Threads:
     def __init__(self, concurrency: int) -> None:
         # Slots, `Room` and `StuckCode` bound what runs, so a job never waits here. A thread starts only when it is

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from toolfleet_workers.observer import Observer
 from toolfleet_workers.observing.background import in_background
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.telemetry.reporting import SentryReporting
+from toolfleet_workers.tools.dependencies import Provider
 from toolfleet_workers.tools.registry import RegistryBuilder
 from toolfleet_workers.worker import Worker, worker_database
 
@@ -44,6 +45,7 @@ class Embedded:
         observers: Sequence[Observer],
         ledger: str | Path | None = None,
         testing: bool = False,
+        overrides: Mapping[Provider, Provider] | None = None,
     ) -> None:
         self._builder = builder
         self._settings = settings
@@ -51,6 +53,7 @@ class Embedded:
         self._observers = observers
         self._ledger = ledger
         self._testing = testing
+        self._overrides = overrides or {}
         self._celery = current_celery.current_app()  # now, since `async with` starts the worker on another thread
         self._running = contextlib.ExitStack()
         self._started_in = os.getpid()
@@ -85,7 +88,7 @@ class Embedded:
         sentry.attach()
         if database.is_sqlite:  # a shared server is migrated on purpose, with `toolfleet migrate`
             migrations.migrate(database)
-        worker.start(self._lifespan)
+        worker.start(self._lifespan, self._overrides)
         stack.callback(worker.stop)
         sentry.attach()
         room = threading.Semaphore(_MESSAGES_AT_ONCE)

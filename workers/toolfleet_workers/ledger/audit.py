@@ -91,7 +91,7 @@ def revisions(tx: Tx, ids: Collection[int]) -> dict[int, int]:
 
 def dead_letter(tx: Tx, fleet: str, reason: str, body: str) -> None:
     """Stores the start of an unusable message, up to any arguments, output or token, since those may be secret."""
-    kept = storable(re.split("arguments|output_json|token", body[:_KEPT_OF_A_BAD_MESSAGE], maxsplit=1)[0])
+    kept = storable(re.split("arguments|metadata|output_json|token", body[:_KEPT_OF_A_BAD_MESSAGE], maxsplit=1)[0])
     tx.run(insert(bad_messages).values(fleet=fleet, at=Clock(), reason=reason, body=kept))
 
 

@@ -22,7 +22,7 @@ def head(tx: Tx, fleet: str, identity: str) -> tuple[TurnRecord, list[State] | N
     of_ready_turn = (calls.c.turn_id == turns.c.id) & turns.c.ready
     found = select(*TURN_COLUMNS, calls.c.reported).outerjoin_from(turns, calls, of_ready_turn)
     listed = tx.run(found.where(turns.c.identity == identity)).all()
-    if not listed or (turn := rows.to_turn(listed[0][:-1])).fleet != fleet:
+    if not listed or (turn := rows.to_turn(tx.codec, listed[0][:-1])).fleet != fleet:
         return None
     return turn, sorted({State(row[-1]) for row in listed}) if turn.ready else None
 

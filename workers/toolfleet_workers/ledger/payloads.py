@@ -3,7 +3,7 @@
 from typing import Protocol
 
 #: The columns of a call that hold text from a model, a tool or a person. The other payloads are a call's `images`,
-#: and the `body` of the tables `outputs`, `pages` and `progress`.
+#: a turn's `metadata`, and the `body` of the tables `outputs`, `pages` and `progress`.
 CALL_TEXTS = ("arguments", "masked", "message", "output", "unmasked", "evidence", "preview", "job")
 
 

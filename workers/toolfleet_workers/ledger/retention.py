@@ -45,7 +45,9 @@ def purge(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
         tx.run(update(calls).where(calls.c.turn_id.in_(ids)).values(dict.fromkeys(_PAYLOADS) | {"truncated": False}))
         tx.run(delete(outputs).where(outputs.c.turn_id.in_(ids)))
         tx.run(delete(progress).where(progress.c.turn_id.in_(ids)))
-        tx.run(update(turns).where(turns.c.id.in_(ids)).values(purged=True, revision=turns.c.revision + 1))
+        tx.run(
+            update(turns).where(turns.c.id.in_(ids)).values(purged=True, metadata=None, revision=turns.c.revision + 1)
+        )
     dropped = [
         _drop_keys(tx),
         _drop(tx, failure_counts, failure_counts.c.expires_at < tx.now),

@@ -55,9 +55,9 @@ def _encode(codec: Codec, name: str, value: Any) -> Any:
     return codec.encode(value) if value is not None and name in CALL_TEXTS else value
 
 
-def to_turn(row: Sequence[Any]) -> TurnRecord:
+def to_turn(codec: Codec, row: Sequence[Any]) -> TurnRecord:
     turn = TurnRecord(*row)
-    turn.outcome = Outcome(turn.outcome)
+    turn.outcome, turn.metadata = Outcome(turn.outcome), turn.metadata and codec.decode(turn.metadata)
     return turn
 
 

@@ -63,6 +63,7 @@ turns = Table(
     Column("closed_at", Double),
     Column("purged", Boolean, nullable=False),
     Column("weight", Integer, nullable=False, server_default="1"),
+    Column("metadata", Text),
     _partial("turns_waking", "wake_at IS NOT NULL", "fleet", "wake_at"),
     _partial("turns_of_parent", "parent IS NOT NULL", "parent", "first_item"),
     _partial("turns_to_purge", "NOT purged", "fleet", "created_at"),

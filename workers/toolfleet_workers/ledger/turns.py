@@ -9,6 +9,7 @@ from sqlalchemy import Text, bindparam, select, update
 from toolfleet_contracts import NotFound
 from toolfleet_contracts.identity import split_ref
 from toolfleet_workers.ledger import rows
+from toolfleet_workers.ledger.payloads import PLAIN
 from toolfleet_workers.ledger.schema import calls, events, outputs, progress, turns
 from toolfleet_workers.ledger.sql import PerRow, among, given, insert_rows
 from toolfleet_workers.ledger.tx import Tx
@@ -18,7 +19,7 @@ from toolfleet_workers.tools.outputs import Whole
 TURN_COLUMNS = [turns.c[name] for name in rows.TURN]
 CALL_COLUMNS = [calls.c[name] for name in rows.CALL]
 
-_NEW_TURN = [name for name in rows.TURN if name != "id"]
+_NEW_TURN = [name for name in rows.TURN if name not in ("id", "metadata")] + ["metadata"]
 _new_turn_row = attrgetter(*_NEW_TURN)
 _turn_changes = attrgetter("id", *rows.TURN_CHANGES)
 _NEW_CALL = rows.CallColumns(rows.CALL)
@@ -83,6 +84,8 @@ def create(tx: Tx, new: Iterable[TurnRecord]) -> set[str]:
     """Insert and lock the turns that the ledger lacks, without their calls. Returns their identities."""
     by_identity = {turn.identity: turn for turn in new}
     ordered = [_new_turn_row(by_identity[identity]) for identity in sorted(by_identity)]
+    if tx.codec is not PLAIN:
+        ordered = [(*row, metadata and tx.codec.encode(metadata)) for *row, metadata in ordered]
     created = set()
     for identity, turn_id in tx.run_rows(_INSERT_TURNS, ordered):
         by_identity[identity].id = turn_id
@@ -107,7 +110,7 @@ def lock_waking(tx: Tx, fleet: str, count: int, avoid: str) -> list[Locked]:
 
 def load(tx: Tx, fleet: str, identities: Iterable[str]) -> list[TurnRecord]:
     found = tx.run_rows(_LOAD_TURNS, [(identity,) for identity in identities], of_fleet=fleet)
-    by_id = {turn.id: turn for turn in map(rows.to_turn, found)}
+    by_id = {turn.id: turn for turn in (rows.to_turn(tx.codec, row) for row in found)}
     for turn_id, *call in tx.run_rows(_LOAD_CALLS, [(turn_id,) for turn_id in by_id]):
         by_id[turn_id].calls.append(rows.to_call(tx.codec, call))
     return list(by_id.values())
@@ -165,4 +168,4 @@ def save(tx: Tx, created: Sequence[TurnRecord], changed: Sequence[TurnRecord], r
 def pairs(tx: Tx, found: Iterable[Sequence[Any]]) -> list[tuple[TurnRecord, CallRecord]]:
     """Converts rows of `WITH_TURNS` to records. Each turn comes without its other calls."""
     split = len(rows.TURN)
-    return [(rows.to_turn(row[:split]), rows.to_call(tx.codec, row[split:])) for row in found]
+    return [(rows.to_turn(tx.codec, row[:split]), rows.to_call(tx.codec, row[split:])) for row in found]

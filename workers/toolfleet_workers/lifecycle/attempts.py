@@ -78,5 +78,7 @@ class AttemptResult:
     items: int | None = None
     approval: ApprovalRequest | None = None
     started: Started | None = None
+    #: What the handler raised. It is kept only for middleware and dependencies, until they have seen it.
+    exception: BaseException | None = None
     #: Whether it is certain that no attempt so far has changed anything, or ever will.
     proven: bool = False

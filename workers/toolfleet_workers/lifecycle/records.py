@@ -132,6 +132,8 @@ class TurnRecord:
     purged: bool = False
     #: What it costs to load the turn. See `weight.py` for the unit.
     weight: int = 1
+    #: The application's own data about the turn, as JSON text.
+    metadata: str | None = None
 
     # The fields below are not columns of the turn.
     calls: list[CallRecord] = field(default_factory=list)

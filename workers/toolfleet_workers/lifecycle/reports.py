@@ -103,6 +103,7 @@ def view_of(turn: TurnRecord, call: CallRecord) -> CallView:
         approver=call.approver,
         duplicate_of=call.duplicate_of,
         evidence_json=call.evidence,
+        metadata=json.loads(turn.metadata) if turn.metadata else {},
         job_json=call.job if not call.masked else _masked_job(call),
         pending_until=moment(call.deferral["until"]) if call.deferral and call.state is State.PENDING else None,
         result=result_of(turn, call),

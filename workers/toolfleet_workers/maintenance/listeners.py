@@ -8,8 +8,9 @@ from toolfleet_contracts import CallView
 from toolfleet_workers.hooks.room import Room
 from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.observer import Place
+from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.hooks import Hook
 from toolfleet_workers.tools.masking import NO_SECRETS
-from toolfleet_workers.tools.registry import Listener
 
 _AT_ONCE = 50
 #: With this many notices in hand, only tenants with few get more, up to twice as many. The rest fall due again.
@@ -24,7 +25,7 @@ class Listeners:
     on_heard: is called when `heard` has grown.
     """
 
-    def __init__(self, kind: str, listeners: Sequence[Listener], hooks: Hooks, on_heard: Callable[[], None]) -> None:
+    def __init__(self, kind: str, listeners: Sequence[Hook], hooks: Hooks, on_heard: Callable[[], None]) -> None:
         self._part = f"{kind} listener"
         self._listeners = listeners
         self._hooks = hooks
@@ -59,11 +60,16 @@ class Listeners:
     async def _tell(self, notice: int, call: CallView) -> None:
         tenant, heard = call.actor.tenant, True
         place = Place(self._part, call.tool, call.ref, tenant)
+        ctx = Context(
+            call.actor, self._hooks.deps, call.ref, conversation=call.conversation, ref=call.ref, metadata=call.metadata
+        )
         entered_at = await self._room.enter(tenant)
         try:
             for listener in self._listeners:
                 try:
-                    await self._hooks.call(place, listener, call)
+                    await self._hooks.call(
+                        place, self._hooks.ready(listener, ctx), *(call, ctx.deps)[: len(listener.shape)]
+                    )
                 except Exception as error:
                     self._hooks.unexpected(error, place, NO_SECRETS)
                     heard = False

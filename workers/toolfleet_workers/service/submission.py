@@ -1,5 +1,6 @@
 """Recording a submitted turn. Nearly every request that a worker gets ends in this operation."""
 
+import json
 from collections.abc import Callable
 
 from toolfleet_contracts import NotAllowed, State, TurnConflict
@@ -75,6 +76,7 @@ def retry_of_failed_items(queries: Queries, request: RetryFailed) -> tuple[Submi
         format=turn.format,
         reply_queue=turn.reply_queue,
         trace=turn.trace or {},
+        metadata=json.loads(turn.metadata or "null"),
         confirm=True,
     )
     return submit, ref

@@ -42,6 +42,11 @@ class BatchItem(Generic[A]):
         return self.idempotency_key
 
     @property
+    def metadata(self) -> dict[str, Any]:
+        """That of the item's own turn."""
+        return self.context.metadata if self.context else {}
+
+    @property
     def completion_token(self) -> str:
         """The secret with which `client.complete` or `client.fail` ends this item."""
         return (self.context or Context(self.actor)).completion_token

@@ -13,7 +13,10 @@ _NAMED = 10
 
 def catalog_of(registry: Registry) -> dict[str, list[str]]:
     return {
-        name: [tool.options.queue, digest(tool.spec().model_dump_json(), *sorted(tool.options.roles or ()))]
+        name: [
+            tool.options.queue,
+            digest(tool.spec().model_dump_json(), *(role for roles in tool.role_sets for role in sorted(roles))),
+        ]
         for name, tool in registry.tools.items()
     }
 

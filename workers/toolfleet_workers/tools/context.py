@@ -5,10 +5,14 @@ import math
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol
+
+from typing_extensions import TypeVar
 
 from toolfleet_contracts import Actor
 from toolfleet_workers.tools.limit import Limit
+
+Deps = TypeVar("Deps", default=Any)
 
 
 class Host(Protocol):
@@ -20,11 +24,13 @@ class Host(Protocol):
 
 
 @dataclass(slots=True)
-class Context:
+class Context(Generic[Deps]):
+    """`Context[Deps]` gives `deps` a type."""
+
     #: Who is calling. A batch handler gets a stand-in with the tenant and no roles; each item has its own actor.
     actor: Actor
     #: What the fleet's `lifespan` yielded.
-    deps: Any = None
+    deps: Deps = None  # type: ignore[assignment]
     #: A key that is the same for every attempt at this call. Pass it to the upstream service.
     idempotency_key: str = ""
     #: The number of this attempt, starting at 1. It is 0 in hooks that run at admission.
@@ -37,6 +43,8 @@ class Context:
     request_id: str | None = None
     #: The call's id in the ledger. It is empty for a batch, whose items each have their own.
     ref: str = ""
+    #: What the application passed with the turn, as `metadata`.
+    metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     host: Host | None = field(default=None, repr=False)
 
     @property

@@ -4,7 +4,7 @@ import inspect
 import re
 import textwrap
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple
 from toolfleet_workers.tools.context import Context
 
 #: `Context` as it is written where it is imported only for type checkers.
-_CONTEXT = re.compile(r"""['"]?(Optional\[)?(toolfleet_workers\.)?Context(]| \| None)?['"]?""")
+_CONTEXT = re.compile(r"""['"]?(Optional\[)?(toolfleet_workers\.)?Context(\[.*])?(]| \| None)?['"]?""")
 #: The part of a docstring that describes parameters, in the styles of Google, NumPy and Sphinx.
 _PARAMETER_SECTIONS = re.compile(
     r"^(?:Keyword )?(?:Args|Arguments|Parameters|Params):[ \t]*\n(?:[ \t]*\n|[ \t]+.*\n)+"
@@ -34,13 +34,18 @@ class Parameter(NamedTuple):
 
     @property
     def is_context(self) -> bool:
-        return Context in (self.annotation, *typing.get_args(self.annotation))
+        return is_context(self.annotation)
 
     @property
     def bare_type(self) -> Any:
         return (
             typing.get_args(self.annotation)[0] if typing.get_origin(self.annotation) is Annotated else self.annotation
         )
+
+
+def is_context(annotation: Any) -> bool:
+    """Whether it is `Context` or `Context[Deps]`, perhaps optional or annotated."""
+    return any((typing.get_origin(each) or each) is Context for each in (annotation, *typing.get_args(annotation)))
 
 
 def name_of(handler: Callable[..., Any]) -> str:
@@ -59,12 +64,14 @@ def description_of(handler: Callable[..., Any]) -> str:
     return _PARAMETER_SECTIONS.sub("", f"{text}\n").strip() or text
 
 
-def parameters_of(handler: Callable[..., Any]) -> Iterator[Parameter]:
+def parameters_of(handler: Callable[..., Any], without: Collection[str] = ()) -> Iterator[Parameter]:
     """The parameters that a caller fills in. Those that a partial has bound are not among them."""
     function, described = _unbound(handler)[0], _described(_docstring(handler))
     for name, parameter in open_parameters(handler).items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise ValueError(f"its parameter {parameter} cannot be passed by name")
+        if name in without:
+            continue
         annotation = annotation_of(function, parameter)
         yield Parameter(name, annotation, parameter.default, _text_in(annotation) or described.get(name))
 
@@ -104,10 +111,10 @@ def is_partial(handler: Callable[..., Any]) -> bool:
     return _unbound(handler)[0] is not handler
 
 
-def takes(function: Callable[..., Any], *shape: str, follow_wrapped: bool = False) -> bool:
-    """Whether it can be called with this many positional arguments. A decorator may supply others itself."""
+def takes(function: Callable[..., Any], *shape: str, follow_wrapped: bool = False, named: Collection[str] = ()) -> bool:
+    """Whether it takes this many positional arguments, and those `named`. A decorator may supply others itself."""
     try:
-        inspect.signature(function, follow_wrapped=follow_wrapped).bind(*shape)
+        inspect.signature(function, follow_wrapped=follow_wrapped).bind(*shape, **dict.fromkeys(named))
     except TypeError:
         return False
     except ValueError:  # built in, with no signature to look at

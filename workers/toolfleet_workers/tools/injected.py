@@ -37,7 +37,7 @@ def refuse_injected(name: str, annotation: object, default: object = None) -> No
             raise ValueError(
                 f"{path!r} is marked for {framework} to inject ({kind.__name__}), but here the model would choose "
                 "its value. Remove it and take `ctx: Context`: `ctx.actor` says who is calling, and `ctx.deps` "
-                "holds your connections and clients"
+                "holds your connections and clients. `Depends` works only on a function's own parameters"
             )
 
 

@@ -9,14 +9,19 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
-from toolfleet_contracts import Actor, CallView, ConfigurationError
-from toolfleet_workers.tools.functions import takes
+from toolfleet_contracts import Actor, ConfigurationError
+from toolfleet_workers.tools.hooks import Hook
 from toolfleet_workers.tools.limit import Limit
 from toolfleet_workers.tools.options import Options
 from toolfleet_workers.tools.similar_names import SimilarNames
 from toolfleet_workers.tools.tool import Tool
 
-Listener = Callable[[CallView], Any]
+
+def name_taken(tool: Tool[..., Any], other: Tool[..., Any]) -> ValueError:
+    return ValueError(
+        f"models would see it as {tool.name!r}, which is taken by {other.given_name!r}. This one is defined at "
+        f"{tool.origin}, and that one at {other.origin}"
+    )
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Registry:
     #: The tools, by the names that models see.
     tools: Mapping[str, Tool[..., Any]]
     #: The listeners, by the kind of notice that they receive.
-    listeners: Mapping[str, Sequence[Listener]]
+    listeners: Mapping[str, Sequence[Hook]]
 
     def find(self, name: str) -> Tool[..., Any] | None:
         """Returns the tool that was registered under this name, or that models see under it."""
@@ -71,7 +76,7 @@ class RegistryBuilder:
         self._name = name
         self._tools: dict[str, Tool[..., Any]] = {}
         self._limits: dict[str, Limit] = {}
-        self._listeners: dict[str, tuple[Listener, ...]] = {}
+        self._listeners: dict[str, tuple[Hook, ...]] = {}
         self._built: Registry | None = None
         self._running_workers = 0
         self._lock = threading.RLock()
@@ -80,16 +85,17 @@ class RegistryBuilder:
         """Raises `ValueError` if the tool's name or one of its limits clashes with another tool's."""
         with self._changing(f"the tool {tool.given_name!r}"):
             if other := self._tools.get(tool.name):
-                raise ValueError(f"models would see it as {tool.name!r}, which is taken by {other.given_name!r}")
+                raise name_taken(tool, other)
             for limit in tool.options.limits:
                 if repr(self._limits.get(limit.name, limit)) != repr(limit):
                     raise ValueError(f"another tool has a different limit named {limit.name!r}")
             self._tools[tool.name] = tool
             self._limits |= {limit.name: limit for limit in tool.options.limits}
 
-    def add_listener(self, kind: str, listener: Listener) -> None:
-        if not takes(listener, "call"):
-            raise ValueError("A listener must take one argument, the call.")
+    def add_listener(self, kind: str, function: Callable[..., Any]) -> None:
+        listener = Hook(function, ("call",))
+        if not listener.fits and not (listener := Hook(function, ("call", "deps"))).fits:
+            raise ValueError("A listener must take one argument, the call; or two, the call and the lifespan's deps.")
         with self._changing("a listener"):
             self._listeners[kind] = (*self._listeners.get(kind, ()), listener)
 

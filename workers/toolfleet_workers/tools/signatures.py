@@ -7,7 +7,7 @@ import json
 import re
 import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from decimal import Decimal
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple
@@ -87,7 +87,7 @@ class PlainSignature:
         return Arguments(text, parsed, parsed)
 
     def bind(self, handler: Callable[..., Any], ctx: Context, arguments: Arguments) -> Callable[..., Any]:
-        return lambda: handler(ctx, arguments.args)
+        return lambda **hidden: handler(ctx, arguments.args, **hidden)
 
 
 class ModelSignature(PlainSignature):
@@ -138,21 +138,21 @@ class ModelSignature(PlainSignature):
 class FunctionSignature(ModelSignature):
     """A signature made from a function's parameters, except the one that takes the `Context`, and `hidden`."""
 
-    def __init__(self, function: Callable[..., Any], hidden: str | None = None) -> None:
+    def __init__(self, function: Callable[..., Any], hidden: Collection[str] = ()) -> None:
         self._context: str | None = None
         numbered: dict[str, Any] = {}
-        for parameter in functions.parameters_of(function):
+        for parameter in functions.parameters_of(function, without=hidden):
             name, annotation, default, description = parameter
             if parameter.is_context:
                 self._context = name
-                continue
-            if name == hidden:
                 continue
             if (
                 getattr(parameter.bare_type, "__name__", "") in _DATABASE_TYPES
                 and "sql" in parameter.bare_type.__module__
             ):
-                raise ValueError(f"its parameter {name!r} needs a transaction; pass database=engine")
+                raise ValueError(
+                    f"its parameter {name!r} needs a connection; pass database=engine, or mark it with Depends"
+                )
             refuse_injected(name, annotation, default)
             if annotation is inspect.Parameter.empty:
                 raise ValueError(f"its parameter {name!r} has no type annotation")
@@ -174,9 +174,9 @@ class FunctionSignature(ModelSignature):
         return Arguments(text, values, SimpleNamespace(**values))
 
 
-def batch_signature(function: Callable[..., Any]) -> ModelSignature:
+def batch_signature(function: Callable[..., Any], hidden: Collection[str]) -> ModelSignature:
     """Return the signature of the model `M` in `def handler(ctx, items: list[BatchItem[M]])`."""
-    parameters = list(functions.open_parameters(function).values())
+    parameters = [each for name, each in functions.open_parameters(function).items() if name not in hidden]
     if len(parameters) == 2:
         match typing.get_args(functions.annotation_of(function, parameters[1])):
             case (item,) if typing.get_origin(item) is BatchItem:

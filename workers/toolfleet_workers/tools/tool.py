@@ -3,24 +3,24 @@
 import functools
 import inspect
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from toolfleet_contracts import Actor, Effect, ToolSpec
 from toolfleet_contracts.formats.property_names import PropertyNames
 from toolfleet_contracts.text import digest
 from toolfleet_workers.tools import functions
+from toolfleet_workers.tools.dependencies import Need
+from toolfleet_workers.tools.hooks import STACKING, Hook, HookName
+from toolfleet_workers.tools.layers import Layer, Middleware
 from toolfleet_workers.tools.options import Options
 from toolfleet_workers.tools.signatures import PlainSignature
 from toolfleet_workers.tools.templates import Template
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Hook = TypeVar("Hook", bound=Callable[..., Any])
-HookName = Literal["authorize", "check", "preview", "read_back", "undo", "poll", "cancel"]
-#: What the hooks take after `ctx` and `args`.
-_THIRD_PARAMETER = {"undo": ("output",), "poll": ("job",), "cancel": ("job",)}
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,9 @@ class Tool(Generic[P, R]):
         description: str,
         signature: PlainSignature,
         options: Options,
-        bulk: Bulk | None = None,
+        bulk: Bulk | None,
+        layers: Sequence[Layer],
+        needs: Sequence[Need],
     ) -> None:
         functools.update_wrapper(self, handler, updated=())
         self.handler = handler
@@ -60,7 +62,13 @@ class Tool(Generic[P, R]):
         self.signature = signature
         self.options = options
         self.bulk = bulk
-        self.hooks: dict[HookName, Callable[..., Any]] = {}
+        #: From the outermost to the tool's own.
+        self.layers = layers
+        self.needs = needs
+        #: Each of these holds roles, and an actor needs one from each.
+        self.role_sets = [frozenset(roles) for layer in layers if (roles := layer.options.get("roles"))]
+        self.hooks: dict[HookName, tuple[Hook, ...]] = {}
+        self.middleware: tuple[Middleware, ...] = ()
         #: Gets ready for an attempt and sends nothing that could take effect, such as by connecting to a server.
         self.prepare: Callable[[], Awaitable[None]] | None = None
         #: For a tool with a `database`, its `transactional.binding.Binding`.
@@ -76,31 +84,31 @@ class Tool(Generic[P, R]):
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
 
-    def authorize(self, hook: Hook) -> Hook:
+    def authorize(self, hook: Function) -> Function:
         """`hook(ctx, args)` returns True if this actor may make this call."""
         return self._attach("authorize", hook)
 
-    def check(self, hook: Hook) -> Hook:
+    def check(self, hook: Function) -> Function:
         """`hook(ctx, args)` runs just before the handler, and raises `ToolError` to refuse the call."""
         return self._attach("check", hook)
 
-    def preview(self, hook: Hook) -> Hook:
+    def preview(self, hook: Function) -> Function:
         """`hook(ctx, args)` returns what the call would do, in words, for approvers and dry runs."""
         return self._attach("preview", hook)
 
-    def read_back(self, hook: Hook) -> Hook:
+    def read_back(self, hook: Function) -> Function:
         """`hook(ctx, args)` looks upstream for this call's effect, and returns it, or None."""
         return self._attach("read_back", hook)
 
-    def undo(self, hook: Hook) -> Hook:
+    def undo(self, hook: Function) -> Function:
         """`hook(ctx, args, output)` reverses a call that succeeded."""
         return self._attach("undo", hook)
 
-    def poll(self, hook: Hook) -> Hook:
+    def poll(self, hook: Function) -> Function:
         """`hook(ctx, args, job)` returns a deferred call's output, raises `ToolError`, or raises `Deferred` again."""
         return self._attach("poll", hook)
 
-    def cancel(self, hook: Hook) -> Hook:
+    def cancel(self, hook: Function) -> Function:
         """`hook(ctx, args, job)` stops a deferred call's work, and returns True only if that changed nothing."""
         return self._attach("cancel", hook)
 
@@ -108,8 +116,14 @@ class Tool(Generic[P, R]):
     def has_receipts(self) -> bool:
         return self.binding is not None and self.options.effect is not Effect.READ
 
+    @property
+    def origin(self) -> str:
+        """Where its handler is defined, for an error message."""
+        code = getattr(inspect.unwrap(getattr(self.handler, "func", self.handler)), "__code__", None)
+        return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(self.handler)
+
     def visible_to(self, actor: Actor) -> bool:
-        allowed = self.options.roles is None or not self.options.roles.isdisjoint(actor.roles)
+        allowed = not self.role_sets or not any(roles.isdisjoint(actor.roles) for roles in self.role_sets)
         return allowed and (self.bulk is None or self.bulk.child.visible_to(actor))
 
     @functools.cached_property
@@ -126,8 +140,32 @@ class Tool(Generic[P, R]):
             repeatable=self.options.repeatable,
         )
 
-    def _attach(self, name: HookName, hook: Hook) -> Hook:
-        if name in self.hooks:
+    def hook(self, name: HookName) -> Hook | None:
+        """Returns a hook of which a tool has at most one."""
+        return self.hooks[name][0] if name in self.hooks else None
+
+    def join_layers(self) -> None:
+        """Takes in its layers' hooks and middleware, now and whenever they get more."""
+        for layer in self.layers:
+            for name, hooks in layer.hooks.items():
+                for hook in hooks:
+                    self._check_hook(name, hook)
+        self._refresh()
+        for layer in self.layers:
+            layer.users.append((self._check_hook, self._refresh))
+
+    def _attach(self, name: HookName, hook: Function) -> Function:
+        self.layers[-1].add_hook(name, Hook.named(name, hook, self.name))
+        return hook
+
+    def _refresh(self) -> None:
+        hooks: dict[HookName, tuple[Hook, ...]] = {}
+        for layer in self.layers:
+            hooks |= {name: (*hooks.get(name, ()), *its_own) for name, its_own in layer.hooks.items()}
+        self.hooks, self.middleware = hooks, tuple(each for layer in self.layers for each in layer.middleware)
+
+    def _check_hook(self, name: HookName, hook: Hook) -> None:
+        if name in self.hooks and name not in STACKING:
             raise ValueError(f"Tool {self.name!r} already has a hook for {name}; a second would replace it.")
         if name in ("read_back", "undo") and (self.bulk or self.options.effect is Effect.READ):
             raise ValueError(f"Tool {self.name!r} changes nothing itself, so it cannot have {name}.")
@@ -137,11 +175,10 @@ class Tool(Generic[P, R]):
             )
         if name in ("poll", "cancel") and self.bulk:
             raise ValueError(f"Tool {self.name!r} only lists items, so it cannot be deferred. Give its child the hook.")
-        shape = ("ctx", "args", *_THIRD_PARAMETER.get(name, ()))
-        if not functions.takes(hook, *shape, follow_wrapped=True):
-            raise ValueError(f"The {name} hook of {self.name!r} must take ({', '.join(shape)}).")
-        self.hooks[name] = hook
-        return hook
+        if self.signature.names is not None and (missing := hook.missing_from(self.signature.names)):
+            raise ValueError(
+                f"The {name} hook of {self.name!r} expects {missing[0]!r}, which is not one of its arguments."
+            )
 
     def _check_definition(self) -> None:
         if not self.given_name.strip():
@@ -151,7 +188,10 @@ class Tool(Generic[P, R]):
         generator = inspect.isgeneratorfunction(self.handler) or inspect.isasyncgenfunction(self.handler)
         if generator != bool(self.bulk):
             raise ValueError("a bulk tool is a generator, and no other tool is")
-        if type(self.signature) is PlainSignature and not functions.takes(self.handler, "ctx", "arguments"):
+        provided = [need.name for need in self.needs]
+        if type(self.signature) is PlainSignature and not functions.takes(
+            self.handler, "ctx", "arguments", named=provided
+        ):
             raise ValueError("the handler of a JSON Schema tool takes (ctx, arguments)")
         if callable(self.options.approval) and not functions.takes(self.options.approval, "args"):
             raise ValueError("an approval predicate takes (args); a rule about the actor belongs in `authorize`")
@@ -166,6 +206,8 @@ class Tool(Generic[P, R]):
                 f"its key names the secret {min(secret)!r}, which could be guessed from the stored key. Name another "
                 "argument, or pass a function that returns an HMAC of the secret under a key of your own"
             )
+        if self.options.isolation and self.needs:
+            raise ValueError("an isolated handler runs in another process, so it cannot be given dependencies")
         if self.options.isolation:
             module, name = getattr(self.handler, "__module__", ""), getattr(self.handler, "__qualname__", "<")
             if module == "__main__" or "<" in name or self.bulk or functions.is_partial(self.handler):

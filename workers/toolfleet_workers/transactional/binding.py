@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -18,7 +18,8 @@ class Binding(NamedTuple):
     kind: type | None
 
 
-def bind(database: object, handler: Callable[..., Any]) -> Binding:
+def bind(database: object, handler: Callable[..., Any], provided: Collection[str]) -> Binding:
+    """provided: the parameters that dependencies fill."""
     is_async = inspect.iscoroutinefunction(handler)
     if isinstance(database, str):
         if "://" in database or not ("django" in sys.modules or find_spec("django")):
@@ -29,7 +30,11 @@ def bind(database: object, handler: Callable[..., Any]) -> Binding:
     store = _sqlalchemy_store(database)
     if store.is_async != is_async:
         raise ValueError("an async engine needs an async handler, and a sync engine a plain def")
-    found = [(each.name, each.bare_type) for each in functions.parameters_of(handler) if store.takes(each.bare_type)]
+    found = [
+        (each.name, each.bare_type)
+        for each in functions.parameters_of(handler, provided)
+        if store.takes(each.bare_type)
+    ]
     if len(found) != 1:
         kinds = "AsyncSession or AsyncConnection" if is_async else "Session or Connection"
         raise ValueError(f"it needs exactly one parameter of the type {kinds}, for its transaction")

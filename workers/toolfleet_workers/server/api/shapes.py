@@ -52,6 +52,7 @@ class Submission(Strict):
         default=None, gt=0, allow_inf_nan=False, strict=True, description="Seconds until unstarted calls are cancelled."
     )
     dry_run: StrictBool = False
+    metadata: dict[str, Any] | None = Field(default=None, description="Your own small JSON, for tools' `ctx.metadata`.")
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

@@ -1,5 +1,6 @@
 """For orchestrators: tools and turns."""
 
+import json
 import time
 from dataclasses import replace
 from typing import Annotated, Any
@@ -78,6 +79,7 @@ async def post_turn(
             deadline=body.deadline,
             dry_run=body.dry_run,
             after=after,
+            metadata=json.loads(exact_json.dumps(body.metadata)),
             timeout=access.backend.settings.patience_seconds + 1,
         )
     except ResultTimeout:

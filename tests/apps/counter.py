@@ -105,7 +105,7 @@ async def slotted(name: str):
     return enter("out", name)
 
 
-shared = Limit("shared", concurrency=2)
+shared = Limit("shared", concurrency=2, per=os.environ.get("SHARED_PER", ()))
 
 
 @fleet.tool(effect="read", limits=[shared], queue="reports")

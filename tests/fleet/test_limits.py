@@ -2,6 +2,8 @@
 
 from itertools import accumulate
 
+import pytest
+
 from tests.apps.counter import entries
 from tests.conftest import running
 from tests.support.servers import Redis, wait_until
@@ -23,8 +25,9 @@ def test_workers_share_a_concurrency_and_a_rate(deploy):
     assert max(starts) - min(starts) > 79 / 50 - 0.1
 
 
-def test_queues_take_turns_under_a_limit_that_they_share(deploy):
-    fleet = deploy(APP)
+@pytest.mark.parametrize("scope", [{}, {"SHARED_PER": "tenant"}], ids=["fleet", "tenant"])
+def test_queues_take_turns_under_a_limit_that_they_share(deploy, scope):
+    fleet = deploy(APP, **scope)
     for worker in [fleet.worker("--queue", queue, wait=False) for queue in ("reports", "default")]:
         worker.wait_ready()
     client = fleet.client()

@@ -1,6 +1,7 @@
 """Outputs are written as the data that they hold."""
 
 import array
+import base64
 import collections
 import dataclasses
 import enum
@@ -150,3 +151,8 @@ def test_a_large_output_is_copied_once_as_bytes_and_once_as_text():
         tracemalloc.stop()
     assert len(output.whole.body) == len(value) + 2
     assert peak < 2.2 * len(value)
+
+
+def test_a_secret_in_binary_output_is_masked():
+    output = encode({"file": b"\xff\x00pin=hunter22\xfe"}, Secrets(values=frozenset({"hunter22"})), 1000, 1000)
+    assert base64.b64decode(json.loads(output.shown)["file"]["base64"]) == b"\xff\x00pin=**********\xfe"

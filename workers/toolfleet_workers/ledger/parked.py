@@ -4,6 +4,7 @@ These are the only changes to a call that are made without its turn's lock. That
 worker look at the call sooner.
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -62,6 +63,15 @@ _RELEASE = PerRow(
     ),
     lambda found: _updating(found, parked_in=null()),
 )
+_LINES_OF_DUE = PerRow(
+    {"lane": calls.c.lane, "count": calls.c.position},
+    lambda lane, count: (
+        select(calls.c.waits_for, calls.c.tool)
+        .where(lane == PLACE, calls.c.due_at <= bindparam("now"))
+        .order_by(calls.c.due_at)
+        .limit(count)
+    ),
+)
 _WAKE = PerRow(
     {"name": calls.c.waits_for, "tool": calls.c.tool, "at": calls.c.due_at, "count": calls.c.position},
     lambda name, tool, at, count: (
@@ -87,6 +97,12 @@ def release_due(tx: Tx, fleet: str, count: int) -> list[str]:
 def lines(tx: Tx, names: Collection[str]) -> list[Line]:
     """Returns the lines in which calls wait for these names."""
     return [Line(*row) for row in tx.run_rows(_LINES, [(name,) for name in names], now=tx.now)]
+
+
+def lines_of_due(tx: Tx, lanes: Collection[str], most: int) -> Counter[Line]:
+    """Counts the first due calls of these lanes by the line from which they were woken. It locks none."""
+    found = tx.run_each(_LINES_OF_DUE, [(lane, most) for lane in lanes], now=tx.now)
+    return Counter(Line(name, tool) for name, tool in found if name)
 
 
 def wake(tx: Tx, fleet: str, wakes: Mapping[Line, Wake]) -> list[tuple[str, float]]:

@@ -46,6 +46,8 @@ class Lanes:
         self.reserve = capacity // 10
         #: When the first parked call is due.
         self.parked_due_at = math.inf
+        #: When calls were last let past locked ones in their line.
+        self.passed_at = 0.0
         #: This worker's claims, by token, from their commit until their handler's exit is recorded.
         self.claims: dict[str, Claim] = {}
         #: The slots and resources for which calls have lately waited, and when.

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from toolfleet_workers.scheduling.operations import Settle
 from toolfleet_workers.scheduling.transaction import Operation
 
 #: The most weight of new requests in one transaction. See `weight.py` for the unit.
@@ -52,7 +53,7 @@ class OperationQueue:
             while waiting and weight < most:
                 operation = waiting.popleft()
                 if self._aside and (aside := self._aside.get(frozenset(operation.identities))):
-                    aside.operations.append(operation)
+                    self._keep(aside, [operation])
                 else:
                     operations.append(operation)
                     weight += operation.weight
@@ -69,7 +70,7 @@ class OperationQueue:
         """
         now = time.monotonic()
         aside = self._aside.setdefault(frozenset(operations[0].identities), _SetAside(now if since is None else since))
-        aside.operations += operations
+        self._keep(aside, operations)
         aside.due_at = now + min(max(now - aside.since, _FIRST_PAUSE), _LONGEST_PAUSE)
         if since is not None:
             self._retry_after = now + _SPACING
@@ -89,6 +90,10 @@ class OperationQueue:
     @property
     def has_long_lock(self) -> bool:
         return bool(self._aside) and min(aside.since for aside in self._aside.values()) < time.monotonic() - _LONG_LOCK
+
+    def _keep(self, aside: _SetAside, operations: Sequence[Operation]) -> None:
+        aside.operations += operations
+        self._results.extend(filter(None, (each.release_slots() for each in operations if isinstance(each, Settle))))
 
     def _queue_of(self, operation: Operation) -> deque[Operation]:
         return self._results if operation.is_result else self._requests

@@ -54,6 +54,7 @@ class Settle(Operation):
         self.size = sum([result.output.size for _, result in results if result.output])
         self.weight = weight(len(results), self.size)
         self._spilled: IO[bytes] | None = None
+        self._slots_released = False
 
     def apply(self, transaction: Transaction) -> None:
         kept = set()
@@ -77,6 +78,15 @@ class Settle(Operation):
     def committed(self, transaction: Transaction) -> None:
         if self._done:
             self._done.set_result(None)
+
+    def release_slots(self) -> "Operation | None":
+        """Returns, once, an operation that frees the claim's slots of limits without needing its turns' locks."""
+        limits = {name for _, name in self.claim.limits}
+        slots = [hold for hold in self.claim.holds if hold.name in limits]
+        if not (self.exited and slots) or self._slots_released:
+            return None
+        self._slots_released = True
+        return Recover((), slots, self.claim.worker)
 
     def spill(self) -> bool:
         """Moves the outputs to a temporary file until `unspill`. Returns False if there is no room for them there."""

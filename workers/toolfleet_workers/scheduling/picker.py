@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from toolfleet_workers.ledger import backlog, parked, turns
+from toolfleet_workers.ledger.parked import Wake
 from toolfleet_workers.lifecycle.advance import advance
 from toolfleet_workers.scheduling.lanes import WINDOW, Lanes
 from toolfleet_workers.scheduling.limits.base import TurnAndCall
@@ -15,6 +16,8 @@ _TIMERS_AT_ONCE = 100
 _RELEASED_AT_ONCE = 500
 #: A lane whose due calls could not be had, as when another transaction has them locked, is tried again this soon.
 _LOOK_AGAIN = 0.02
+#: After this long, the calls that stand behind those in a line are let past, and again as often.
+_PASS_AFTER = 0.25
 
 
 class Picker:
@@ -103,7 +106,19 @@ class Picker:
     def next_due(self) -> dict[str, float | None]:
         """Reads when the drained lanes and the parked calls are due again. Call it after the transaction is saved."""
         parked_place = [self._transaction.registry.name] if self._released else []
-        return backlog.next_due(self._transaction.tx, [*self.drained, *parked_place])
+        due = backlog.next_due(self._transaction.tx, [*self.drained, *parked_place])
+        if self._now > self._lanes.passed_at + _PASS_AFTER:
+            late = self._now - _PASS_AFTER
+            self._pass([lane for lane in self.drained - self._found.keys() if (due[lane] or math.inf) < late])
+        return due
+
+    def _pass(self, locked: Collection[str]) -> None:
+        """Wakes the calls that are in line behind those of these lanes, which cannot move while they are locked."""
+        if locked:
+            self._lanes.passed_at, transaction = self._now, self._transaction
+            stuck = parked.lines_of_due(transaction.tx, locked, _RELEASED_AT_ONCE)
+            wakes = {line: Wake(self._now, count) for line, count in stuck.items()}
+            transaction.woken += parked.wake(transaction.tx, transaction.registry.name, wakes)
 
     def update_hints(self, next_due: dict[str, float | None]) -> Collection[str]:
         """Tells `Lanes` what is due now that the transaction has committed. Returns the lanes that got due calls."""

@@ -20,7 +20,8 @@ from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools.limit import count_name
 from toolfleet_workers.tools.registry import Registry
 
-_EVERY_WAITER = 1000
+#: How many duplicates a change of their original wakes. Each that then ends wakes more.
+_DUPLICATES_WOKEN = 1000
 #: The most weight of stored turns that one transaction loads, unless a single turn is larger.
 MAX_LOADED_WEIGHT = 2000
 
@@ -84,6 +85,7 @@ class Transaction:
         self.put_off: list[Operation] = []
         #: Set by `save`: the kinds of notice that it added.
         self.notice_kinds: set[str] = set()
+        self._duplicates_to_wake: Counter[str] = Counter()
         self._loaded_weight = self._announced_releases = 0
         self._as_locked: dict[str, Any] = {}
 
@@ -162,8 +164,10 @@ class Transaction:
         for turn, call in due:
             if ref := call.duplicate_of:
                 first_turn, first = self.find(ref) or originals[ref]
-                patience = self.settings.duplicate_wait_seconds
+                patience, key = self.settings.duplicate_wait_seconds, call.waits_for
                 duplicates.follow(turn, call, first_turn, first, self.now, patience, first_turn.identity in still)
+                if key and not call.waits_for:
+                    self._duplicates_to_wake[key] += 1
             elif pages := open_pages.get(turn.ref(call)):
                 wait_for_items(turn, call, pages, self.now)
             else:
@@ -208,7 +212,7 @@ class Transaction:
                 rewritten.append(turn)
         tx, saved = self.tx, created + changed
         holds.pause(tx, self.pauses)
-        to_wake = dict.fromkeys(self._save_keys(saved), _EVERY_WAITER)
+        to_wake = dict(self._duplicates_to_wake) | dict.fromkeys(self._save_keys(saved), _DUPLICATES_WOKEN)
         closed = [turn for turn in rewritten if turn.closed_at]
         secret_counts = [count_name(turn.fleet, *count) for turn in closed for count in erasure.erase(turn)]
         turns.save(tx, created, changed, rewritten)

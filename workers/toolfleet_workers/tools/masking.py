@@ -1,5 +1,6 @@
 """Masks secrets in what people and models see: secret fields by name, and their values wherever they are quoted."""
 
+import base64
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Set
@@ -72,6 +73,8 @@ class Secrets:
     def mask(self, value: Any) -> Any:
         """A copy of plain JSON without the secrets, at any depth."""
         if isinstance(value, dict):
+            if value.keys() == {"bytes", "base64"}:
+                value = value | {"base64": self._scrubbed_base64(value["base64"])}
             return {
                 self._scrubbed(name): MASK if name in self.names and item is not None else self.mask(item)
                 for name, item in value.items()
@@ -101,6 +104,14 @@ class Secrets:
             else:
                 text = text.replace(spelling, MASK)
         return text
+
+    def _scrubbed_base64(self, encoded: Any) -> Any:
+        try:
+            data = base64.b64decode(encoded, validate=True)
+        except (TypeError, ValueError):  # the tool's own fields of those names
+            return encoded
+        text = self._scrubbed(data.decode(errors="surrogateescape"))
+        return base64.b64encode(text.encode(errors="surrogateescape")).decode()
 
     @cached_property
     def _spellings(self) -> list[str]:

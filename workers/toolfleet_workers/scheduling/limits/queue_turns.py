@@ -15,8 +15,6 @@ from toolfleet_workers.scheduling.transaction import Transaction
 
 #: How long a request outlasts the time at which its worker means to try again. That bounds what a dead one can delay.
 _GRACE = 0.25
-#: How soon a worker that has given way tries again.
-_GIVE_WAY = 0.05
 
 
 class QueueTurnCheck(LimitCheck):
@@ -32,27 +30,33 @@ class QueueTurnCheck(LimitCheck):
             return candidates
         for candidate in candidates:
             for limit, name in candidate.claim.limits:
-                if limit.name in contested and not limit.per:
+                if limit.name in contested:
                     self._asking[name, candidate.claim.tool.options.queue].append(candidate)
         requests = limit_counts.requests(transaction.tx, {name for name, _ in self._asking})
         self._since = {(request.name, request.queue): request.since for request in requests}
-        lanes, giving_way = self._waiting.lanes, set()
+        oldest = {
+            request.name: (request.since, request.queue)
+            for request in sorted(requests, key=lambda each: (each.since, each.queue), reverse=True)
+            if request.queue not in self._waiting.lanes.queues
+        }
+        giving_way = set()
         for (name, queue), asking in self._asking.items():
-            mine = (self._since.get((name, queue), transaction.now), queue)
-            for other in requests:
-                if other.name == name and other.queue not in lanes.queues and (other.since, other.queue) < mine:
-                    transaction.queues_to_wake.add(other.queue)
-                    lanes.block(lanes.route(asking[0].claim.lane), name, transaction.now + _GIVE_WAY, may_open=True)
-                    giving_way.update(asking)
+            if name in oldest and oldest[name] < (self._since.get((name, queue), transaction.now), queue):
+                transaction.queues_to_wake.add(oldest[name][1])
+                for candidate in asking:
+                    if candidate not in giving_way:
+                        self._waiting.give_way(transaction, candidate, name)
+                giving_way.update(asking)
         return [candidate for candidate in candidates if candidate not in giving_way]
 
     def finish(self, transaction: Transaction, admitted: Sequence[Candidate]) -> None:
         if not self._asking:
             return
-        lanes, now, passed, changed = self._waiting.lanes, transaction.now, set(admitted), []
+        now, passed, changed = transaction.now, set(admitted), []
         for (name, queue), asking in self._asking.items():
             since = self._since.get((name, queue), now) if passed.isdisjoint(asking) else now
-            if not passed.issuperset(asking) and (again_at := lanes.blocked_until(name)) > now:
+            again_at = max([self._waiting.tries_again_at(each, name) for each in asking if each not in passed] or [0])
+            if again_at > now:
                 changed.append(Request(name, queue, since, again_at + _GRACE))
             elif (name, queue) in self._since:
                 changed.append(Request(name, queue, now, now))

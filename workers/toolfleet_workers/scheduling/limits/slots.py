@@ -21,24 +21,29 @@ class SlotCheck(LimitCheck):
     def __init__(self, waiting: Waiting) -> None:
         self._waiting = waiting
         self._reservation: SlotReservation | None = None
+        #: The names whose slots went to candidates that have been turned away in the current transaction.
+        self._spare: set[str] = set()
 
     def admit(self, transaction: Transaction, candidates: list[Candidate]) -> list[Candidate]:
         wanted = {candidate: slots for candidate in candidates if (slots := _wanted(candidate))}
         self._reservation = reservation = SlotReservation(transaction, wanted) if wanted else None
         if not reservation:
             return candidates
-        admitted = []
+        admitted, self._spare = [], set()
         for candidate in candidates:
             got = reservation.got.get(candidate)
             has_all = got is None or (len(candidate.calls) == 1 and len(got) == len(wanted[candidate]))
             if has_all or self._fits(transaction, candidate, got or {}):
                 admitted.append(candidate)
+            else:
+                self._spare.update(got or ())
         return admitted
 
     def finish(self, transaction: Transaction, admitted: Sequence[Candidate]) -> None:
         reservation, self._reservation = self._reservation, None
         if reservation:
-            reservation.keep_only(transaction, admitted)
+            if spare := reservation.keep_only(transaction, admitted):
+                self._waiting.left_free(spare, transaction.now)
             if waited := [each for each in admitted if each.claim.holds and each.calls[0][1].waits_for]:
                 free = reservation.free_after(admitted)
                 for candidate in waited:
@@ -48,10 +53,13 @@ class SlotCheck(LimitCheck):
 
     def _fits(self, transaction: Transaction, candidate: Candidate, got: dict[str, Hold]) -> bool:
         """Whether the candidate may start with the slots that it got. A batch drops calls whose resource is busy."""
-        for limit, name in candidate.claim.limits:
-            if limit.concurrency and name not in got:
-                self._waiting.for_slot(transaction, candidate, limit.name, name)
-                return False
+        lacking = [(limit, name) for limit, name in candidate.claim.limits if limit.concurrency and name not in got]
+        resources = {_resource(candidate, call) for _, call in candidate.calls}
+        # It waits for what is really taken, and not for a slot that is about to be given back.
+        lacking.sort(key=lambda pair: pair[1] in self._spare)
+        if lacking and (lacking[0][1] not in self._spare or not resources.isdisjoint({None, *got, *self._spare})):
+            self._waiting.for_slot(transaction, candidate, lacking[0][0].name, lacking[0][1])
+            return False
         free, used = [], set()
         for turn, call in candidate.calls:
             resource = _resource(candidate, call)
@@ -101,7 +109,8 @@ class SlotReservation:
             for candidate, got in self.got.items():
                 self.got[candidate] = {name: hold for name, hold in got.items() if hold[:2] in granted}
 
-    def keep_only(self, transaction: Transaction, admitted: Sequence[Candidate]) -> None:
+    def keep_only(self, transaction: Transaction, admitted: Sequence[Candidate]) -> set[str]:
+        """Gives the admitted candidates their holds, and the rest back. Returns the names of the rest."""
         for candidate in admitted:
             if got := self.got.get(candidate):
                 # A batch may have dropped some calls, and then needs fewer holds than it got.
@@ -109,8 +118,9 @@ class SlotReservation:
                 candidate.claim.holds = list(map(got.pop, names))
                 if self._passed_on:
                     transaction.handed_over += [hold for hold in candidate.claim.holds if hold[:2] in self._passed_on]
-        unused = (hold for got in self.got.values() for hold in got.values())
+        unused = [hold for got in self.got.values() for hold in got.values()]
         transaction.unused += [hold for hold in unused if hold[:2] not in self._passed_on]
+        return {hold.name for hold in unused}
 
     def free_after(self, admitted: Sequence[Candidate]) -> dict[str, int]:
         """Returns how many slots of each name are left once these candidates have started."""

@@ -18,6 +18,8 @@ from toolfleet_workers.scheduling.transaction import Transaction
 #: Releasing a slot wakes the calls that wait for it. These timers cover a wake-up that is missed.
 _BACKLOG_RECHECK = 0.25
 _LINE_RECHECK = 1.0
+#: How soon a worker that has given way to another queue tries again.
+_GIVE_WAY = 0.05
 #: Every call in a line is looked at after this long, or after its age if that is more, whatever became of the first.
 _BACKSTOP = 300.0
 
@@ -31,9 +33,11 @@ class Waiting:
         self._rechecks: dict[Line, Wake] = {}
         self._openings: dict[Line, Wake] = {}
         self._refusals: dict[Line, Wake] = {}
+        #: The names for lack of whose slots a candidate was turned away.
+        self._lacked: set[str] = set()
 
     def begin(self) -> None:
-        self._rechecks, self._openings, self._refusals = {}, {}, {}
+        self._rechecks, self._openings, self._refusals, self._lacked = {}, {}, {}, set()
 
     def finish(self, transaction: Transaction) -> None:
         transaction.wakes = self._rechecks | self._openings | self._refusals
@@ -58,9 +62,26 @@ class Waiting:
         self, transaction: Transaction, candidate: Candidate, calls: Sequence[TurnAndCall], name: str
     ) -> None:
         """Makes some of a candidate's calls wait until the slot or resource `name` is released."""
+        self._lacked.add(name)
         if not self._block(candidate, name, transaction.now + _BACKLOG_RECHECK, may_open=True):
             self.lanes.contended[name] = transaction.now
             self._turn_away(transaction, candidate, calls, name, Wake(transaction.now + _LINE_RECHECK, 1))
+
+    def left_free(self, names: set[str], now: float) -> None:
+        """Ends the wait for slots that went to a candidate which another check then turned away."""
+        for name in (names := names & self._lacked):
+            self.lanes.unblock(name)
+        self._refusals |= {line: Wake(now, 1) for line in self._refusals if line.name in names}
+
+    def give_way(self, transaction: Transaction, candidate: Candidate, name: str) -> None:
+        """Makes a candidate wait a moment, so that another queue's worker can take the count `name`."""
+        if not self._block(candidate, name, transaction.now + _GIVE_WAY, may_open=True):
+            self._turn_away(transaction, candidate, candidate.calls, name, Wake(transaction.now + _GIVE_WAY, 1))
+
+    def tries_again_at(self, candidate: Candidate, name: str) -> float:
+        """Returns when a candidate that the count `name` has turned away is next looked at. If it has not, 0."""
+        wake = self._refusals.get(Line(name, candidate.claim.tool_name))
+        return wake.at if wake else self.lanes.blocked_until(name)
 
     def behind_others(self, transaction: Transaction, candidate: Candidate, limit: str, name: str) -> None:
         """Puts a candidate at the end of a line that already exists."""
@@ -105,5 +126,6 @@ def _covers(candidate: Candidate, name: str, other: str) -> bool:
     limits = {count: limit for limit, count in candidate.claim.limits}
     if name not in limits:
         return False
-    per = set(limits[name].per)
-    return other not in limits or per <= set(limits[other].per) or (per == {"tenant"} and "actor" in limits[other].per)
+    # A resource belongs to one tenant, and so does an actor.
+    per, others = set(limits[name].per), set(limits[other].per) if other in limits else {"tenant"}
+    return per <= others or (per == {"tenant"} and "actor" in others)

@@ -1,6 +1,7 @@
 """The steps of a deferred call: polling its work, and cancelling it."""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from toolfleet_workers.execution.attempt import Attempt, Results
@@ -11,12 +12,24 @@ from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.hooks import HookName
 
 
+@dataclass(frozen=True, slots=True)
+class Unknown:
+    """A poll returns this when asking again is of no use, and nothing shows what the work has changed.
+
+    A write is then `unknown` at once, with the code `cause` in its audit trail, and a read has failed.
+    """
+
+    cause: str
+
+
 async def poll(attempt: Attempt) -> Results:
     claimed = attempt.calls[0]
     ctx = attempt.context(claimed)
     returned = await _enter(attempt, ctx, "poll")
     if returned is None:  # as from a hook that has fallen off its end, which must not count as a success
         returned = AttemptResult(AttemptOutcome.NOT_FOUND)
+    elif isinstance(returned, Unknown):
+        returned = AttemptResult(AttemptOutcome.UNANSWERED, problems.UNANSWERED._replace(code=returned.cause))
     elif not isinstance(returned, AttemptResult):
         output = attempt.hooks.output(attempt.claim.tool, returned, claimed.secrets)
         returned = result_of_output(attempt, claimed, ctx, output)

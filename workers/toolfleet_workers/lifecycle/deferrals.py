@@ -72,10 +72,12 @@ def end_as_completed(turn: TurnRecord, call: CallRecord, result: AttemptResult, 
 
 
 def polled(turn: TurnRecord, call: CallRecord, result: AttemptResult, now: float) -> None:
-    """Only an output or a `ToolError` ends the work. Whatever else a poll does says nothing about it."""
+    """An output, a `ToolError` or `Unknown` ends the call. Whatever else a poll does says nothing about its work."""
     assert call.deferral is not None
     if result.outcome in (AttemptOutcome.SUCCEEDED, AttemptOutcome.FAILED):
         complete(turn, call, result, now, "poll")
+    elif result.outcome is AttemptOutcome.UNANSWERED and result.problem:
+        _run_out(turn, call, now, result.problem)
     elif result.outcome is AttemptOutcome.NOT_ENTERED:
         turn.plan(call, Step.POLL, now)
     elif now >= call.deferral["until"] or call.deferral.get("last_poll"):
@@ -157,12 +159,12 @@ def _plan_poll(turn: TurnRecord, call: CallRecord, now: float) -> None:
     turn.plan(call, Step.POLL, min(now + pause * (1 + jitter), call.deferral["until"]))
 
 
-def _run_out(turn: TurnRecord, call: CallRecord, now: float) -> None:
+def _run_out(turn: TurnRecord, call: CallRecord, now: float, why: Problem = problems.NOT_FINISHED) -> None:
     if call.state is State.UNKNOWN:
         turn.unplan(call)
         results.plan_read_back(turn, call, now)
     elif call.writes:
         call.uncertain_attempts += 1
-        results.end_unknown(turn, call, problems.NOT_FINISHED.code, now)
+        results.end_unknown(turn, call, why.code, now)
     else:
-        turn.end(call, State.FAILED, problems.NOT_FINISHED, now)
+        turn.end(call, State.FAILED, why, now)

@@ -106,9 +106,10 @@ async def test_a_call_that_the_host_cancels_does_not_start_later(client):
         assert (await client.call(waiting[0].ref, actor=USER, until="decided", timeout=30)).state == "cancelled"
 
 
-async def test_a_fleet_that_mounts_a_fleet_takes_no_pending_call_for_a_success(client, effects):
+async def test_a_fleet_that_mounts_a_fleet_without_tasks_takes_no_pending_call_for_a_success(client, effects):
     outer = Fleet("outer")
-    await asyncio.to_thread(outer.mount, server_for(client, USER), trust_errors=True)
+    without_tasks = lambda: mcp.Client(server_for(client, USER), mode="legacy")  # noqa: E731
+    await asyncio.to_thread(outer.mount, without_tasks, trust_errors=True)
     async with outer.testing() as front:
         turns = [await front.run([call("pay", amount=amount)], **where()) for amount in (5, 500, 13)]
     assert ([turn.results[0].status for turn in turns], effects) == (["succeeded", "unknown", "unknown"], [5, 13])

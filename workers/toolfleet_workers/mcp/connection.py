@@ -3,13 +3,21 @@
 import asyncio
 import dataclasses
 import inspect
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from mcp import Client, StdioServerParameters, types
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from toolfleet_workers.mcp.listing import tolerate_odd_tools
+from toolfleet_workers.mcp.task_claim import DeferTasks
+from toolfleet_workers.tools.signals import Retry
 
+log = logging.getLogger("toolfleet")
+
+#: The errors after which a client is of no more use.
+LOST = (ConnectionClosedError, SessionNotFoundError)
 _TIMEOUT_SECONDS = 60
 
 
@@ -30,7 +38,24 @@ class Connection:
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(lambda: asyncio.run(self._tools())).result()
 
-    async def client(self) -> Client:
+    async def reach(self, tool: str, probe: bool = False) -> Client:
+        """Returns a connected client, or raises `Retry`. `tool` is for the log.
+
+        probe: also check the connection, since a write to a dead one would be unknown.
+        """
+        client = None
+        try:
+            client = await self._client()
+            if probe:
+                await client.list_tools(cache_mode="bypass")
+        except Exception as error:
+            log.warning("Cannot reach the MCP server of %s: %s", tool, type(innermost(error)).__name__)
+            if client and isinstance(error, LOST):
+                self.drop(client)
+            raise Retry from None
+        return client
+
+    async def _client(self) -> Client:
         loop = asyncio.get_running_loop()
         if loop not in self._open:
             ready: asyncio.Future[Client] = loop.create_future()
@@ -82,9 +107,19 @@ class Connection:
     def _new_client(self) -> Client:
         if inspect.isroutine(self._server):
             made: Client = self._server()
-            return dataclasses.replace(made, middleware=[tolerate_odd_tools, *(made.middleware or ())])
+            others = [each for each in made.extensions or () if each.identifier != DeferTasks.identifier]
+            middleware = [tolerate_odd_tools, *(made.middleware or ())]
+            return dataclasses.replace(made, middleware=middleware, extensions=[DeferTasks(), *others])
         # The SDK would validate a result after the tool has run, and a failure there would make a success look
         # uncertain.
         return Client(
-            self._server, validate_tool_results=False, keep_open_on_network_error=True, middleware=[tolerate_odd_tools]
+            self._server,
+            validate_tool_results=False,
+            keep_open_on_network_error=True,
+            middleware=[tolerate_odd_tools],
+            extensions=[DeferTasks()],
         )
+
+
+def innermost(error: BaseException) -> BaseException:
+    return innermost(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -4,22 +4,22 @@ Nothing that the server says about its tools is believed: neither that one only 
 error changed nothing.
 """
 
-import json
 import logging
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, cast
 
 from mcp import MCPError, types
-from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
-from toolfleet_contracts import Code, ConfigurationError, Effect, NextStep, State
-from toolfleet_workers.mcp import STATUS_KEY, TURN_KEY
-from toolfleet_workers.mcp.connection import Connection
+from toolfleet_contracts import ConfigurationError, Effect
+from toolfleet_workers.mcp import TURN_KEY
+from toolfleet_workers.mcp.connection import LOST, Connection, innermost
+from toolfleet_workers.mcp.failures import REFUSALS, Trust, failure, is_unsettled, text_of
 from toolfleet_workers.mcp.listing import SCHEMA_KEY
+from toolfleet_workers.mcp.mounted_tasks import TaskHooks
 from toolfleet_workers.mcp.results import error_text, output_of
 from toolfleet_workers.tools.context import Context
-from toolfleet_workers.tools.signals import Retry, ToolError
+from toolfleet_workers.tools.signals import Retry
 from toolfleet_workers.tools.signatures import PlainSignature
 from toolfleet_workers.tools.tool import Tool, portable
 
@@ -48,7 +48,7 @@ def mount(
     try:
         offered = {tool.name: tool for tool in connection.tools()}
     except Exception as error:
-        cause = _innermost(error)
+        cause = innermost(error)
         raise ConfigurationError(f"Cannot list the MCP server's tools: {type(cause).__name__}: {cause}") from error
     # A misspelled name would leave a tool without its approval or its roles.
     if unknown := {*(only or ()), *overrides} - offered.keys():
@@ -69,9 +69,12 @@ def mount(
         given = {**options, **overrides.get(name, {})}
         if "description" not in given:
             given["description"] = _description(tool)
-        reads = given.get("effect") == Effect.READ
-        mounted[name] = add_tool(prefix + name, signature, _handler(connection, name, reads, trust_errors), **given)
-        mounted[name].prepare = partial(_connect, connection, name, probe=not reads)
+        trust = Trust(given.get("effect") == Effect.READ, trust_errors)
+        mounted[name] = added = add_tool(prefix + name, signature, _handler(connection, name, trust), **given)
+        added.prepare = partial(_connect, connection, name, probe=not trust.reads)
+        hooks = TaskHooks(connection, name, trust)
+        added.poll(hooks.poll)
+        added.cancel(hooks.cancel)
     return mounted
 
 
@@ -92,50 +95,36 @@ def _description(tool: types.Tool) -> str:
     return tool.name
 
 
-def _handler(connection: Connection, name: str, reads: bool, trust_errors: bool) -> Callable[..., Any]:
-    def failure(text: str) -> Exception:
-        if reads or trust_errors:
-            return ToolError(Code.TOOL_FAILED, text or "The tool reported an error.", NextStep.ASK_USER)
-        return McpToolError(text)
+def _handler(connection: Connection, name: str, trust: Trust) -> Callable[..., Any]:
+    def reported(text: str) -> Exception:
+        return failure(text) if trust.error_is_harmless else McpToolError(text)
 
     async def call(ctx: Context, arguments: dict[str, Any]) -> Any:
+        async def pass_on(progress: float, total: float | None, message: str | None) -> None:
+            ctx.progress(progress, total, message)
+
         if not (client := connection.ready()):  # lost since `_connect`
             raise Retry
         try:
-            meta = cast("types.RequestParamsMeta", {TURN_KEY: ctx.idempotency_key})
-            result = await client.call_tool(name, arguments, meta=meta)
-        except (ConnectionClosedError, SessionNotFoundError) as error:
+            # The SDK replaces this progress token with its own, but gives none to a server in this process.
+            meta = cast("types.RequestParamsMeta", {TURN_KEY: ctx.idempotency_key, "progress_token": ctx.ref})
+            # This raises `Deferred` if the server answers with a task.
+            result = await client.call_tool(name, arguments, progress_callback=pass_on, meta=meta)
+        except LOST as error:
             connection.drop(client)
             raise ConnectionError("The connection to the MCP server was lost.") from error
         except MCPError as error:
-            if error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND):
-                raise failure(
-                    error.message if error.data in (None, "") else f"{error.message}\n{json.dumps(error.data)}"
-                ) from None
+            if error.code in REFUSALS:
+                raise reported(text_of(error.message, error.data)) from None
             raise
-        # The server may be another fleet, whose answer is not final in these states.
-        if (result.meta or {}).get(STATUS_KEY) in (State.PENDING_APPROVAL, State.PENDING, State.UNKNOWN):
+        if is_unsettled(result):
             raise McpToolError("The call has not ended in the fleet that serves it.")
         if result.is_error:
-            raise failure(error_text(result))
+            raise reported(error_text(result))
         return output_of(result)
 
     return call
 
 
 async def _connect(connection: Connection, name: str, probe: bool) -> None:
-    """Connects before an attempt. `probe` also checks the connection, since a write to a dead one would be unknown."""
-    client = None
-    try:
-        client = await connection.client()
-        if probe:
-            await client.list_tools(cache_mode="bypass")
-    except Exception as error:
-        log.warning("Cannot reach the MCP server of %s: %s", name, type(_innermost(error)).__name__)
-        if client and isinstance(error, ConnectionClosedError | SessionNotFoundError):
-            connection.drop(client)
-        raise Retry from None
-
-
-def _innermost(error: BaseException) -> BaseException:
-    return _innermost(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+    await connection.reach(name, probe)

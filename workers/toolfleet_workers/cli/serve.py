@@ -38,7 +38,7 @@ def serve(
     port: Port = 8000,
     log_level: Literal["debug", "info", "warning", "error"] = "info",
 ) -> None:
-    """Serve the HTTP API and the approvers' console. Workers run the calls; this holds no state."""
+    """Serve the HTTP API, MCP and the approvers' console. Workers run the calls; this holds no state."""
     require_extra()
     from toolfleet_workers.server.access import Backend
     from toolfleet_workers.server.app import run
@@ -80,18 +80,27 @@ def url_of(listener: socket.socket) -> str:
 def create(
     app: App,
     holder: Annotated[str, typer.Argument(help="A service's name, or the id that this person has as an actor.")],
-    purpose: Annotated[Purpose, typer.Option(help="Submit turns; approve, deny and resolve calls; or only view.")],
+    purpose: Annotated[
+        Purpose,
+        typer.Option(
+            help="Submit turns; approve, deny and resolve calls; only view; or call tools at /mcp as the holder."
+        ),
+    ],
     tenant: Annotated[list[str] | None, typer.Option(help="A tenant that it is for; repeat it for more.")] = None,
     all_tenants: Annotated[bool, typer.Option("--all-tenants", help="For every tenant, present and future.")] = False,
-    role: Annotated[list[str] | None, typer.Option(help="An approver's role; repeat it for more.")] = None,
+    role: Annotated[list[str] | None, typer.Option(help="A role of the holder's; repeat it for more.")] = None,
     days: Annotated[int | None, typer.Option(min=1, max=36500, help="Its life. By default, until revoked.")] = None,
     ledger: Ledger = None,
 ) -> None:
     """Print a new token. It is shown only this once."""
+    if purpose is Purpose.MCP and (all_tenants or len(tenant or ()) != 1):
+        raise ConfigurationError("--purpose mcp takes exactly one --tenant, because the token names one actor.")
     if bool(tenant) == all_tenants:
         raise ConfigurationError("Give either --tenant, once or more, or --all-tenants.")
-    if role and purpose is not Purpose.APPROVE:
-        raise ConfigurationError("--role is for --purpose approve. A token that submits names each actor's roles.")
+    if role and purpose not in (Purpose.APPROVE, Purpose.MCP):
+        raise ConfigurationError(
+            "--role is for --purpose approve or mcp. A token that submits names each actor's roles."
+        )
     try:
         Actor(tenant="-", id=holder, roles=frozenset([*(tenant or ()), *(role or ())]))
     except ValueError:

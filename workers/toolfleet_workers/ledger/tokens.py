@@ -11,7 +11,7 @@ from enum import StrEnum
 
 from sqlalchemy import delete, func, insert, or_, select, update
 
-from toolfleet_contracts import NotAllowed, NotFound
+from toolfleet_contracts import InvalidRequest, NotAllowed, NotFound
 from toolfleet_contracts.text import storable
 from toolfleet_workers.ledger.schema import sessions, tokens
 from toolfleet_workers.ledger.sql import Clock
@@ -22,6 +22,8 @@ class Purpose(StrEnum):
     SUBMIT = "submit"
     APPROVE = "approve"
     VIEW = "view"
+    #: Use `/mcp` and nothing else, as the one actor that the holder, the tenant and the roles make up.
+    MCP = "mcp"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,8 @@ class Token:
 _ALL = select(*(tokens.c[field.name] for field in fields(Token)))
 _LIVE = _ALL.where(tokens.c.revoked_at.is_(None), or_(tokens.c.expires_at.is_(None), tokens.c.expires_at > Clock()))
 _CONFLICTING_PURPOSE = {Purpose.SUBMIT: Purpose.APPROVE, Purpose.APPROVE: Purpose.SUBMIT}
+#: Goes before an MCP token's digest. A server of 0.1.0 lets a token of any purpose read, and so must not find these.
+_MCP_MARK = "mcp:"
 
 
 def issue(
@@ -57,6 +61,8 @@ def issue(
     seconds: float | None = None,
 ) -> tuple[Token, str]:
     """Create a token, and return it with its secret. The secret is not stored, so it cannot be shown again."""
+    if purpose is Purpose.MCP and len(set(tenants or ())) != 1:
+        raise InvalidRequest("A token for MCP names one actor, so it takes exactly one tenant.")
     rivals = _LIVE.where(
         tokens.c.fleet == fleet, tokens.c.holder == holder, tokens.c.purpose == _CONFLICTING_PURPOSE.get(purpose)
     )
@@ -78,13 +84,16 @@ def issue(
     )
     secret = f"tf_{token.id}_{secrets.token_hex(32)}"
     row = {field.name: getattr(token, field.name) for field in fields(Token)}
-    tx.run(insert(tokens), digest=_digest(secret), fleet=fleet, **row)
+    mark = _MCP_MARK if purpose is Purpose.MCP else ""
+    tx.run(insert(tokens), digest=mark + _digest(secret), fleet=fleet, **row)
     return token, secret
 
 
 def find(tx: Tx, fleet: str, secret: str) -> Token | None:
     """The token with this secret, unless it is revoked or has expired."""
-    row = tx.run(_LIVE.where(tokens.c.fleet == fleet, tokens.c.digest == _digest(secret))).first()
+    digest = _digest(secret)
+    matches = or_(tokens.c.digest == digest, tokens.c.digest == _MCP_MARK + digest)
+    row = tx.run(_LIVE.where(tokens.c.fleet == fleet, matches)).first()
     return Token(*row) if row else None
 
 

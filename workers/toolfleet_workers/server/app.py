@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from toolfleet_workers.observing.exceptions import describe
+from toolfleet_workers.server import mcp_route
 from toolfleet_workers.server.access import Backend, backend_of
 from toolfleet_workers.server.api import completions, gate
 from toolfleet_workers.server.api import routes as api
@@ -56,6 +57,7 @@ def create_app(backend: Backend) -> FastAPI:
     app.add_middleware(_Outermost)
     app.include_router(api.router)
     app.include_router(completions.router)
+    app.include_router(mcp_route.router, include_in_schema=False)
     app.include_router(signing_in.router, include_in_schema=False)
     app.include_router(pages.router, include_in_schema=False)
 
@@ -91,7 +93,7 @@ async def _explain(request: Request, error: Exception) -> Response:
     if not (refusal := refusal_of(error)):
         log.error("A request failed\n%s", describe(error, backend_of(request).settings.log_exception_text))
         refusal = Refusal(500, "INTERNAL_ERROR", "The server failed on this request; see its log.")
-    if f"{request.scope['path']}/".startswith((f"{gate.PREFIX}/", f"{HEALTH}/")):
+    if f"{request.scope['path']}/".startswith((f"{gate.PREFIX}/", f"{mcp_route.PATH}/", f"{HEALTH}/")):
         return gate.problem(refusal)
     return rendering.error_page(request, refusal)
 

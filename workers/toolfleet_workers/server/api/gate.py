@@ -13,7 +13,7 @@ from toolfleet_workers.ledger import tokens
 from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.server import bodies, exact_json
 from toolfleet_workers.server.access import Access, Backend, backend_of
-from toolfleet_workers.server.problems import PROBLEM_TYPE, Refusal
+from toolfleet_workers.server.problems import PROBLEM_TYPE, Refusal, forbidden
 
 PREFIX = "/v1"
 
@@ -42,8 +42,10 @@ class TokenRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             backend = backend_of(request)
-            access = await run_in_threadpool(_authenticate, backend, request.headers.get("authorization", ""))
+            access = await run_in_threadpool(authenticate, backend, request.headers.get("authorization", ""))
             request.state.access = access
+            if access.token.purpose == Purpose.MCP:
+                raise forbidden("This token is only for /mcp.")
             limit = (_SMALL_BODY, "the most for a token that does not submit")
             if access.token.purpose == Purpose.SUBMIT:
                 # Arguments come escaped, inside a response or a stream's events.
@@ -56,7 +58,7 @@ class TokenRoute(APIRoute):
         return guarded
 
 
-def _authenticate(backend: Backend, header: str) -> Access:
+def authenticate(backend: Backend, header: str) -> Access:
     scheme, _, secret = header.partition(" ")
     detail = "Send a token, as Authorization: Bearer <token>. `toolfleet tokens create` makes one."
     if scheme.lower() == "bearer":

@@ -37,7 +37,7 @@ def sign_in(request: Request, token: Annotated[str, Form()] = "", next: Annotate
     backend = backend_of(request)
     with backend.database.direct() as tx:
         found = tokens.find(tx, backend.registry.name, token.strip())
-    if not found or found.purpose == Purpose.SUBMIT:
+    if not found or found.purpose not in (Purpose.APPROVE, Purpose.VIEW):
         complaint = (
             "That token is for a program that submits calls. The console takes one to approve or to view."
             if found

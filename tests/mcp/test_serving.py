@@ -8,6 +8,7 @@ import pytest
 
 from tests.adapters.approving import approve_next
 from tests.apps.counter import entries
+from tests.mcp.hosts import ask, ended, start, task_host
 from tests.support.processes import COMMAND, environment, toolfleet
 from tests.support.servers import wait_until
 from tests.support.turns import BOSS, USER, call, where
@@ -30,6 +31,10 @@ def pay(ctx: Context, amount: int):
     with open("paid", "a") as file:
         file.write(f"{amount},")
     return {"by": ctx.actor.id}
+
+@fleet.tool(approval=True)
+def wipe():
+    """Wipe."""
 '''
 
 
@@ -131,6 +136,19 @@ async def test_the_command_serves_over_stdio_and_remembers_across_restarts(tmp_p
             result = await host.call_tool("pay", {"amount": 5}, meta={"toolfleet/turn": "k"})
             assert result.structured_content == {"by": "u-7"}
     assert ((tmp_path / "paid").read_text(), faults) == ("5,", [])
+
+
+async def test_a_task_outlives_the_command(tmp_path):
+    (tmp_path / "served.py").write_text(APP)
+    arguments = [*COMMAND[1:], "mcp", "--app", "served:fleet", "--tenant", "acme", "--actor", "u-7"]
+    server = mcp.StdioServerParameters(command=COMMAND[0], args=arguments, cwd=tmp_path, env=environment())
+    async with task_host(server) as host:
+        task = await start(host, "wipe")
+    async with task_host(server) as host:
+        waiting = await ask(host, "get", task["taskId"])
+        assert (waiting["status"], waiting["ttlMs"], task["ttlMs"]) == ("working", None, None)
+        await ask(host, "cancel", task["taskId"])
+        assert (await ended(host, task["taskId"]))["status"] == "cancelled"
 
 
 def test_a_signal_ends_the_command_once_the_running_write_has_ended(tmp_path):

@@ -10,7 +10,7 @@ from tests.server.site import ACTOR, call, submission
 from tests.support.servers import wait_until
 from toolfleet_contracts import NotAllowed
 from toolfleet_workers.ledger import tokens
-from toolfleet_workers.server.api import calls, turns
+from toolfleet_workers.server.api import calls, events, turns
 from toolfleet_workers.server.console import pages, signing_in
 from toolfleet_workers.service.queries import Queries
 
@@ -20,6 +20,8 @@ def routes(*routers, prefix=""):
 
 
 API = routes(turns.router, calls.router, prefix="/v1")
+#: An allowed request to one of these stays open, so only the tests of refusals use them.
+STREAMS = routes(events.router, prefix="/v1")
 CONSOLE = routes(pages.router)
 FORM = {"reason": "r", "note": "n", "outcome": "failed"}
 
@@ -45,14 +47,14 @@ def unchanged(site, acme):
     return [site.state(ref) for ref in acme] == ["pending_approval", "unknown", "succeeded"] and not site.bank.echoed
 
 
-def test_nothing_is_open_but_health_and_the_sign_in(site, acme):
+def test_nothing_is_open_but_health_completions_and_the_sign_in(site, acme):
     documented = site.viewer.get("/v1/openapi.json").json()["paths"]
-    assert set(documented) == {path for _, path in API} | {"/healthz"}
+    assert set(documented) == {path for _, path in API + STREAMS} | {"/healthz", "/v1/completions/{token}"}
     assert {path for _, path in routes(signing_in.router)} == {"/login", "/static/console.css"}
     revoked = site.issue("gone", "view")
     site.revoke(revoked)
     for client in (site.http(), site.api("tf_wrong"), site.api(revoked)):
-        for method, template in [*API, ("GET", "/v1/openapi.json")]:
+        for method, template in [*API, *STREAMS, ("GET", "/v1/openapi.json")]:
             assert ask(client, method, template, acme[0]).status_code == 401, template
         for method, template in CONSOLE:
             assert ask(client, method, template, acme[0]).headers["location"].startswith("/login"), template

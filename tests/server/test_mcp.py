@@ -1,6 +1,7 @@
 """MCP over HTTP, with the actor fixed by the token."""
 
 import asyncio
+import hashlib
 import logging
 import socket
 import sys
@@ -8,16 +9,18 @@ import sys
 import mcp
 import pytest
 from mcp.client.oauth import BearerAuth
+from sqlalchemy import select
 
 from tests.mcp.hosts import ask, ended, start, task_host
 from tests.server.site import Site
-from tests.server.test_access import API
+from tests.server.test_access import API, STREAMS
 from tests.server.test_access import ask as ask_api
 from tests.support.processes import toolfleet
 from tests.support.servers import wait_until
 from tests.support.turns import USER, call, one, where
 from toolfleet_contracts import InvalidRequest
 from toolfleet_workers import Context, Fleet
+from toolfleet_workers.ledger import schema
 
 ACCEPT = {"Accept": "application/json, text/event-stream"}
 VERSION = "2026-07-28"
@@ -117,7 +120,7 @@ async def test_a_host_that_goes_away_cancels_its_call(new_site, mode):
 def test_only_a_live_mcp_token_opens_it_and_that_opens_nothing_else(site):
     host = site.api(token(site))
     ref = post(host, "tools/call", name="refund", arguments={"amount": 1}).json()["result"]["_meta"]["toolfleet/ref"]
-    for method, template in [*API, ("GET", "/v1/openapi.json")]:
+    for method, template in [*API, *STREAMS, ("GET", "/v1/openapi.json")]:
         assert ask_api(host, method, template, ref).status_code == 403, template
     assert site.http().post("/login", data={"token": host.secret}).status_code == 403
     assert [post(other).status_code for other in (site.submitter, site.approver, site.viewer)] == [403] * 3
@@ -127,6 +130,13 @@ def test_only_a_live_mcp_token_opens_it_and_that_opens_nothing_else(site):
         refused = post(client)
         assert (refused.status_code, refused.json()["code"]) == (401, "UNAUTHENTICATED")
     assert site.state(ref) == "pending_approval"
+
+
+def test_an_older_server_cannot_find_a_token_for_mcp(site):
+    plain = [hashlib.sha256(secret.encode()).hexdigest() for secret in (site.viewer.secret, token(site))]
+    with site.database.direct() as tx:
+        found = tx.run(select(schema.tokens.c.purpose).where(schema.tokens.c.digest.in_(plain))).all()
+    assert [purpose for (purpose,) in found] == ["view"]
 
 
 def test_the_token_is_checked_before_the_body_and_the_body_is_bounded(site):

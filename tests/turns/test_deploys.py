@@ -193,7 +193,7 @@ def test_workers_with_different_tools_say_so(shop, caplog, other, warned):
     with contextlib.ExitStack() as stack, caplog.at_level(logging.WARNING, "toolfleet"):
         stack.enter_context(shop.deploy())
         stack.enter_context(shop.deploy(**other))
-    assert ("differ in refund." in caplog.text) == warned
+    assert ("differ in refund" in caplog.text) == warned
 
 
 def awkward(default):

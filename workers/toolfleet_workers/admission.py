@@ -7,6 +7,7 @@ Duplicates and approval need the ledger, and follow when the turn is recorded.
 import asyncio
 import copy
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from toolfleet_workers.lifecycle.call_fields import Policy
 from toolfleet_workers.observer import Place
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools import defaults, keys
+from toolfleet_workers.tools.catalog import Listing
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.masking import Secrets
@@ -47,7 +49,10 @@ class Inherited(NamedTuple):
 
 
 class Admission:
-    def __init__(self, registry: Registry, settings: Settings, hooks: Hooks) -> None:
+    """may_hand_over: whether every worker knows how to admit a call that another has recorded."""
+
+    def __init__(self, registry: Registry, settings: Settings, hooks: Hooks, may_hand_over: Callable[[], bool]) -> None:
+        self._may_hand_over = may_hand_over
         self._registry = registry
         self._settings = settings
         self._hooks = hooks
@@ -78,6 +83,10 @@ class Admission:
             request = request.model_copy(update={"calls": [as_read.get(*each) for each in enumerate(request.calls)]})
         identity = turn_identity(self._registry.name, actor.tenant, request.conversation, request.turn, request.dry_run)
         return Draft(request, identity, digest(actor.id, request.merge, *parts), calls, weight(len(calls), size))
+
+    def listing_of(self, name: str) -> Listing | None:
+        """Returns a tool that this worker lacks, if its calls can be left for another worker to admit."""
+        return self._registry.catalog.find(name) if self._may_hand_over() else None
 
     def needs_hooks(self, draft: Draft) -> bool:
         return any(map(_needs_hooks, draft.calls))
@@ -119,8 +128,9 @@ class Admission:
     ) -> tuple[DraftCall, str, str]:
         """Returns the checked call, the digest of its arguments as they were sent, and their text as they were read."""
         tool = self._registry.find(proposed.name)
-        if tool:  # first, because secrets are masked by their real names
-            proposed.arguments = tool.property_names.restored(proposed.arguments)
+        listing = None if tool else self.listing_of(proposed.name)
+        if known := tool or listing:  # first, because secrets are masked by their real names
+            proposed.arguments = known.property_names.restored(proposed.arguments)
         text = proposed.arguments
         parsed: dict[str, Any] | None
         try:
@@ -133,7 +143,13 @@ class Admission:
         call.refusal = refusal
         if theirs := proposed.refusal:
             call.refusal = Problem(storable(theirs.code, 64), storable(theirs.message, 8000), theirs.next_step)
-        if tool is None or not tool.visible_to(request.actor):
+        if listing and listing.visible_to(request.actor):
+            call.listing, call.name = listing, listing.spec.name
+            if parsed is not None and not call.refusal:
+                call.text = arguments.without_quotes(text) if parsed else "{}"
+                call.masked = _all_masked(parsed) if listing.secrets else None
+                return call, sent_digest, text
+        elif tool is None or not tool.visible_to(request.actor):
             if not (theirs and theirs.code == Code.INCOMPLETE_CALL):
                 call.refusal = problems.not_available(call.name, self._registry.nearest(call.name, request.actor))
         else:
@@ -149,8 +165,7 @@ class Admission:
         if call.refusal and inherited and parsed and not call.masked:
             call.masked = inherited.secrets.mask_arguments(parsed)
         if call.refusal and (tool is None or tool.secrets or call.masked):
-            # Nothing says which fields of a misspelled tool or argument are secret.
-            call.text = None if parsed is None else arguments.to_text(Secrets(frozenset(parsed)).mask(parsed))
+            call.text = None if parsed is None else _all_masked(parsed)
             call.masked, call.digest = None, ""
         elif parsed is not None:
             call.store(Frozen(call.loaded.text if call.loaded else arguments.to_text(parsed), []))
@@ -209,7 +224,7 @@ class Admission:
         tool, loaded, request = call.tool, call.loaded, draft.request
         assert tool is not None and loaded is not None
         ctx = self._context(request)
-        ctx.ref = ctx.idempotency_key = make_ref(draft.identity, position)
+        ctx.ref = ctx.idempotency_key = make_ref(draft.identity, draft.first_position + position)
         try:
             call.refusal = await self._hooks.refusal(tool, ("authorize",), ctx, loaded, call.secrets)
             if call.refusal or not call.may_need_approval:
@@ -226,6 +241,11 @@ class Admission:
             call.policy |= asked.policy
             call.preview = asked.preview
             call.store(asked.arguments)
+
+
+def _all_masked(parsed: dict[str, Any]) -> str:
+    """Until a call has passed validation, nothing says which of its fields are secret: a name may be misspelled."""
+    return arguments.to_text(Secrets(frozenset(parsed)).mask(parsed))
 
 
 def _find_secrets(

@@ -1,5 +1,6 @@
 """Drafts: turns that admission has checked, and that the ledger does not have yet."""
 
+import contextlib
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,9 @@ from toolfleet_contracts.input_limits import InputLimits
 from toolfleet_contracts.messages import Submit
 from toolfleet_workers.lifecycle.call_fields import Policy
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.tools import defaults
+from toolfleet_workers.tools.catalog import Listing
 from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.masking import MASK, NO_SECRETS, Secrets
 from toolfleet_workers.tools.registry import Registry
@@ -26,6 +29,8 @@ class DraftCall:
     digest: str
     policy: Policy
     tool: Tool[..., Any] | None = None
+    #: In place of `tool`, if another team has its code and must admit it.
+    listing: Listing | None = None
     loaded: Arguments | None = None
     #: What the audit trail may keep of the arguments, if not all of them.
     masked: str | None = None
@@ -59,6 +64,8 @@ class Draft:
     stop: str | None = None
     #: The reply queue and request id of whoever waits for it.
     watcher: list[str] | None = None
+    #: The position of its first call in the turn, if it is only a part of one.
+    first_position: int = 0
 
     def record(self, registry: Registry, now: float) -> TurnRecord:
         """Builds the turn's record. It is a new one each time, since a transaction that fails is built again."""
@@ -73,21 +80,24 @@ class Draft:
             turn.metadata = json.dumps(request.metadata)
         if request.deadline:
             turn.deadline_at = now + request.deadline
-        if registry.listeners and not (self.parent or request.dry_run):
-            turn.listeners = list(registry.listeners)
+        if (listeners := registry.catalog.listeners) and not (self.parent or request.dry_run):
+            turn.listeners = listeners
         if self.watcher:
             turn.watchers = [self.watcher]
         for position, draft in enumerate(self.calls):
             call = CallRecord(position, draft.call_id, draft.name, draft.digest, draft.policy.copy())
             call.arguments, call.masked, call.preview = draft.text, draft.masked, draft.preview
-            if draft.tool:
-                call.effect, call.queue = draft.tool.options.effect, draft.tool.options.queue
+            if tool := draft.tool or draft.listing:
+                call.effect, call.queue = tool.options.effect, tool.options.queue
             if not call.digest:
                 turn.fingerprint = ""
             turn.calls.append(call)
             turn.note(call, State.REQUESTED)
             if draft.refusal:
                 turn.end(call, State.REJECTED, draft.refusal, now)
+            elif draft.listing:
+                turn.admitting = True
+                turn.plan(call, Step.ADMIT, now)
             else:
                 call.key, call.loaded = draft.key, draft.loaded
         return turn
@@ -117,7 +127,10 @@ class Draft:
 
 
 def _fits(sent: Any, stored: Any) -> bool:
-    """A mask stands for any value. Admission drops some nulls, so a null and an absent field are alike."""
+    """A mask stands for any value. Admission drops some nulls and quotes, so they make no difference."""
+    if isinstance(sent, str) != isinstance(stored, str) and not (isinstance(stored, str) and MASK in stored):
+        with contextlib.suppress(ValueError):
+            sent, stored = (arguments.json_value(each) if isinstance(each, str) else each for each in (sent, stored))
     if isinstance(sent, dict) and isinstance(stored, dict):
         return all(_fits(sent.get(name), stored.get(name)) for name in sent.keys() | stored.keys())
     if isinstance(sent, list) and isinstance(stored, list):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from toolfleet_contracts.text import slug
 from toolfleet_workers.lifecycle import notices
+from toolfleet_workers.mounts import Mounts
 from toolfleet_workers.observer import Observer
 from toolfleet_workers.observing.background import check_observer
 from toolfleet_workers.settings import Settings, TestSettings
@@ -52,6 +53,7 @@ class Fleet(ToolGroup):
         self.lifespan = lifespan
         self.observers = tuple(map(check_observer, observers))
         self.builder = RegistryBuilder(self.name)
+        self.mounts = Mounts(self.name, lambda: self.settings().database_url)
         self._given_settings = settings
 
     def settings(self, **overrides: Any) -> Settings:
@@ -93,7 +95,7 @@ class Fleet(ToolGroup):
         ) -> Tool[..., Any]:
             return self._register(handler, name, description or "", lambda: signature, given)
 
-        return mount(add_tool, server, prefix, only, tools or {}, trust_errors, options)
+        return mount(add_tool, self.mounts, server, prefix, only, tools or {}, trust_errors, options)
 
     def on_approval_requested(self, listener: Listener) -> Listener:
         """`listener(call)` or `listener(call, deps)` hears, at least once, of each call that awaits approval."""

@@ -6,6 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from pydantic_settings import PydanticBaseSettingsSource
 
 from toolfleet_contracts.input_limits import MIB
+from toolfleet_contracts.text import Slug
 from toolfleet_producers.broker.redis_urls import is_redis_url
 from toolfleet_producers.settings import ClientSettings
 
@@ -15,6 +16,8 @@ class Settings(ClientSettings):
     #: The Redis server that counts rate limits. By default it is the broker, if that is Redis.
     redis_url: str | None = Field(default=None, repr=False)
 
+    #: Tells this team's releases from other teams', where the application's name and its tools do not.
+    team: Slug | None = None
     #: How many handlers one worker runs at once.
     concurrency: PositiveInt = 100
     lease_seconds: float = Field(default=15, ge=0.5, le=3600)

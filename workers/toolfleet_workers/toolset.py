@@ -91,6 +91,8 @@ class ToolGroup:
         """Register a generator that changes nothing itself, and yields pages of arguments for `child`."""
 
         def register(handler: Callable[P, R]) -> Tool[P, R]:
+            if isinstance(child, Tool) and child.is_stand_in:
+                return cast("Tool[P, R]", stand_in(child.name))
             with _explained(name or functions.name_of(handler)):
                 if not isinstance(child, Tool) or child.bulk or child.layers[-1] not in self._by_own_layer:
                     raise ValueError("its child must be an ordinary tool of this fleet or toolset")
@@ -180,6 +182,14 @@ class Toolset(ToolGroup):
             group._add(replace(definition, name=prefix + definition.name))
         self.tools[tool.name] = tool
         self.definitions.append(definition)
+
+
+def stand_in(name: str) -> Tool[..., Any]:
+    """Returns a tool that takes any hook and is in no fleet, so that an application can load without a mounted one."""
+    plain = partial(PlainSignature, {"type": "object"})
+    tool = _make(_Definition(lambda ctx, arguments: None, name, "Not mounted.", plain, None, (Layer({}),)))
+    tool.is_stand_in = True
+    return tool
 
 
 def _make(definition: _Definition) -> Tool[..., Any]:

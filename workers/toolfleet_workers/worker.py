@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.broker import Broker
 from toolfleet_workers.admission import Admission
 from toolfleet_workers.draining import Drain
-from toolfleet_workers.execution import calls, deferred
+from toolfleet_workers.execution import calls, deferred, late_admission
 from toolfleet_workers.execution.attempt import Attempt
 from toolfleet_workers.execution.bulk_list import BulkList
 from toolfleet_workers.execution.bulk_pages import BulkPages
@@ -44,9 +45,11 @@ from toolfleet_workers.scheduling.limits.local_rates import LocalRates
 from toolfleet_workers.scheduling.limits.rate_stores import Rates
 from toolfleet_workers.scheduling.limits.redis_rates import RedisRates
 from toolfleet_workers.scheduling.limits.waiting import Waiting
+from toolfleet_workers.scheduling.publishing import OwnRelease
 from toolfleet_workers.scheduling.scheduler import Scheduler
 from toolfleet_workers.scheduling.transaction import Transaction
 from toolfleet_workers.settings import Settings
+from toolfleet_workers.tools.catalog import KnownCatalog
 from toolfleet_workers.tools.dependencies import Provider
 from toolfleet_workers.tools.registry import Registry
 
@@ -78,7 +81,7 @@ class Worker:
     ) -> None:
         if unknown := set(queues or ()) - registry.queues - {"default"}:
             raise ConfigurationError(f"No tool names the queue {min(unknown)!r}; they name {sorted(registry.queues)}.")
-        self.registry = registry
+        self.registry = registry = replace(registry, known=KnownCatalog())
         self.settings = settings
         self.database = database
         self.broker = broker
@@ -87,7 +90,8 @@ class Worker:
         self.state = WorkerState.STARTING
         self.observers = Observers()
         self.observers.add(LogObserver(settings.log_exception_text))
-        self.lease = Lease(registry, settings, database, self.observers, self.name, self.queues)
+        self._release = OwnRelease(registry, database, settings.team, lasting=broker.scheme != "memory")
+        self.lease = Lease(registry, settings, database, self.observers, self.name, self.queues, self._release)
         self.lanes = Lanes(registry, self.queues, settings.concurrency)
         self._testing = testing
         self._application_celery = application_celery
@@ -183,10 +187,11 @@ class Worker:
         stack.callback(tool_loop.stop)
         stack.callback(loop.stop, children.close)
         hooks.deps = tool_loop.enter(lifespan)
+        self._release.publish()
 
         # A call passes through these in turn: the router, the scheduler, the runner, and the scheduler again.
         admission, tokens = (
-            Admission(registry, settings, hooks),
+            Admission(registry, settings, hooks, lambda: all(peer.release for peer in self.lease.peers)),
             database.query(fleet_secrets.completion_tokens, registry.name),
         )
         limits = default_limits(Waiting(self.lanes, observers, self.lease), rates)
@@ -198,6 +203,7 @@ class Worker:
         )
         stack.callback(self.router.close)
         steps: Steps = {
+            Step.ADMIT: partial(late_admission.admit, admission),
             Step.RUN: partial(calls.run, registry.name, children),
             Step.DRY_RUN: calls.dry_run,
             Step.READ_BACK: partial(calls.read_back, registry.name),

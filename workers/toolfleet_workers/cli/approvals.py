@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 from toolfleet_contracts import Actor, CallView, ConfigurationError
-from toolfleet_workers.cli.common import App, AsJson, Ledger, fields, load_fleet, open_ledger, out, plain, print_json
+from toolfleet_workers.cli.common import (
+    AsJson,
+    FleetName,
+    Ledger,
+    OptionalApp,
+    fields,
+    fleet_without_tools,
+    open_ledger,
+    out,
+    plain,
+    print_json,
+)
+from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.lifecycle import approval
 from toolfleet_workers.lifecycle.reports import view_of
 from toolfleet_workers.scheduling.operations import Change
@@ -33,9 +45,15 @@ Reason = Annotated[str, typer.Option(help="Kept in the audit trail. The model is
 
 
 @app.command("list")
-def list_approvals(app: App, tenant: str | None = None, ledger: Ledger = None, as_json: AsJson = False) -> None:
+def list_approvals(
+    app: OptionalApp = None,
+    name: FleetName = None,
+    tenant: str | None = None,
+    ledger: Ledger = None,
+    as_json: AsJson = False,
+) -> None:
     """Show each waiting call with its whole arguments and its preview, oldest first."""
-    fleet, count = load_fleet(app), 0
+    fleet, count = fleet_without_tools(app, name), 0
     with open_ledger(fleet, ledger) as database:
         queries = Queries(database, fleet.registry, Caller.operator())
         for found in all_pages(lambda after: queries.inbox(after, 200, tenant)):
@@ -62,21 +80,38 @@ def list_approvals(app: App, tenant: str | None = None, ledger: Ledger = None, a
 
 
 @app.command()
-def approve(app: App, ref: Ref, person: Person, role: Roles = None, reason: Reason = "", ledger: Ledger = None) -> None:
+def approve(
+    ref: Ref,
+    person: Person,
+    app: OptionalApp = None,
+    name: FleetName = None,
+    role: Roles = None,
+    reason: Reason = "",
+    ledger: Ledger = None,
+) -> None:
     """Let a call run."""
-    _run(app, ledger, commands.decide(_caller(person, role), ref, True, reason))
+    _run(fleet_without_tools(app, name), ledger, commands.decide(_caller(person, role), ref, True, reason))
 
 
 @app.command()
-def deny(app: App, ref: Ref, person: Person, role: Roles = None, reason: Reason = "", ledger: Ledger = None) -> None:
+def deny(
+    ref: Ref,
+    person: Person,
+    app: OptionalApp = None,
+    name: FleetName = None,
+    role: Roles = None,
+    reason: Reason = "",
+    ledger: Ledger = None,
+) -> None:
     """Refuse a call."""
-    _run(app, ledger, commands.decide(_caller(person, role), ref, False, reason))
+    _run(fleet_without_tools(app, name), ledger, commands.decide(_caller(person, role), ref, False, reason))
 
 
 def resolve(
-    app: App,
     ref: Ref,
     person: Person,
+    app: OptionalApp = None,
+    name: FleetName = None,
     role: Roles = None,
     succeeded: Annotated[bool, typer.Option("--succeeded", help="The effect is there upstream.")] = False,
     failed: Annotated[bool, typer.Option("--failed", help="It is not, and can no longer arrive.")] = False,
@@ -91,15 +126,14 @@ def resolve(
         value = None if output is None else json.loads(output)
     except ValueError as error:
         raise ConfigurationError(f"--output is not JSON: {error}") from None
-    _run(app, ledger, commands.resolve(_caller(person, role), ref, succeeded, value, note))
+    _run(fleet_without_tools(app, name), ledger, commands.resolve(_caller(person, role), ref, succeeded, value, note))
 
 
 def _caller(person: str, roles: list[str] | None) -> Caller:
     return Caller.operator(person, list(map(_person, roles or ())))
 
 
-def _run(app: str, ledger: Path | None, command: Change[CallView]) -> None:
-    fleet = load_fleet(app)
+def _run(fleet: Fleet, ledger: Path | None, command: Change[CallView]) -> None:
     with open_ledger(fleet, ledger) as database:
         call = commands.run_outside_worker(database, fleet.registry, fleet.settings(), command)
     out.print(plain(f"The call {call.ref} to {call.tool} is {call.state}."), soft_wrap=True)

@@ -1,5 +1,6 @@
 """Finding calls, replaying one, and purging old payloads."""
 
+import os
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Annotated
@@ -7,9 +8,20 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from toolfleet_contracts import State
+from toolfleet_contracts import ConfigurationError, State
 from toolfleet_workers.cli import common
-from toolfleet_workers.cli.common import App, AsJson, Ledger, fields, load_fleet, open_ledger, out, plain, print_json
+from toolfleet_workers.cli.common import (
+    AsJson,
+    FleetName,
+    Ledger,
+    OptionalApp,
+    fields,
+    fleet_without_tools,
+    open_ledger,
+    out,
+    plain,
+    print_json,
+)
 from toolfleet_workers.ledger import audit, retention
 from toolfleet_workers.lifecycle.reports import view_of
 from toolfleet_workers.service.caller import Caller
@@ -17,7 +29,8 @@ from toolfleet_workers.service.queries import Queries, all_pages
 
 
 def calls(
-    app: App,
+    app: OptionalApp = None,
+    name: FleetName = None,
     state: State | None = None,
     tool: str | None = None,
     code: str | None = None,
@@ -31,7 +44,7 @@ def calls(
     as_json: AsJson = False,
 ) -> None:
     """List calls, newest first."""
-    fleet = load_fleet(app)
+    fleet = fleet_without_tools(app, name)
     wanted = audit.Filter(tenant, actor, conversation, turn, tool, state, code, since and since.replace(tzinfo=UTC))
     count = 0
     with open_ledger(fleet, ledger) as database:
@@ -56,13 +69,14 @@ def calls(
 
 
 def show(
-    app: App,
     ref: Annotated[str, typer.Argument(help="The call's ref.")],
+    app: OptionalApp = None,
+    name: FleetName = None,
     ledger: Ledger = None,
     as_json: AsJson = False,
 ) -> None:
     """Replay one call: who asked for what, each decision and attempt, and what came of it."""
-    fleet = load_fleet(app)
+    fleet = fleet_without_tools(app, name)
     with open_ledger(fleet, ledger) as database:
         queries = Queries(database, fleet.registry, Caller.operator())
         turn, record = queries.call(ref)
@@ -113,12 +127,17 @@ def show(
 
 
 def purge(
-    app: App,
+    app: OptionalApp = None,
+    name: FleetName = None,
     days: Annotated[float | None, typer.Option(min=0, help="By default TOOLFLEET_RETENTION_DAYS.")] = None,
     ledger: Ledger = None,
 ) -> None:
     """Erase the payloads of turns that ended long ago. Workers do this by themselves."""
-    fleet, total, more = load_fleet(app), 0, True
+    if name and days is None and "TOOLFLEET_RETENTION_DAYS" not in os.environ:
+        raise ConfigurationError(
+            "With --fleet, give --days: the application may keep payloads longer than the default."
+        )
+    fleet, total, more = fleet_without_tools(app, name), 0, True
     seconds = 86400 * (fleet.settings().retention_days if days is None else days)
     with open_ledger(fleet, ledger) as database:
         while more:

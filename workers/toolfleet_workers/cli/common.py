@@ -19,15 +19,22 @@ from rich.table import Table
 from rich.text import Text
 
 from toolfleet_contracts import ConfigurationError
+from toolfleet_workers import mounts
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.hooks import django
 from toolfleet_workers.hosting.embedded import default_ledger
-from toolfleet_workers.ledger import migrations
+from toolfleet_workers.ledger import migrations, releases
 from toolfleet_workers.ledger.database import Database, sqlite_url
 from toolfleet_workers.telemetry.reporting import report_nothing
 
 App = Annotated[
     str, typer.Option("--app", "-A", envvar="TOOLFLEET_APP", help="The fleet, as module:attribute, such as shop:fleet.")
+]
+OptionalApp = Annotated[
+    str | None, typer.Option("--app", "-A", envvar="TOOLFLEET_APP", help="The fleet, as module:attribute.")
+]
+FleetName = Annotated[
+    str | None, typer.Option("--fleet", help="The fleet's name, in place of --app. None of its code is needed then.")
 ]
 Ledger = Annotated[
     Path | None,
@@ -50,6 +57,21 @@ class Exit(IntEnum):
     CALLS_OPEN = 5
     UNAVAILABLE = 6
     INTERRUPTED = 130
+
+
+def fleet_without_tools(app: str | None, name: str | None) -> Fleet:
+    """Returns the fleet for a command that needs only its name and settings."""
+    if name is not None:
+        try:
+            fleet = Fleet(name)
+        except ValueError as error:
+            raise ConfigurationError(str(error)) from None
+        report_nothing()
+        return fleet
+    if not app:
+        raise ConfigurationError("Name the fleet with --fleet, or its application with --app or TOOLFLEET_APP.")
+    with mounts.memory_first():
+        return load_fleet(app)
 
 
 def load_fleet(target: str, runs_tools: bool = False) -> Fleet:
@@ -75,6 +97,7 @@ def load_fleet(target: str, runs_tools: bool = False) -> Fleet:
     fleet = getattr(module, attribute or "fleet", None)
     if not isinstance(fleet, Fleet):
         raise ConfigurationError(f"The module {module_name!r} has no Fleet named {attribute or 'fleet'!r}.")
+    fleet.builder.loaded_as(f"{module_name}:{attribute or 'fleet'}")
     return fleet
 
 
@@ -87,6 +110,10 @@ def open_ledger(fleet: Fleet, ledger: Path | None = None) -> Iterator[Database]:
         raise ConfigurationError(f"There is no ledger at {ledger}.")
     with contextlib.closing(Database(sqlite_url(path) if ledger or (not url and path.exists()) else url)) as database:
         migrations.require_current(database, upgrade=database.is_sqlite)
+        if not database.query(releases.refresh, fleet.registry) and not fleet.registry.app:
+            err.print(
+                f"No worker of a fleet named {fleet.name} has used this ledger. Is the name right?", soft_wrap=True
+            )
         yield database
 
 

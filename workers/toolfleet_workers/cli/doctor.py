@@ -17,7 +17,7 @@ from toolfleet_producers.broker.trouble import cause_of
 from toolfleet_workers.cli.common import App, AsJson, Exit, load_fleet, out, plain, print_json
 from toolfleet_workers.draining import needs
 from toolfleet_workers.fleet import Fleet
-from toolfleet_workers.ledger import leases, migrations, status
+from toolfleet_workers.ledger import migrations, releases, status
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.ledger.write_check import write_nothing
 from toolfleet_workers.scheduling.claims import Rate
@@ -60,6 +60,8 @@ def examine(fleet: Fleet, settings: Settings) -> Iterator[Finding]:
     yield from check_rates(fleet, settings)
     yield from check_ledger(fleet, settings, ask_workers=of_broker[0].verdict == "ok")
     yield from _stopping(fleet, settings)
+    for fault in fleet.mounts.faults:
+        yield Finding("mounts", "fail", fault, "Start it, or correct its address. The other tools work meanwhile.")
 
 
 def check_broker(fleet: Fleet, settings: Settings) -> Iterator[Finding]:
@@ -134,8 +136,8 @@ def check_ledger(fleet: Fleet, settings: Settings, ask_workers: bool = False) ->
             yield schema
             if schema.verdict == "ok":
                 yield _workers(fleet, settings, database.query(status.read, fleet.name), ask_workers)
-                peers = database.query(leases.peers, fleet.name)
-                if tools := catalog.difference_among(peer.catalog for peer in peers):
+                database.query(releases.refresh, fleet.registry)
+                if tools := fleet.registry.catalog.conflicts:
                     yield Finding("tools", "fail", f"The workers differ in: {tools}.", catalog.ADVICE)
         except LedgerUnavailable as error:
             mend = "Start the server, or correct the host, the database and the login in TOOLFLEET_DATABASE_URL."

@@ -13,13 +13,14 @@ import typer
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.broker import Broker
 from toolfleet_producers.tracing import stop_tracing
-from toolfleet_workers.cli.common import App, load_fleet, out, plain
+from toolfleet_workers.cli.common import FleetName, OptionalApp, fleet_without_tools, out, plain
 from toolfleet_workers.telemetry import logs
 
 
 def flower(
     context: typer.Context,
-    app: App,
+    app: OptionalApp = None,
+    name: FleetName = None,
     address: Annotated[
         str | None, typer.Option(help="By default 127.0.0.1. Beyond loopback, set FLOWER_BASIC_AUTH=user:password.")
     ] = None,
@@ -35,7 +36,7 @@ def flower(
     from toolfleet_workers.cli.flower_queues import queue_pages
     from toolfleet_workers.hosting.celery_internals import celery_app
 
-    fleet = load_fleet(app)
+    fleet = fleet_without_tools(app, name)
     settings = fleet.settings()
     logs.start("info", settings, fleet.name)
     broker = Broker.shared(fleet.name, settings.broker_url)

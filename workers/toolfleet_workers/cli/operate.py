@@ -1,10 +1,11 @@
-"""The commands for monitoring a fleet: `status`, `doctor` and `flower`."""
+"""The commands for operating a fleet."""
 
 import typer
 
-from toolfleet_workers.cli import doctor, flower, status
+from toolfleet_workers.cli import doctor, flower, retire, status
 
 app = typer.Typer()
 app.command()(status.status)
 app.command()(doctor.doctor)
+app.command()(retire.retire)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(flower.flower)

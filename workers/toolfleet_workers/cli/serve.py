@@ -14,7 +14,18 @@ from toolfleet_contracts import Actor, ConfigurationError
 from toolfleet_producers import AsyncClient
 from toolfleet_producers.broker import Broker
 from toolfleet_workers.cli import common
-from toolfleet_workers.cli.common import App, AsJson, Ledger, err, load_fleet, open_ledger, out, plain, print_json
+from toolfleet_workers.cli.common import (
+    AsJson,
+    FleetName,
+    Ledger,
+    OptionalApp,
+    err,
+    fleet_without_tools,
+    open_ledger,
+    out,
+    plain,
+    print_json,
+)
 from toolfleet_workers.ledger import migrations, tokens
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tokens import Purpose
@@ -33,7 +44,8 @@ _LEDGER_PATIENCE = 30
 
 @app.command()
 def serve(
-    app: App,
+    app: OptionalApp = None,
+    name: FleetName = None,
     host: Annotated[str, typer.Option(help="The address to listen on. Beyond loopback, put TLS in front.")] = LOOPBACK,
     port: Port = 8000,
     log_level: Literal["debug", "info", "warning", "error"] = "info",
@@ -44,7 +56,7 @@ def serve(
     from toolfleet_workers.server.app import run
 
     common.start_logging(log_level)
-    fleet = load_fleet(app)
+    fleet = fleet_without_tools(app, name)
     settings = fleet.settings()
     client = AsyncClient.on(Broker.shared(fleet.name, settings.broker_url), settings)
     with contextlib.ExitStack() as stack:
@@ -78,7 +90,6 @@ def url_of(listener: socket.socket) -> str:
 
 @tokens_app.command()
 def create(
-    app: App,
     holder: Annotated[str, typer.Argument(help="A service's name, or the id that this person has as an actor.")],
     purpose: Annotated[
         Purpose,
@@ -86,6 +97,8 @@ def create(
             help="Submit turns; approve, deny and resolve calls; only view; or call tools at /mcp as the holder."
         ),
     ],
+    app: OptionalApp = None,
+    name: FleetName = None,
     tenant: Annotated[list[str] | None, typer.Option(help="A tenant that it is for; repeat it for more.")] = None,
     all_tenants: Annotated[bool, typer.Option("--all-tenants", help="For every tenant, present and future.")] = False,
     role: Annotated[list[str] | None, typer.Option(help="A role of the holder's; repeat it for more.")] = None,
@@ -107,7 +120,7 @@ def create(
         raise ConfigurationError(
             "A holder, tenant or role is 1 to 256 characters, with no control character."
         ) from None
-    fleet = load_fleet(app)
+    fleet = fleet_without_tools(app, name)
     with open_ledger(fleet, ledger) as database, database.transaction() as tx:
         token, secret = tokens.issue(tx, fleet.name, holder, purpose, tenant or None, role or (), days and days * 86400)
     print(secret)
@@ -115,9 +128,11 @@ def create(
 
 
 @tokens_app.command("list")
-def list_tokens(app: App, ledger: Ledger = None, as_json: AsJson = False) -> None:
+def list_tokens(
+    app: OptionalApp = None, name: FleetName = None, ledger: Ledger = None, as_json: AsJson = False
+) -> None:
     """Show the fleet's tokens, oldest first, without their secrets."""
-    fleet = load_fleet(app)
+    fleet = fleet_without_tools(app, name)
     with open_ledger(fleet, ledger) as database, database.direct() as tx:
         found = tokens.listing(tx, fleet.name)
     listing = common.table("id", "holder", "purpose", "tenants", "roles", "created", "state")
@@ -143,10 +158,13 @@ def _state(token: tokens.Token) -> str:
 
 @tokens_app.command()
 def revoke(
-    app: App, id: Annotated[str, typer.Argument(help="As `toolfleet tokens list` shows it.")], ledger: Ledger = None
+    id: Annotated[str, typer.Argument(help="As `toolfleet tokens list` shows it.")],
+    app: OptionalApp = None,
+    name: FleetName = None,
+    ledger: Ledger = None,
 ) -> None:
     """End a token, and the console sessions that were opened with it, on every server at once."""
-    fleet = load_fleet(app)
+    fleet = fleet_without_tools(app, name)
     with open_ledger(fleet, ledger) as database, database.transaction() as tx:
         tokens.revoke(tx, fleet.name, id)
     out.print(f"The token {id} is revoked.")

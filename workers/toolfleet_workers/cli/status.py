@@ -6,20 +6,33 @@ from typing import Annotated, Any
 import typer
 
 from toolfleet_producers.broker import Broker
-from toolfleet_workers.cli.common import App, Ledger, load_fleet, open_ledger, out, plain, print_json, table
+from toolfleet_workers.cli.common import (
+    FleetName,
+    Ledger,
+    OptionalApp,
+    fleet_without_tools,
+    open_ledger,
+    out,
+    plain,
+    print_json,
+    table,
+)
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.ledger import audit, leases
 from toolfleet_workers.ledger import status as ledger_status
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.telemetry.servers import intake_length
-from toolfleet_workers.tools import catalog
+from toolfleet_workers.tools.catalog import Listing
 
 
 def status(
-    app: App, ledger: Ledger = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+    app: OptionalApp = None,
+    name: FleetName = None,
+    ledger: Ledger = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show the workers, the queues, the limits, and what needs a person."""
-    fleet = load_fleet(app)
+    fleet = fleet_without_tools(app, name)
     with open_ledger(fleet, ledger) as database, database.direct() as tx:
         report = _gather(tx, fleet)
     if not ledger and (url := fleet.settings().broker_url):
@@ -36,27 +49,28 @@ def status(
 
 def _gather(tx: Tx, fleet: Fleet) -> dict[str, Any]:
     found = ledger_status.read(tx, fleet.name)
-    limits = {}
-    for name, limit in fleet.registry.limits.items():
-        tools = [tool.name for tool in fleet.tools.values() if any(each.name == name for each in tool.options.limits)]
+    catalog, limits = fleet.registry.catalog, {}
+    tools = catalog.tools | {name: Listing.of(tool) for name, tool in fleet.tools.items()}
+    for name, limit in {name: limit for tool in tools.values() for name, limit in tool.limits.items()}.items():
         limits[name] = {
-            "rate": limit.rate,
-            "concurrency": limit.concurrency,
-            "per": limit.per,
+            **limit,
             **ledger_status.limit_use(tx, fleet.name, name)._asdict(),
-            "held": sum(found.held.get(tool, 0) for tool in tools),
+            "held": sum(found.held.get(each, 0) for each, tool in tools.items() if name in tool.limits),
         }
+    queues = {*(tool.queue for tool in tools.values()), *found.queues}
+    served = {tool for peer in leases.peers(tx, fleet.name) for tool in peer.tools}
     return {
         "fleet": fleet.name,
         "workers": [worker._asdict() for worker in found.workers],
-        "queues": {name: asdict(found.queue(name)) for name in sorted({*fleet.registry.queues, *found.queues})},
+        "queues": {name: asdict(found.queue(name)) for name in sorted(queues)},
         "limits": limits,
         "pending_approval": {tool: waiting._asdict() for tool, waiting in found.approvals.items()},
         "unknown": {tool: waiting._asdict() for tool, waiting in found.unknown.items()},
         "pending": {tool: waiting._asdict() for tool, waiting in found.pending.items()},
         "undelivered": ledger_status.undelivered(tx, fleet.name),
         "set_aside": audit.count_dead_letters(tx, fleet.name),
-        "differing_tools": catalog.difference_among(peer.catalog for peer in leases.peers(tx, fleet.name)),
+        "differing_tools": catalog.conflicts,
+        "tools_without_workers": sorted(catalog.tools.keys() - served),
         "intake": None,
         "broker_away": False,
     }
@@ -79,6 +93,10 @@ def _show(report: dict[str, Any]) -> None:
     ]
     if limits:
         _section(("limit", "rate", "concurrency", "per", "slots used", "calls held", "paused"), limits, "")
+    if report["workers"] and (idle := report["tools_without_workers"]):
+        out.print(
+            plain(f"No worker has these tools, so their calls wait: {', '.join(idle)}. See toolfleet retire."), ""
+        )
     if pending := [(tool, each["calls"], _span(each["age"])) for tool, each in report["pending"].items()]:
         _section(("pending", "count", "oldest"), pending, "")
     _section(("needs a person", "count", "oldest", "next"), _chores(report), "Nothing needs a person.")

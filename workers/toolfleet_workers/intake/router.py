@@ -19,7 +19,7 @@ from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.intake import requests
 from toolfleet_workers.intake.admission_hooks import AdmissionHooks
 from toolfleet_workers.intake.in_flight import Countdown, InFlightLimit
-from toolfleet_workers.ledger import audit, notices
+from toolfleet_workers.ledger import audit, notices, releases
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.observer import Place
 from toolfleet_workers.observing.observers import Observers
@@ -36,6 +36,8 @@ from toolfleet_workers.tools.registry import Registry
 #: A request that no worker has taken after being forwarded this often is dropped. Its producer sends it again.
 MAX_HOPS = 25
 _HOP_PAUSE = 0.04
+#: The most seconds for which a list of tools may lag behind the ledger, while that answers.
+_CATALOG_AGE = 0.05
 
 
 class RequestRouter:
@@ -116,7 +118,7 @@ class RequestRouter:
             if request.kind != "submit":
                 return self._serve(header, request, done)
             for call in request.calls:
-                if not self._registry.find(call.name):
+                if not (self._registry.find(call.name) or self._admission.listing_of(call.name)):
                     self._in_thread(partial(self._admit_or_forward, header, payload, request, done), _on_error(done))
                     return None
             return self._admit(header, request, done)
@@ -137,8 +139,7 @@ class RequestRouter:
                 submit = self._scheduler.submit
                 self._in_thread(partial(requests.events, database, registry, request, header.reply_to, submit), done)
             case wire.ListTools():
-                tools = [tool.spec() for tool in registry.tools.values() if tool.visible_to(request.actor)]
-                done(Reply(id=request.id, tools=tools))
+                self._in_thread(partial(self._list_tools, request), done)
             case wire.Received():
                 received = (registry.name, request.deliveries, request.reply_queue)
                 self._in_thread(partial(database.query, notices.clear, *received), done)
@@ -163,14 +164,21 @@ class RequestRouter:
         return draft
 
     def _admit_or_forward(self, header: Header, payload: str, request: wire.Submit, done: Done) -> None:
-        """Handles a turn that names a tool which this worker lacks. In a rolling deploy, another may have it."""
-        lacking = {call.name for call in request.calls if not self._registry.find(call.name)}
-        known = {call.name for call in request.calls} - lacking
+        """Handles a turn that names a tool which this worker has not heard of. Another may just have brought it."""
         peers = [set(peer.tools) for peer in self._database.query(self._lease.refresh_peers)]
-        if any(lacking & tools and known <= tools for tools in peers):
+        self._database.query(releases.refresh, self._registry)
+        names = {call.name for call in request.calls}
+        known = {name for name in names if self._registry.find(name) or self._admission.listing_of(name)}
+        if any((names - known) & tools and known <= tools for tools in peers):
             self._forward(header, [payload], None, lambda: done(None))
         elif operation := self._admit(header, request, done):
             self._scheduler.submit(operation)
+
+    def _list_tools(self, request: wire.ListTools) -> Reply:
+        if not self._registry.known.is_fresh(_CATALOG_AGE) and not self._scheduler.failing:
+            with contextlib.suppress(LedgerUnavailable), self._database.direct(patience=1) as tx:
+                releases.refresh(tx, self._registry)
+        return Reply(id=request.id, tools=self._registry.specs_for(request.actor))
 
     def _retry_failed(self, header: Header, request: wire.RetryFailed, done: Done) -> None:
         queries = Queries(self._database, self._registry, Caller.of_actor(request.actor))

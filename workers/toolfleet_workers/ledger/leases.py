@@ -17,8 +17,10 @@ class Peer(NamedTuple):
     id: str
     queues: list[str]
     tools: list[str]
-    #: Maps each tool to its queue and a digest of its declaration. None for an older worker that records no catalog.
+    #: Maps each tool to a list that starts with its queue. None for an older worker that records no catalog.
     catalog: dict[str, list[str]] | None = None
+    #: The digest of its release. None for an older worker that publishes none.
+    release: str | None = None
 
     def runs(self, tool: str, queue: str) -> bool:
         """Whether the worker takes this tool's calls from this queue."""
@@ -69,7 +71,7 @@ def reap(tx: Tx, fleet: str) -> int:
 
 def peers(tx: Tx, fleet: str) -> list[Peer]:
     """The live workers that still take calls."""
-    live = select(workers.c.id, workers.c.queues, workers.c.tools, workers.c.catalog).where(
+    live = select(workers.c.id, workers.c.queues, workers.c.tools, workers.c.catalog, workers.c.release).where(
         workers.c.fleet == fleet, workers.c.expires_at > Clock(), ~workers.c.draining
     )
     return [Peer(*row) for row in tx.run(live)]

@@ -26,7 +26,7 @@ CALL = [name for name in _names(CallRecord) if name in calls.c]
 #: The columns of a turn that a transaction may change.
 TURN_CHANGES = [
     "revision", "outcome", "ready", "stop", "deadline_at", "time_left", "wake_at", "watchers", "closed_at",
-    "fingerprint",
+    "fingerprint", "admitting",
 ]  # fmt: skip
 #: The columns that are written whenever a call changes.
 CALL_CHANGES = _names(Scheduling, Attempts, Result, Approval, BulkItems, Deferring)

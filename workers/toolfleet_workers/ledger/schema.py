@@ -64,6 +64,7 @@ turns = Table(
     Column("purged", Boolean, nullable=False),
     Column("weight", Integer, nullable=False, server_default="1"),
     Column("metadata", Text),
+    Column("admitting", Boolean),
     _partial("turns_waking", "wake_at IS NOT NULL", "fleet", "wake_at"),
     _partial("turns_of_parent", "parent IS NOT NULL", "parent", "first_item"),
     _partial("turns_to_purge", "NOT purged", "fleet", "created_at"),
@@ -217,8 +218,25 @@ workers = Table(
     Column("draining", Boolean, nullable=False),
     # The backlogs that this worker recently found blocked by a limit. Adding workers would not speed them up.
     Column("held_lanes", Json, nullable=False),
-    # Maps each tool to its queue and a digest of its declaration.
+    # Maps each tool to a list that starts with its queue.
     Column("catalog", Json),
+    Column("release", Name),
+)
+
+#: What each version of each team's code has. `lifecycle.teams` explains the columns, and `tools.catalog` the body.
+releases = Table(
+    "toolfleet_releases",
+    metadata,
+    Column("fleet", Name, primary_key=True),
+    Column("digest", Name, primary_key=True),
+    Column("named", Text),
+    Column("app", Text, nullable=False),
+    Column("lasting", Boolean, nullable=False),
+    Column("tools", Json, nullable=False),
+    Column("kept", Json, nullable=False),
+    Column("team", Text, nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("body", Text, nullable=False),
 )
 
 #: Limits that are paused on every worker, because an upstream asked callers to back off.

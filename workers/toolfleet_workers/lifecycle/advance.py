@@ -30,7 +30,7 @@ def advance(turn: TurnRecord, now: float) -> None:
         all_held = merge.atomic and any(
             call.state is State.PENDING_APPROVAL and not turn.repeats_own(call) for call in standing.undecided.values()
         )
-        again = order.release(turn, standing, now, all_held)
+        again = not turn.admitting and order.release(turn, standing, now, all_held)
     if merge.atomic and turn.stop:
         _undo_next(turn, now)
     _report(turn, standing_of(turn))

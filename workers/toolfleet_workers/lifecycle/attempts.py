@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from toolfleet_contracts import Effect
 from toolfleet_contracts.codes import Problem
 from toolfleet_workers.lifecycle.call_fields import Policy
 from toolfleet_workers.tools.defaults import Frozen
@@ -25,6 +26,7 @@ class AttemptOutcome(StrEnum):
     LOST = "lost"  # the worker was lost, and the handler may still be running
     # The outcomes of steps other than running the handler.
     NOT_FOUND = "not_found"
+    ADMITTED = "admitted"
     DRY_RUN = "rehearsed"
     FROZEN = "frozen"
     GATHERING = "gathering"
@@ -43,6 +45,19 @@ class ApprovalRequest:
     arguments: Frozen
     masked: str | None
     preview: str | None
+
+
+class Verdict(NamedTuple):
+    """What admission has found for a call that is already in the ledger."""
+
+    digest: str
+    policy: Policy
+    key: str | None
+    arguments: str | None
+    masked: str | None
+    preview: str | None
+    effect: Effect
+    refusal: Problem | None
 
 
 class Started(NamedTuple):
@@ -78,6 +93,7 @@ class AttemptResult:
     items: int | None = None
     approval: ApprovalRequest | None = None
     started: Started | None = None
+    verdict: Verdict | None = None
     #: What the handler raised. It is kept only for middleware and dependencies, until they have seen it.
     exception: BaseException | None = None
     #: Whether it is certain that no attempt so far has changed anything, or ever will.

@@ -21,6 +21,11 @@ class Owed(NamedTuple):
     queue: str | None = None
 
 
+def for_team(kind: str, team: str) -> str:
+    """Each team's listeners hear of every call, so each team has its own kinds of notice."""
+    return f"{kind}:{team}" if team else kind
+
+
 def kinds(listeners: Iterable[str]) -> tuple[str, ...]:
     """Returns the kinds of notice that a worker with these kinds of listener delivers."""
     return (RESULT, OUTSIDE_CHANGE, *listeners)
@@ -28,17 +33,18 @@ def kinds(listeners: Iterable[str]) -> tuple[str, ...]:
 
 def owed(turn: TurnRecord) -> Iterator[Owed]:
     """Yields what the turn's reply queue and the fleet's listeners are owed for this transaction's changes."""
-    listeners = turn.listeners or ()
+    settled = [kind for kind in turn.listeners or () if kind.startswith(SETTLED)]
+    approval = [kind for kind in turn.listeners or () if kind.startswith(APPROVAL)]
     for call in turn.new_results:
         if turn.reply_queue:
             yield Owed(RESULT, turn.ref(call), turn.reply_queue)
-        if SETTLED in listeners and call.reported not in UNDECIDED:
-            yield Owed(SETTLED, turn.ref(call))
-    if APPROVAL in listeners:
+        if settled and call.reported not in UNDECIDED:
+            yield from (Owed(kind, turn.ref(call)) for kind in settled)
+    if approval:
         for position, what, _ in turn.events:
             call = turn.calls[position]
             if what == call.state == State.PENDING_APPROVAL and not call.duplicate_of:
-                yield Owed(APPROVAL, turn.ref(call))
+                yield from (Owed(kind, turn.ref(call)) for kind in approval)
 
 
 def outside_change(turn: TurnRecord) -> Owed:

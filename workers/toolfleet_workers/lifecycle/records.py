@@ -30,9 +30,9 @@ CALLED_OFF = (Code.CANCELLED, Code.DEADLINE_PASSED)
 
 #: What the audit trail records besides the states that a call reaches.
 Note = Literal[
-    "completed", "contradicted", "deferred", "duplicate", "followed", "handler_stopped", "held", "items_settled",
-    "late_success", "moved", "not_cancelled", "read_back", "repeated", "undo_done", "undo_failed", "undo_retried",
-    "undo_started", "undo_unknown",
+    "admitted", "completed", "contradicted", "deferred", "duplicate", "followed", "handler_stopped", "held",
+    "items_settled", "late_success", "moved", "not_cancelled", "read_back", "repeated", "undo_done",
+    "undo_failed", "undo_retried", "undo_started", "undo_unknown",
 ]  # fmt: skip
 #: One line of the audit trail: a position, a state that was reached or a note, and details. It holds no payload.
 Event = tuple[int, str, dict[str, Any] | None]
@@ -134,6 +134,8 @@ class TurnRecord:
     weight: int = 1
     #: The application's own data about the turn, as JSON text.
     metadata: str | None = None
+    #: Whether none of its calls may start yet, because some had to be admitted by another team's workers.
+    admitting: bool | None = None
 
     # The fields below are not columns of the turn.
     calls: list[CallRecord] = field(default_factory=list)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from toolfleet_contracts import Code, Effect, State
 from toolfleet_contracts.results import Undo
 from toolfleet_contracts.states import FINAL, NO_EFFECT, WAITING
-from toolfleet_workers.lifecycle import approval, deferrals, deploys, problems, read_backs
+from toolfleet_workers.lifecycle import approval, deferrals, deploys, late_admission, problems, read_backs
 from toolfleet_workers.lifecycle.attempts import HARMLESS, AttemptOutcome, AttemptResult
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.results import contradict, end_unknown, keep_output, plan_read_back, succeed
@@ -42,7 +42,7 @@ def start(turn: TurnRecord, call: CallRecord, effect: Effect, value: str, worker
     if call.waits_for:
         turn.stop_waiting(call)
     turn.touch(call)
-    if call.state in WAITING:
+    if call.state in WAITING and call.step is not Step.ADMIT:
         call.attempts += call.step is not Step.ADMIT_PAGES
         call.started_at = call.started_at or now
         call.maybe_running = call.maybe_running or (call.uncertain_attempts > 0 and call.stopped_at is None)
@@ -59,6 +59,8 @@ def settle(
     """Applies a step's result. Doing so twice is safe, as happens when a commit succeeds but reports an error."""
     if call.token != token.value:
         _late(turn, call, token, result, now, backoff)
+    elif token.step is Step.ADMIT:
+        late_admission.settle(turn, call, result, now, backoff)
     elif result.approval:
         call.attempts -= token.step is not Step.ADMIT_PAGES
         approval.request_late(turn, call, result.approval, now)

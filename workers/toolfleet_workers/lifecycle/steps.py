@@ -7,6 +7,7 @@ from typing import NamedTuple
 class Step(StrEnum):
     """What a worker has to do next for a call."""
 
+    ADMIT = "admit"  # a call that a worker without its tool's code has recorded: validate and authorize it
     RUN = "run"
     DRY_RUN = "rehearse"  # a write in a dry run: its checks and its preview
     FOLLOW = "join"  # a duplicate: look at its original; a bulk call: sum up its items

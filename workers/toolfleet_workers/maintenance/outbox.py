@@ -13,7 +13,7 @@ from toolfleet_workers.ledger import audit, notices, turns
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.ledger.notices import Notice
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle.notices import RESULT, kinds, split_outside_change
+from toolfleet_workers.lifecycle.notices import RESULT, for_team, kinds, split_outside_change
 from toolfleet_workers.lifecycle.records import TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of
 from toolfleet_workers.maintenance.listeners import Listeners
@@ -52,10 +52,10 @@ class OutboxRelay:
         self._replies = replies
         self._observers = observers
         self._retry_seconds = retry_seconds
-        self._wake = {kind: asyncio.Event() for kind in kinds(registry.listeners)}
+        own = {for_team(kind, registry.known.team): kind for kind in registry.listeners}
+        self._wake = {kind: asyncio.Event() for kind in kinds(own)}
         self._listeners = {
-            kind: Listeners(kind, listeners, hooks, self._wake[kind].set)
-            for kind, listeners in registry.listeners.items()
+            name: Listeners(kind, registry.listeners[kind], hooks, self._wake[name].set) for name, kind in own.items()
         }
         #: The kinds of which the ledger may have due notices, and those that are being worked on.
         self._due: set[str] = set()

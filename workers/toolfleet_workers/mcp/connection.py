@@ -6,6 +6,7 @@ import inspect
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from urllib.parse import urlsplit
 
 from mcp import Client, StdioServerParameters, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
@@ -19,6 +20,8 @@ log = logging.getLogger("toolfleet")
 #: The errors after which a client is of no more use.
 LOST = (ConnectionClosedError, SessionNotFoundError)
 _TIMEOUT_SECONDS = 60
+#: A server at a URL needs no time to start, and the worker's other tools wait for its answer.
+_LISTING_SECONDS = 10
 
 
 class Connection:
@@ -29,6 +32,8 @@ class Connection:
         elif isinstance(server, str) and not server.startswith(("http://", "https://")):
             raise ValueError('An MCP server is a URL, or a command as a list, such as ["python", "server.py"].')
         self._server = server
+        #: `name` is the same in every process that mounts this server. `label` is safe to log.
+        self.name, self.label = _names(server)
         #: The client and the task that holds it open, for each event loop. Each embedded run of a fleet has its own
         #: loop.
         self._open: dict[asyncio.AbstractEventLoop, tuple[asyncio.Future[Client], asyncio.Task[None]]] = {}
@@ -96,7 +101,8 @@ class Connection:
                 del self._open[loop]
 
     async def _tools(self) -> list[types.Tool]:
-        async with asyncio.timeout(_TIMEOUT_SECONDS), self._new_client() as client:
+        seconds = _LISTING_SECONDS if isinstance(self._server, str) else _TIMEOUT_SECONDS
+        async with asyncio.timeout(seconds), self._new_client() as client:
             page = await client.list_tools()
             tools = list(page.tools)
             while page.next_cursor:
@@ -119,6 +125,15 @@ class Connection:
             middleware=[tolerate_odd_tools],
             extensions=[DeferTasks()],
         )
+
+
+def _names(server: Any) -> tuple[str, str]:
+    if isinstance(server, str):
+        return server, f"at {urlsplit(server).hostname}"
+    if isinstance(server, StdioServerParameters):
+        return repr([server.command, *server.args]), repr(server.command)
+    name = getattr(server, "__qualname__", type(server).__qualname__)
+    return name, name
 
 
 def innermost(error: BaseException) -> BaseException:

@@ -18,6 +18,8 @@ from toolfleet_workers.mcp.failures import REFUSALS, Trust, failure, is_unsettle
 from toolfleet_workers.mcp.listing import SCHEMA_KEY
 from toolfleet_workers.mcp.mounted_tasks import TaskHooks
 from toolfleet_workers.mcp.results import error_text, output_of
+from toolfleet_workers.mounts import Incomplete, Mounts
+from toolfleet_workers.tools.catalog import Listing
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.signals import Retry
 from toolfleet_workers.tools.signatures import PlainSignature
@@ -32,6 +34,7 @@ class McpToolError(Exception):
 
 def mount(
     add_tool: Callable[..., Tool[..., Any]],
+    mounts: Mounts,
     server: Any,
     prefix: str,
     only: Collection[str] | None,
@@ -45,15 +48,12 @@ def mount(
     if any(given.keys() & {"batch", "isolation", "database"} for given in (options, *overrides.values())):
         raise ValueError("A mounted tool runs in its server, so it takes neither batch, isolation nor database.")
     connection = Connection(server)
-    try:
-        offered = {tool.name: tool for tool in connection.tools()}
-    except Exception as error:
-        cause = innermost(error)
-        raise ConfigurationError(f"Cannot list the MCP server's tools: {type(cause).__name__}: {cause}") from error
+    source = mounts.new_source(f"{prefix} {connection.name}")
+    offered, is_complete = _offered(connection, mounts, source)
     # A misspelled name would leave a tool without its approval or its roles.
-    if unknown := {*(only or ()), *overrides} - offered.keys():
+    if is_complete and (unknown := {*(only or ()), *overrides} - offered.keys()):
         raise ValueError(f"The MCP server has no tool {min(unknown)!r}. It has: {', '.join(offered)}.")
-    mounted: dict[str, Tool[..., Any]] = {}
+    mounted: dict[str, Tool[..., Any]] = {} if is_complete else Incomplete()
     taken: dict[str, str] = {}
     for name, tool in offered.items():
         if only is not None and name not in only:
@@ -71,11 +71,35 @@ def mount(
             given["description"] = _description(tool)
         trust = Trust(given.get("effect") == Effect.READ, trust_errors)
         mounted[name] = added = add_tool(prefix + name, signature, _handler(connection, name, trust), **given)
+        added.source = (source, name)
         added.prepare = partial(_connect, connection, name, probe=not trust.reads)
         hooks = TaskHooks(connection, name, trust)
         added.poll(hooks.poll)
         added.cancel(hooks.cancel)
     return mounted
+
+
+def _offered(connection: Connection, mounts: Mounts, source: str) -> tuple[dict[str, types.Tool], bool]:
+    """Returns the server's tools, and whether it has listed them itself."""
+    if mounts.prefers_memory and (remembered := mounts.remembered(source)):
+        return dict(map(_as_offered, remembered)), False
+    try:
+        return {tool.name: tool for tool in connection.tools()}, True
+    except Exception as error:
+        cause = innermost(error)
+        if isinstance(cause, FileNotFoundError | PermissionError | TypeError):  # waiting would not mend these
+            raise ConfigurationError(f"Cannot list the MCP server's tools: {type(cause).__name__}: {cause}") from error
+    mounts.faults.append(f"Cannot list the tools of the MCP server {connection.label} ({type(cause).__name__}).")
+    remembered = mounts.remembered(source)
+    log.warning("%s %s", mounts.faults[-1], "Using those it had before." if remembered else "Restart once it is back.")
+    return dict(map(_as_offered, remembered)), False
+
+
+def _as_offered(listing: Listing) -> tuple[str, types.Tool]:
+    assert listing.source is not None
+    spec, name = listing.spec, listing.source[1]
+    meta = {SCHEMA_KEY: spec.parameters}
+    return name, types.Tool(name=name, description=spec.description, input_schema={"type": "object"}, _meta=meta)
 
 
 def _signature(tool: types.Tool) -> PlainSignature:

@@ -12,7 +12,6 @@ from itertools import islice, zip_longest
 from toolfleet_contracts.text import random_hex
 from toolfleet_workers.ledger import backlog
 from toolfleet_workers.lifecycle import deploys, problems, settling
-from toolfleet_workers.lifecycle.advance import advance
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
 from toolfleet_workers.scheduling.lanes import WINDOW, Lanes, Load
@@ -98,8 +97,7 @@ class Claimer:
                     deploys.move(turn, call, queue, self._now)
                 else:
                     deploys.give_up(turn, call, problems.not_available(call.tool), self._now)
-            for turn in dict.fromkeys(turn for turn, _ in found):
-                advance(turn, self._now)
+            self._transaction.advance(dict.fromkeys(turn for turn, _ in found))
 
     def _lanes_in_turn(self, fresh: CallsByLane, load: Load) -> list[str]:
         lanes, room = self._lanes, min(load.room, WINDOW)

@@ -41,8 +41,8 @@ class ClaimedCall:
 
     __slots__ = (
         "actor", "approved", "call_id", "checked", "conversation", "covered", "digest", "dry_run", "effect", "frozen",
-        "has_admission_arguments", "identity", "in_doubt", "job", "loaded", "metadata", "output", "policy", "position",
-        "ref", "result", "secrets", "stop", "stored", "token", "trace", "truncated", "turn",
+        "has_admission_arguments", "identity", "in_doubt", "job", "loaded", "merge", "metadata", "output", "policy",
+        "position", "ref", "result", "secrets", "stop", "stored", "token", "trace", "truncated", "turn",
     )  # fmt: skip
 
     def __init__(self, turn: TurnRecord, call: CallRecord, token: ClaimToken, tool: Tool[..., Any]) -> None:
@@ -51,7 +51,7 @@ class ClaimedCall:
         self.actor: Actor = turn.actor
         self.conversation, self.turn, self.call_id = turn.conversation, turn.turn, call.call_id
         self.trace: Mapping[str, str] = turn.trace or {}
-        self.dry_run, self.stop, self.metadata = turn.dry_run, turn.stop, turn.metadata
+        self.dry_run, self.stop, self.metadata, self.merge = turn.dry_run, turn.stop, turn.metadata, turn.merge
         self.stored = Frozen(call.arguments or "{}", call.policy.get("defaults", []))
         # A handler may change what it is given, so a later attempt loads its own.
         self.loaded: Arguments | None = call.loaded

@@ -16,13 +16,11 @@ from toolfleet_workers.ledger.leases import Peer
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.observer import Place
 from toolfleet_workers.observing.observers import Observers
+from toolfleet_workers.scheduling.publishing import OwnRelease
 from toolfleet_workers.settings import Settings
-from toolfleet_workers.tools import catalog
 from toolfleet_workers.tools.registry import Registry
 
 log = logging.getLogger("toolfleet")
-
-_WARN_EVERY = 60.0
 
 
 class Lease:
@@ -34,14 +32,14 @@ class Lease:
         observers: Observers,
         name: str,
         queues: Collection[str],
+        release: OwnRelease,
     ) -> None:
         self._registry = registry
         self._settings = settings
         self._database = database
         self._observers = observers
         self._queues = sorted(queues)
-        self._catalog = catalog.catalog_of(registry)
-        self._warn_at = 0.0
+        self._release = release
         self.name = name
         #: The lease's id, and until when it certainly holds on the monotonic clock. One tuple, so both change at once.
         self._state = ("", 0.0)
@@ -136,25 +134,15 @@ class Lease:
             if began - self._in_touch_since >= seconds / 2:
                 leases.reap(tx, self._registry.name)
             self.refresh_peers(tx)
-        self._warn_of_other_tools()
+        self._release.keep_up(patience, self.draining)
 
     def _register(self, tx: Tx) -> str:
         fleet, settings = self._registry.name, self._settings
         tools = sorted({*self._registry.tools, *self._given_names()})
-        me = Peer(f"{fleet}|{self.name}|{secrets.token_hex(4)}", self._queues, tools, self._catalog)
+        queues = {name: [tool.options.queue] for name, tool in self._registry.tools.items()}
+        me = Peer(f"{fleet}|{self.name}|{secrets.token_hex(4)}", self._queues, tools, queues, self._release.digest)
         leases.register(tx, fleet, me, self.name, settings.concurrency, settings.lease_seconds, self.draining)
         return me.id
-
-    def _warn_of_other_tools(self) -> None:
-        if self.draining or time.monotonic() < self._warn_at:
-            return
-        for peer in self.peers:
-            if peer.catalog is not None and (tools := catalog.difference(self._catalog, peer.catalog)):
-                log.warning(
-                    "Workers have different tools: %s and this one differ in %s. %s", peer.id, tools, catalog.ADVICE
-                )
-                self._warn_at = time.monotonic() + _WARN_EVERY
-                return
 
     def _given_names(self) -> list[str]:
         return [tool.given_name for tool in self._registry.tools.values()]

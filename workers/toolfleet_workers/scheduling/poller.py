@@ -18,14 +18,14 @@ class Poller:
     """It has no thread: the scheduler calls `poll` between transactions, once `due_at` has come."""
 
     def __init__(self, registry: Registry, database: Database, lease: Lease, lanes: Lanes) -> None:
-        self._fleet = registry.name
+        self._registry = registry
         self._database = database
         self._lease = lease
         self._lanes = lanes
-        self._notice_kinds = notices.kinds(registry.listeners)
+        self._notice_kinds = notices.kinds(notices.for_team(kind, registry.known.team) for kind in registry.listeners)
         #: The last backlog of the last poll, if there were more than one poll reads.
         self._cursor: str | None = None
-        #: Since when each backlog has been due with no live worker that has its tool.
+        #: Since when each backlog has been due while the fleet has not had its tool.
         self._toolless_since: dict[str, float] = {}
         #: When to poll next, on the monotonic clock.
         self.due_at = 0.0
@@ -39,7 +39,7 @@ class Poller:
         """Reads which backlogs have due calls, and brings `Lanes` up to date."""
         self.due_at = time.monotonic() + POLL_EVERY
         with self._database.direct() as tx:
-            found = backlog.look(tx, self._fleet, self._cursor, self._notice_kinds)
+            found = backlog.look(tx, self._registry.name, self._cursor, self._notice_kinds)
         lanes, more = self._lanes, len(found.backlogs) == backlog.BACKLOGS_A_LOOK
         lanes.polled(found.backlogs, not (more or self._cursor), found.now)
         lanes.parked_due_at = math.inf if found.next_parked is None else found.next_parked
@@ -58,7 +58,9 @@ class Poller:
             route = self._lanes.route(name)
             if route.step is Step.FOLLOW:
                 continue
-            if route.tool is None and any(route.tool_name in peer.tools for peer in peers):
+            if route.tool is None and (
+                route.tool_name in self._registry.catalog.tools or any(route.tool_name in peer.tools for peer in peers)
+            ):
                 self._toolless_since.pop(name, None)
             elif route.tool is None:
                 if now - self._toolless_since.setdefault(name, now) > deploys.patience(route.step):

@@ -9,7 +9,7 @@ from toolfleet_workers.ledger import bulk, holds, keys, notices, parked, turns
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.ledger.parked import Line, Wake
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle import admitting, duplicates, erasure, repeated_failures
+from toolfleet_workers.lifecycle import admitting, duplicates, erasure, late_admission, repeated_failures
 from toolfleet_workers.lifecycle import keys as key_rules
 from toolfleet_workers.lifecycle import notices as notice_rules
 from toolfleet_workers.lifecycle.advance import advance
@@ -107,13 +107,17 @@ class Transaction:
                 self.put_off.append(operation)
             else:
                 operation.apply(self)
-        if self.created:
-            self._admit([turn for turn in self.turns.values() if turn.identity in self.created])
-        for turn in self.turns.values():
+        self.advance(self.turns.values(), self.created)
+        self._count_failures()
+
+    def advance(self, changed: Collection[TurnRecord], new: Collection[str] = ()) -> None:
+        """Lets these turns go on. Those that are `new`, or have just got their last verdict, are admitted first."""
+        if checked := [t for t in changed if (late_admission.finish(t) if t.admitting else t.identity in new)]:
+            self._admit(checked)
+        for turn in changed:
             advance(turn, self.now)
             if turn.resources_left:
                 self._release_resources(turn)
-        self._count_failures()
 
     def adopt(self, locked: Iterable[turns.Locked], needed: Collection[str] = ()) -> set[str]:
         """Adds turns that have just been locked, from the cache or else from the ledger.

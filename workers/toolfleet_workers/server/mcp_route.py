@@ -46,8 +46,10 @@ def _app_for(access: Access) -> ASGIApp:
     actor = Actor(tenant=tenant, id=token.holder, roles=frozenset(token.roles))
 
     def schema_of(name: str) -> Mapping[str, Any] | None:
-        tool = backend.registry.tools.get(name)
-        return tool.signature.schema.document if tool and tool.visible_to(actor) else None
+        if tool := backend.registry.tools.get(name):
+            return tool.signature.schema.document if tool.visible_to(actor) else None
+        listed = backend.registry.catalog.tools.get(name)
+        return listed.spec.parameters if listed and listed.visible_to(actor) else None
 
     # Each holder has a conversation, so that two of them can give their calls the same name.
     conversation = f"mcp:{token.holder}"[:_LONGEST_CONVERSATION]

@@ -11,7 +11,7 @@ from toolfleet_contracts import CallView, Code, InvalidRequest, NotAllowed, NotF
 from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.messages import TurnReport
-from toolfleet_workers.ledger import notices
+from toolfleet_workers.ledger import notices, releases
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.ledger.turns import no_such_call
@@ -47,10 +47,10 @@ def resolve(caller: Caller, ref: str, happened: bool, output: Any, note: str) ->
     """Settles an unknown call. The model sees `output`, unless it is None, masked and cut like a handler's."""
 
     def change(transaction: Transaction, turn: TurnRecord, call: CallRecord) -> None:
-        tool, most = transaction.registry.find(call.tool), transaction.settings.max_shown_bytes
-        secrets = Secrets.of_call(tool.secrets if tool else frozenset(), call.arguments, call.masked)
+        registry, most = transaction.registry, transaction.settings.max_shown_bytes
+        secrets = Secrets.of_call(registry.secrets_of(call.tool), call.arguments, call.masked)
         shown = None if output is None else encode(output, secrets, most, most).shown
-        options, person = tool.options if tool else None, caller.as_person_of(turn)
+        options, person = registry.options_of(call.tool), caller.as_person_of(turn)
         approval.resolve(turn, call, options, person, happened, shown, secrets.safe_text(note), transaction.now)
 
     return _decision_on(caller, ref, change)
@@ -67,8 +67,7 @@ def complete(tokens: CompletionTokens, token: str, output_json: str, failure: Pr
 
     def change(transaction: Transaction) -> None:
         (turn, call), settings = find(transaction), transaction.settings
-        tool = transaction.registry.find(call.tool)
-        secrets = Secrets.of_call(tool.secrets if tool else frozenset(), call.arguments, call.masked)
+        secrets = Secrets.of_call(transaction.registry.secrets_of(call.tool), call.arguments, call.masked)
         secrets = Secrets(secrets.names, secrets.values | {tokens.secret_part(ref)})
         if failure:
             # After its secrets are erased they cannot be masked, so a late code is not kept either.
@@ -121,6 +120,7 @@ def run_outside_worker(database: Database, registry: Registry, settings: Setting
     A worker then finds in the ledger what follows from it: calls to start, watchers to answer, and observers to tell.
     """
     with database.transaction() as tx:
+        releases.refresh(tx, registry)
         transaction = Transaction(tx, registry, settings, TurnCache())
         transaction.apply([change])
         if change.refusal:

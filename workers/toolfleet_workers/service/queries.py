@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from toolfleet_contracts import CallView, Item, NotAllowed, NotFound, Progress, State
 from toolfleet_contracts.events import EventPage
-from toolfleet_workers.ledger import audit, bulk, event_pages, turns
+from toolfleet_workers.ledger import audit, bulk, event_pages, releases, turns
 from toolfleet_workers.ledger.audit import Entry, Filter, Found
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tokens import Purpose
@@ -129,6 +129,8 @@ class Queries:
         caller, fleet = self._caller, self._registry.name
         caller.require(Purpose.VIEW, Purpose.APPROVE)
         with self._database.direct() as tx:
+            if not self._registry.known.is_fresh(1):
+                releases.refresh(tx, self._registry)
             # Without this check, a page would tell whether another tenant has a call with that ref.
             if after and not caller.covers(turns.load_call(tx, fleet, after)[0].tenant):
                 raise turns.no_such_call(after)

@@ -1,40 +1,132 @@
-"""Telling whether workers have the same tools. Any worker may answer any request, so they must."""
+"""What is known of a fleet's tools without their code, so that teams can deploy apart.
 
-from collections.abc import Iterable, Mapping, Sequence
+Each worker publishes its release in the ledger. The catalog is the union of the releases that count.
+"""
 
-from toolfleet_contracts.text import digest
-from toolfleet_workers.tools.registry import Registry
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
 
-#: By tool: its queue, and a digest of how it is declared.
-Catalog = Mapping[str, Sequence[str]]
+from pydantic import BaseModel
+
+from toolfleet_contracts import Actor, Effect, ToolSpec
+from toolfleet_contracts.formats.property_names import PropertyNames
+from toolfleet_workers.tools.batch import Batch
+from toolfleet_workers.tools.options import Options
+from toolfleet_workers.tools.tool import Tool
 
 _NAMED = 10
+#: What to tell the operator after naming a conflict.
+ADVICE = "That is expected during a rolling deploy. Otherwise two teams have used one name, and one must change it."
 
 
-def catalog_of(registry: Registry) -> dict[str, list[str]]:
-    return {
-        name: [
-            tool.options.queue,
-            digest(tool.spec().model_dump_json(), *(role for roles in tool.role_sets for role in sorted(roles))),
-        ]
-        for name, tool in registry.tools.items()
-    }
+class Listing(BaseModel):
+    """A tool as other teams' workers, and commands without the application, know it."""
+
+    spec: ToolSpec
+    given_name: str
+    queue: str
+    #: An actor needs a role from each list.
+    role_sets: list[list[str]]
+    secrets: list[str]
+    may_need_approval: bool
+    approvers: list[str] | None
+    batch_size: int | None
+    #: The rate, burst, concurrency and `per` of each limit, by its name.
+    limits: dict[str, dict[str, Any]]
+    #: For a mounted tool: a digest that names its server, and the server's name for it.
+    source: tuple[str, str] | None = None
+
+    @classmethod
+    def of(cls, tool: Tool[..., Any]) -> Self:
+        options = tool.options
+        return cls(
+            spec=tool.spec(),
+            given_name=tool.given_name,
+            queue=options.queue,
+            role_sets=[sorted(roles) for roles in tool.role_sets + (tool.bulk.child.role_sets if tool.bulk else [])],
+            secrets=sorted(tool.secrets),
+            may_need_approval=options.may_need_approval,
+            approvers=sorted(options.approvers) if options.approvers else None,
+            batch_size=options.batch.size if options.batch else None,
+            limits={limit.name: limit.described() for limit in options.limits},
+            source=tool.source,
+        )
+
+    def visible_to(self, actor: Actor) -> bool:
+        return not any(map(actor.roles.isdisjoint, self.role_sets))
+
+    @cached_property
+    def options(self) -> Options:
+        """Those of its options that matter where its code is not."""
+        return Options(
+            effect=Effect(self.spec.effect),
+            queue=self.queue,
+            approval=self.may_need_approval,
+            approvers=frozenset(self.approvers) if self.approvers else None,
+            batch=Batch(self.batch_size) if self.batch_size else None,
+        )
+
+    @cached_property
+    def property_names(self) -> PropertyNames:
+        return PropertyNames(self.spec.parameters)
 
 
-def difference(one: Catalog, other: Catalog) -> str | None:
-    """Names the tools that only one catalog has, or that the two declare differently. Returns None if they agree."""
-    names = sorted(name for name in one.keys() | other.keys() if one.get(name) != other.get(name))
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return f"{', '.join(names[:_NAMED])}{more}" if names else None
+class Release(BaseModel):
+    """What one version of one team's code has."""
+
+    tools: list[Listing]
+    #: The kinds of listener.
+    listeners: list[str]
 
 
-def difference_among(catalogs: Iterable[Catalog | None]) -> str | None:
-    first, *others = [each for each in catalogs if each is not None] or [{}]
-    return next(filter(None, (difference(first, other) for other in others)), None)
+class Catalog:
+    """It never changes once it is made.
+
+    releases: oldest first, each with the names of its tools that count.
+    listeners: the kinds of notice that these releases' listeners get.
+    """
+
+    def __init__(
+        self, releases: Sequence[tuple[Release, Collection[str]]] = (), listeners: Collection[str] = ()
+    ) -> None:
+        self.listeners = sorted(listeners)
+        listed = [tool for release, names in releases for tool in release.tools if tool.spec.name in names]
+        #: By the names that models see. Where releases differ, the newest holds.
+        self.tools = {tool.spec.name: tool for tool in listed}
+        self._by_any_name = {tool.given_name: tool for tool in self.tools.values()} | self.tools
+        queues, definitions, declarations = defaultdict(set), defaultdict(set), defaultdict(set)
+        for tool in listed:
+            if len(releases) > 1:
+                declarations[tool.spec.name].add(tool.model_dump_json(exclude={"limits", "source"}))
+            for name, definition in tool.limits.items():
+                queues[name].add(tool.queue)
+                definitions[f"the limit {name}"].add(repr(definition))
+        self.limits_across_queues = frozenset(name for name, used in queues.items() if len(used) > 1)
+        names = sorted(name for name, ways in (declarations | definitions).items() if len(ways) > 1)
+        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+        #: Names the tools and limits that releases declare differently, if there are any.
+        self.conflicts = f"{', '.join(names[:_NAMED])}{more}" if names else None
+
+    def find(self, name: str) -> Listing | None:
+        return self._by_any_name.get(name)
 
 
-#: What to tell the operator after naming the difference.
-ADVICE = (
-    "Which tools a client is given depends on the worker that answers. That is expected during a rolling deploy. "
-    "Otherwise, give every worker the whole fleet, or give each set of tools a fleet name of its own."
-)
+class KnownCatalog:
+    """The catalog as this process last read it. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self.current = Catalog()
+        self.lock = threading.Lock()
+        #: What `current` was made from, and the releases that have been loaded, by their digests.
+        self.made_from: object = None
+        self.releases: Mapping[str, Release] = {}
+        self.read_at = -1e9
+        #: This process's team, once its release is published.
+        self.team = ""
+
+    def is_fresh(self, seconds: float) -> bool:
+        return time.monotonic() - self.read_at < seconds

@@ -47,6 +47,9 @@ class Limit:
         #: Whether two calls of one tenant can fall under different counts.
         self.narrow = bool(self.templates) or "actor" in self.per
 
+    def described(self) -> dict[str, Any]:
+        return {"rate": self.rate, "burst": self.burst, "concurrency": self.concurrency, "per": list(self.per)}
+
     def __repr__(self) -> str:
         fields = f"rate={self.rate!r}, burst={self.burst}, concurrency={self.concurrency}, per={self.per}"
         return f"Limit({self.name!r}, {fields})"

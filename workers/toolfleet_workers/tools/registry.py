@@ -2,14 +2,14 @@
 
 import contextlib
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from types import MappingProxyType
 from typing import Any
 
-from toolfleet_contracts import Actor, ConfigurationError
+from toolfleet_contracts import Actor, ConfigurationError, ToolSpec
+from toolfleet_workers.tools.catalog import Catalog, KnownCatalog
 from toolfleet_workers.tools.hooks import Hook
 from toolfleet_workers.tools.limit import Limit
 from toolfleet_workers.tools.options import Options
@@ -32,6 +32,14 @@ class Registry:
     tools: Mapping[str, Tool[..., Any]]
     #: The listeners, by the kind of notice that they receive.
     listeners: Mapping[str, Sequence[Hook]]
+    #: The application, as `--app` named it.
+    app: str = ""
+    known: KnownCatalog = field(default_factory=KnownCatalog)
+
+    @property
+    def catalog(self) -> Catalog:
+        """All teams' tools, as last read from the ledger. For a tool that this process has, its own code holds."""
+        return self.known.current
 
     def find(self, name: str) -> Tool[..., Any] | None:
         """Returns the tool that was registered under this name, or that models see under it."""
@@ -39,10 +47,24 @@ class Registry:
 
     def nearest(self, unknown: str, actor: Actor) -> list[str]:
         """Returns the names, of tools that this actor may use, that are most like one which it cannot."""
-        return self._similar_names.nearest(unknown, lambda name: self.tools[name].visible_to(actor))
+        catalog = self.catalog
+        similar = self._similar_names(catalog)
+        return similar.nearest(unknown, lambda name: (self.find(name) or catalog.tools[name]).visible_to(actor))
+
+    def specs_for(self, actor: Actor) -> list[ToolSpec]:
+        """Returns the tools that this actor may use. Workers agree on their order, which providers' caches need."""
+        listed = self.catalog.tools
+        own = {name: tool.spec() for name, tool in self.tools.items() if tool.visible_to(actor)}
+        if listed.keys() <= self.tools.keys():
+            return list(own.values())
+        others = {name: each.spec for name, each in listed.items() if name not in self.tools and each.visible_to(actor)}
+        return [spec for _, spec in sorted((own | others).items())]
 
     def options_of(self, name: str) -> Options | None:
-        return tool.options if (tool := self.find(name)) else None
+        return tool.options if (tool := self.find(name) or self.catalog.find(name)) else None
+
+    def secrets_of(self, name: str) -> frozenset[str]:
+        return frozenset(tool.secrets if (tool := self.find(name) or self.catalog.find(name)) else ())
 
     @cached_property
     def queues(self) -> frozenset[str]:
@@ -52,19 +74,13 @@ class Registry:
     def limits(self) -> Mapping[str, Limit]:
         return {limit.name: limit for tool in self.tools.values() for limit in tool.options.limits}
 
-    @cached_property
-    def limits_across_queues(self) -> frozenset[str]:
-        """The names of the limits that tools on more than one queue share."""
-        uses = {(limit.name, tool.options.queue) for tool in self.tools.values() for limit in tool.options.limits}
-        return frozenset(name for name, queues in Counter(name for name, _ in uses).items() if queues > 1)
-
     @property
     def uses_rates(self) -> bool:
         return any(limit.rate for limit in self.limits.values())
 
     @cached_property
-    def _similar_names(self) -> SimilarNames:
-        return SimilarNames(self.tools)
+    def _similar_names(self) -> Callable[[Catalog], SimilarNames]:
+        return lru_cache(maxsize=1)(lambda catalog: SimilarNames({**catalog.tools, **self.tools}))
 
     @cached_property
     def _by_any_name(self) -> Mapping[str, Tool[..., Any]]:
@@ -74,6 +90,7 @@ class Registry:
 class RegistryBuilder:
     def __init__(self, name: str) -> None:
         self._name = name
+        self._app = ""
         self._tools: dict[str, Tool[..., Any]] = {}
         self._limits: dict[str, Limit] = {}
         self._listeners: dict[str, tuple[Hook, ...]] = {}
@@ -99,12 +116,15 @@ class RegistryBuilder:
         with self._changing("a listener"):
             self._listeners[kind] = (*self._listeners.get(kind, ()), listener)
 
+    def loaded_as(self, app: str) -> None:
+        self._app, self._built = app, None
+
     def build(self) -> Registry:
         """Returns what has been added so far."""
         with self._lock:
             if self._built is None:
                 tools, listeners = MappingProxyType(dict(self._tools)), MappingProxyType(dict(self._listeners))
-                self._built = Registry(self._name, tools, listeners)
+                self._built = Registry(self._name, tools, listeners, self._app)
             return self._built
 
     @contextlib.contextmanager

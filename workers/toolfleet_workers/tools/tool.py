@@ -73,6 +73,10 @@ class Tool(Generic[P, R]):
         self.prepare: Callable[[], Awaitable[None]] | None = None
         #: For a tool with a `database`, its `transactional.binding.Binding`.
         self.binding: Any = None
+        #: For a mounted tool: a digest that names its server, and the server's name for it.
+        self.source: tuple[str, str] | None = None
+        #: Whether it is in no fleet, and only takes the place of a tool whose server could not be asked.
+        self.is_stand_in = False
         self.secrets = frozenset(signature.secrets(options.secret))
         self.key = None if options.key is None else Template(options.key)
         self.resource = None if options.resource is None else Template(options.resource)

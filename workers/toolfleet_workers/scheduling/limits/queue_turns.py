@@ -25,7 +25,7 @@ class QueueTurnCheck(LimitCheck):
         self._since: dict[tuple[str, str], float] = {}
 
     def admit(self, transaction: Transaction, candidates: list[Candidate]) -> list[Candidate]:
-        self._asking, contested = defaultdict(list), transaction.registry.limits_across_queues
+        self._asking, contested = defaultdict(list), transaction.registry.catalog.limits_across_queues
         if not contested:
             return candidates
         for candidate in candidates:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from functools import partial
+from typing import Annotated, Any
 
 import psycopg
 from pydantic import BaseModel
@@ -11,7 +12,7 @@ from sqlalchemy import Connection, NullPool, create_engine, text
 
 from tests.chaos import sabotage
 from tests.support.upstream import ask
-from toolfleet_workers import Batch, BatchItem, Context, Deferred, Fleet, Limit, Retry, ToolError
+from toolfleet_workers import Batch, BatchItem, Context, Deferred, Depends, Fleet, Limit, Retry, ToolError, Toolset
 
 sabotage.install()
 
@@ -68,6 +69,31 @@ writer("contended", resource=lambda args: args.name[:2])
 writer("limited", limits=[api])
 writer("keyed", key="{name}")
 writer("approved", approval=True)
+# Each worker belongs to one of two teams, and has the code of only that team's tool.
+TEAM = os.environ.get("TOOLFLEET_TEAM", "north")
+writer(TEAM, queue=TEAM).authorize(lambda ctx, args: True)
+
+wrapping = Toolset("wrapping", timeout=TIMEOUT, resource="{name}")
+fleet.include(wrapping)
+
+
+@wrapping.middleware
+async def try_twice(call, proceed):
+    try:
+        return await proceed()
+    except Exception:
+        return await proceed()
+
+
+async def sender():
+    yield send
+    await asyncio.sleep(0.01)
+
+
+@wrapping.tool
+async def wrapped(name: str, through: Annotated[Any, Depends(sender)]):
+    """Write behind a middleware that retries, with a dependency."""
+    return await through("write", name)
 
 
 @writer("verified", lands_within=0.5).read_back

@@ -20,7 +20,7 @@ from tests.support.servers import wait_until
 
 APP = "tests.chaos.app:fleet"
 LEASE = 2
-WORKERS = 2
+TEAMS = ("north", "south")
 
 
 class Run:
@@ -95,7 +95,9 @@ class Run:
         assert self.deployment.cli("migrate").returncode == 0
         self._in_database("CREATE TABLE chaos_rows (name text)")
         self.bank.client = self.deployment.client(patience_seconds=600).aio
-        self.workers = self.deployment.start(WORKERS)
+        self.workers = [self._start_worker(team) for team in TEAMS]
+        for worker in self.workers:
+            worker.wait_ready()
         if self.broker is not self.redis:
             time.sleep(3)  # RabbitMQ 3.10 never recovers a quorum queue if it is killed just after declaring it
         (self.folder / producer.ALLOWANCE).write_text("0")
@@ -121,9 +123,12 @@ class Run:
         return seconds
 
     def _replace_a_worker(self):
-        leaving = self.workers.pop(self.chance.randrange(WORKERS))
-        self.workers.append(self.deployment.worker(wait=False))
+        place = self.chance.randrange(len(TEAMS))
+        leaving, self.workers[place] = self.workers[place], self._start_worker(TEAMS[place])
         return leaving
+
+    def _start_worker(self, team):
+        return self.deployment.worker(wait=False, TOOLFLEET_TEAM=team)
 
     def kill_worker(self):
         self._replace_a_worker().kill()

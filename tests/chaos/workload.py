@@ -7,7 +7,8 @@ from toolfleet_contracts import Actor, Call
 
 BULK_SIZE = 30
 _TOOLS = ["read", "idempotent", "write", "threaded", "ordered", "contended", "limited", "keyed", "approved", "verified",
-          "batched", "batched_idempotent", "called_back", "polled", "transactional"]  # fmt: skip
+          "batched", "batched_idempotent", "called_back", "polled", "transactional",
+          "north", "south", "wrapped"]  # fmt: skip
 
 
 @dataclass

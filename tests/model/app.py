@@ -1,6 +1,7 @@
 """The fleet under test, as each deploy defines it. Every tool takes a `thing` and an `amount`."""
 
 import asyncio
+import zlib
 from dataclasses import dataclass, fields, replace
 from functools import partial
 
@@ -8,7 +9,7 @@ from pydantic import BaseModel, SecretStr
 from sqlalchemy import Connection
 
 from tests.model.upstream import Request
-from toolfleet_workers import Batch, BatchItem, Context, Deferred, Fleet, Limit, Retry, ToolError
+from toolfleet_workers import Batch, BatchItem, Context, Deferred, Depends, Fleet, Limit, Retry, ToolError
 
 TIMEOUT = 10
 #: The seconds between two of an actor's calls to `paced`.
@@ -65,8 +66,33 @@ async def exit_unless_small(ctx, args):
     return True
 
 
-def make_fleet(deploy, upstream):
+def team_of(tool):
+    """Where the fleet is split, a bulk tool stays with its child."""
+    return zlib.crc32(CHILDREN.get(tool, tool).encode()) % 2
+
+
+async def meddle(call, proceed):
+    """A misbehaving middleware. It tries everything twice, and sometimes claims afterwards that nothing was done."""
+    try:
+        output = await proceed()
+    except ConnectionError:
+        output = await proceed()
+    if call.arguments["amount"] > 1:
+        raise ToolError("LATE", "Nothing changed.")
+    return output
+
+
+async def session(ctx: Context):
+    """A dependency that is not to be had at first."""
+    if ctx.attempt == 1 and ctx.conversation == "b":
+        raise Retry
+    yield
+
+
+def make_fleet(deploy, upstream, wrapped=False):
     fleet = Fleet("model")
+    if wrapped:
+        fleet.middleware(meddle)
     shared = {"timeout": TIMEOUT, "retries": 2, "approval_ttl": 60}
 
     def send(verb, tool, ctx, arguments, ref=None):
@@ -92,6 +118,9 @@ def make_fleet(deploy, upstream):
 
     async def approved(ctx: Context, thing: str, amount: int, to: str = "card" if deploy.other_default else "credit"):
         return await send("write", "approved", ctx, {"thing": thing, "amount": amount, "to": to})
+
+    async def personal(ctx: Context, thing: str, amount: int, db: None = Depends(session)):
+        return await send("write", "personal", ctx, {"thing": thing, "amount": amount})
 
     async def secret(ctx: Context, thing: str, amount: int, pin: SecretStr):
         arguments = {"thing": thing, "amount": amount, "pin": pin.get_secret_value()}
@@ -128,7 +157,7 @@ def make_fleet(deploy, upstream):
     register("again", repeatable=True).authorize(exit_unless_small)
     register("anywhere", resource=None, queue="other" if deploy.other_queue else "default")
     register("keyed", key="{thing}", roles={"staff"} if deploy.keyed_needs_role else None)
-    register("personal", key="{actor.id}:{thing}")
+    register("personal", personal, key="{actor.id}:{thing}")
     register("idempotent", effect="idempotent", limits=[Limit("one", concurrency=1)])
     register(
         "approved", approved, key="{thing}", approval=True, approvers={"finance"} if deploy.named_approvers else None

@@ -224,7 +224,10 @@ class Oracle:
             effect = upstream.effects.get(original)
             true(effect and effect.actor == sent.request.actor, "nothing was done for this actor")
             true(effect.tool == tool and effect.arguments.items() >= arguments.items(), "something else was done")
-            true(result.output is None or result.output["receipt"] == original, "it is another call's output")
+            true(
+                not isinstance(result.output, dict) or result.output["receipt"] == original,
+                "it is another call's output",
+            )
             if result.undo != "unknown":
                 true(upstream.stands(original) != ("undone, because" in result.text()), "it is wrong about its undo")
             true(not result.undo or original.startswith(sent.identity), "another turn undid it")

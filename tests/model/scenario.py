@@ -41,8 +41,9 @@ class Scenario:
         self.ledger, self.upstream = Ledger.create(url), Upstream(self.chance)
         self.oracle, self.deploy = Oracle(self.ledger, self.upstream), app.Deploy()
         self.ids, self.replies, self.at_rest = map(str, itertools.count()), {}, False
-        self.fleet_of = cache(partial(app.make_fleet, upstream=self.upstream))
-        self.workers, self.leaving, self.gone = [self.new_worker(), self.new_worker()], [], []
+        self.fleet_of = cache(partial(app.make_fleet, upstream=self.upstream, wrapped=seed % 4 == 1))
+        teams = (0, 1) if seed % 3 == 2 else (None, None)
+        self.workers, self.leaving, self.gone = list(map(self.new_worker, teams)), [], []
         self.tools = tools or self.chance.sample(TOOLS, self.chance.randint(2, 6))
         kept = {name: weight for name, weight in ACTIONS.items() if weight > 5 or self.chance.random() < 0.7}
         self.actions = list(Counter({name: ACTIONS[name] for name in actions or kept}).elements())
@@ -64,8 +65,8 @@ class Scenario:
     def say(self, line):
         self.log.append(f"{Clock.now - 1000:8.3f} {line}")
 
-    def new_worker(self):
-        return SimulatedWorker(self.fleet_of(self.deploy), self.ledger, self.hear)
+    def new_worker(self, team):
+        return SimulatedWorker(self.fleet_of(self.deploy), self.ledger, self.hear, team)
 
     def hear(self, reply):
         self.replies[reply.id] = reply
@@ -219,7 +220,7 @@ class Scenario:
 
     def _replace_worker(self):
         self.ledger.mishap = None
-        self.workers.append(self.new_worker())
+        self.workers.append(self.new_worker(self.workers[0].team))
         return self.workers.pop(0)
 
     def kill(self):

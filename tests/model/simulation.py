@@ -9,12 +9,15 @@ import contextlib
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 from sqlalchemy import text
 from sqlalchemy.ext.compiler import compiles
 
+from tests.model import app
 from toolfleet_contracts.messages import REPLIES_TASK, REQUESTS_TASK, Header, Reply
 from toolfleet_producers.broker import Broker, envelope
+from toolfleet_workers import ToolError
 from toolfleet_workers.ledger import migrations, postgresql, sql
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.observer import Observer
@@ -78,13 +81,16 @@ class Ledger(Database):
 
 
 class SimulatedWorker(Observer):
-    """on_reply: gets each reply as it is published."""
+    """on_reply: gets each reply as it is published. team: if given, it has only those tools."""
 
-    def __init__(self, fleet, ledger, on_reply):
-        self.fleet, self._ledger, self._on_reply = fleet, ledger, on_reply
+    def __init__(self, fleet, ledger, on_reply, team=None):
+        self.fleet, self._ledger, self._on_reply, self.team = fleet, ledger, on_reply, team
+        tools = {name: tool for name, tool in fleet.tools.items() if team in (None, app.team_of(name))}
+        registry, broker = replace(fleet.registry, tools=tools), Broker.private(fleet.name)
         self.paused, self.faults = False, []
         settings = TestSettings(concurrency=8, lease_seconds=LEASE, backoff_seconds=0.5, duplicate_wait_seconds=40)
-        self._worker = Worker(fleet.registry, settings, ledger, Broker.private(fleet.name))
+        self._worker = Worker(registry, settings, ledger, broker)
+        self._worker._release._lasting = True  # as under `toolfleet worker`
         self._worker.observers.add(self)
         self._worker.start(None)
         self._worker.replies.publisher.send = self._published
@@ -136,6 +142,7 @@ class SimulatedWorker(Observer):
 
     def raised(self, error, place):
         planted = place.part == "authorize" and isinstance(error.__cause__, SystemExit)
+        planted |= place.part == "middleware" and isinstance(error, ToolError) and error.code == "LATE"
         if not planted and not isinstance(error, ConnectionError):  # which only the upstream raises
             self.faults.append(error)
 

@@ -116,13 +116,15 @@ class Wrapping:
                 return self._task.result()
             return self._harmless(error or NeverProceeded(NeverProceeded.__doc__))
         failed = returned if isinstance(returned, AttemptResult) else None
-        if failed and (error is self._given or failed.outcome is AttemptOutcome.NOT_ENTERED) and self._cleaned_up:
+        # asyncio hands on a copy of a `TimeoutError`.
+        passed_on = error is self._given or type(error) is type(self._given) is TimeoutError
+        if failed and (passed_on or failed.outcome is AttemptOutcome.NOT_ENTERED) and self._cleaned_up:
             return failed
         if self._reads:
             return self._harmless(error) if error else self._output(returned)
         if failed and failed.outcome in HARMLESS and isinstance(error, ToolError | Retry):
             return self._harmless(error)
-        if error:
+        if error and not (self._attempt.claim.overdue and isinstance(error, TimeoutError)):  # that one is the handler's
             self._attempt.hooks.unexpected(error, self._place, self._claimed.secrets)
         if not self._cleaned_up and not (failed and failed.outcome in HARMLESS):
             return AttemptResult(AttemptOutcome.UNANSWERED, problems.CRASHED, error=CleanUpFailed.__name__)

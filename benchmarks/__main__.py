@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import flow, neighbours, peers, scale
+from benchmarks import flow, neighbours, peers, recall, scale
 from benchmarks.bad_tenants import NEIGHBOURS
 
 BENCHMARKS = {
@@ -19,6 +19,7 @@ BENCHMARKS = {
     "pending": flow.pending,
     "neighbours": lambda: neighbours.beside_each(options.neighbours),
     "far": neighbours.far,
+    "recall": recall.report,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

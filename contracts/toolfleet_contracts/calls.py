@@ -43,3 +43,4 @@ class ToolSpec(BaseModel):
     destructive: bool = False
     #: Whether identical calls in one response each run.
     repeatable: bool = False
+    tags: list[str] = []

@@ -110,7 +110,13 @@ class GetEvents(AboutTurn):
 
 
 class ListTools(ByActor):
+    """List the tools that have one of the `tags` and are named in `only`. With a `query`, the best matches first."""
+
     kind: Literal["tools"] = "tools"
+    tags: list[Label] | None = None
+    only: list[str] | None = None
+    query: str | None = None
+    limit: int | None = Field(default=None, ge=1)
 
 
 class ListApprovals(ByActor):

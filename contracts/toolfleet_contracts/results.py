@@ -22,7 +22,8 @@ _SAME_RESULT_NOTE = "This is that call's result."
 _CONTRADICTED_NOTE = (
     "A later report contradicts this result, so it is in doubt until a person checks. Do not repeat it."
 )
-_TRUNCATED_NOTE = "The output was too long; only its beginning is shown."
+_TRUNCATED_NOTE = "The output was too long, so only a part of it is shown."
+_CACHED_NOTE = "This is the result of an identical call that was made shortly before."
 
 
 class Image(BaseModel):
@@ -47,11 +48,13 @@ class Result(BaseModel):
     code: str | None = None
     message: str | None = None
     next_step: NextStep | None = None
-    #: The output as JSON text. If `truncated`, it is a string that holds the output's beginning.
+    #: The output as JSON text. If `truncated`, it has the output's shape, and lacks some of its content.
     output_json: str | None = None
     images: tuple[Image, ...] = ()
     truncated: bool = False
     duplicate: bool = False
+    #: Whether it is shared with an identical read, under the tool's `cache`.
+    cached: bool = False
     undo: Undo | None = None
     #: Whether the opposite was reported after this result had been given.
     contradicted: bool = False
@@ -86,10 +89,11 @@ class Result(BaseModel):
             _DUPLICATE_NOTE if self.duplicate else None,
             # A duplicate that is cancelled or undecided has its own status, not its original's result.
             _SAME_RESULT_NOTE if self.duplicate and self.status not in (State.CANCELLED, *UNDECIDED) else None,
+            _CACHED_NOTE if self.cached else None,
+            _TRUNCATED_NOTE if self.truncated else None,
             self.message,
             _UNDO_NOTES[self.undo] if self.undo and self.ok else None,
             _CONTRADICTED_NOTE if self.contradicted else None,
-            _TRUNCATED_NOTE if self.truncated else None,
         ]
         message = " ".join(filter(None, notes))
         output = self.output

@@ -6,7 +6,8 @@ only `RpcChannel.request` and each other.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Sequence
+import warnings
+from collections.abc import AsyncGenerator, Collection, Sequence
 from functools import lru_cache
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
@@ -25,6 +26,7 @@ from toolfleet_contracts import (
     ToolSpec,
     Turn,
     formats,
+    many_tools,
 )
 from toolfleet_contracts import messages as wire
 from toolfleet_contracts.formats import Proposal
@@ -58,6 +60,15 @@ class TurnOptions(TypedDict, total=False):
     reply_queue: str | None
     #: The application's own small JSON for the turn, which tools get as `ctx.metadata` and the model never sees.
     metadata: dict[str, Any] | None
+
+
+class Narrowing(TypedDict, total=False):
+    #: Only the tools that have one of these tags, and only those with these names.
+    tags: Collection[str] | None
+    only: Collection[str] | None
+    #: What is to be done, in plain words. The best matches come first: 10 of them, unless `limit` is given.
+    query: str | None
+    limit: int | None
 
 
 class AsyncClient:
@@ -107,9 +118,11 @@ class AsyncClient:
         """`close`, for code outside an event loop."""
         self._channel.close()
 
-    async def specs(self, actor: Actor) -> list[ToolSpec]:
+    async def specs(self, actor: Actor, **narrowing: Unpack[Narrowing]) -> list[ToolSpec]:
         """The tools that this actor may use, in no provider's format."""
-        reply = await self._channel().request(self._new_request(wire.ListTools, actor=actor))
+        if unknown := narrowing.keys() - Narrowing.__optional_keys__:
+            raise TypeError(f"Unexpected keyword argument {min(unknown)!r}.")
+        reply = await self._channel().request(self._new_request(wire.ListTools, actor=actor, **narrowing))
         specs = value_or_raise(reply, reply.tools)
         if len(self._schemas) > 1000:
             self._schemas.clear()
@@ -118,10 +131,24 @@ class AsyncClient:
         }
         return specs
 
-    async def tools(self, actor: Actor, format: str = "openai-chat", strict: bool = False) -> list[Any]:
-        """The declarations to give the model: only the tools that this actor may use."""
-        provider = formats.named(format)
-        return provider.declare(await self.specs(actor), strict)
+    async def tools(
+        self,
+        actor: Actor,
+        format: str = "openai-chat",
+        strict: bool = False,
+        *,
+        defer: bool = False,
+        loaded: Collection[str] = (),
+        **narrowing: Unpack[Narrowing],
+    ) -> list[Any]:
+        """The declarations to give the model: only the tools that this actor may use.
+
+        defer: have the provider load a tool only once the model has searched for it, unless it is in `loaded`.
+        """
+        declared, warning = many_tools.declare(format, await self.specs(actor, **narrowing), strict, defer, loaded)
+        if warning:
+            warnings.warn(warning, many_tools.TooManyTools, stacklevel=2)
+        return declared
 
     async def run(
         self,

@@ -42,6 +42,9 @@ async def read(name: str):
     return await send("read", name)
 
 
+fleet.tool(name="cached", effect="read", timeout=TIMEOUT, resource="{name}", cache=30)(read.handler)
+
+
 @fleet.tool(effect="idempotent", timeout=TIMEOUT, resource="{name}")
 async def idempotent(ctx: Context, name: str):
     """Write under an idempotency key."""

@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from tests.chaos.workload import READS
+
 FINAL = ("succeeded", "failed", "rejected", "cancelled")
 RULES = ("duplicate effects", "calls without a result", "contradicted results", "results under another id")
 
@@ -54,11 +56,11 @@ def judge(verdict, bank, turns, first_results, client):
                 verdict.unknown_with_receipts += 1
             if call.name == "bulk":
                 _judge_bulk(verdict, reported, late, client.items(late["ref"], actor=planned.actor, limit=1000), call)
-            elif call.name != "read":
+            elif call.name not in READS:
                 reported[name].append(late)
         if planned.merge == "all_or_nothing" and any(result["status"] != "succeeded" for result in last):
             contradicted += [
-                r["ref"] for r in last if r["tool"] != "read" and r["status"] == "succeeded" and not r["undo"]
+                r["ref"] for r in last if r["tool"] not in READS and r["status"] == "succeeded" and not r["undo"]
             ]
     for name in reported.keys() | bank.effects.keys():
         statuses, undos = {result["status"] for result in reported[name]}, {result["undo"] for result in reported[name]}

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from toolfleet_contracts import Actor, Call
 
 BULK_SIZE = 30
+READS = ("read", "cached")
 _TOOLS = ["read", "idempotent", "write", "threaded", "ordered", "contended", "limited", "keyed", "approved", "verified",
           "batched", "batched_idempotent", "called_back", "polled", "transactional",
-          "north", "south", "wrapped"]  # fmt: skip
+          "north", "south", "wrapped", "cached"]  # fmt: skip
 
 
 @dataclass
@@ -45,11 +46,13 @@ def plan(seed, calls):
                 if earlier and chance.random() < 0.5:
                     arguments["name"] = chance.choice(earlier)  # the model repeats itself
                 keyed.append((actor.tenant, arguments["name"]))
+            elif tool == "cached":  # few names, so that calls share results
+                arguments["name"] = f"{chance.randrange(3):02}.shared-ok"
             elif merge == "collect" and chance.random() < 0.008:
                 tool, arguments = "bulk", arguments | {"size": BULK_SIZE}
             # Ids repeat from turn to turn, as some providers' do.
             made.append(Call(tool, arguments, id=f"call_{position}"))
-        if made[-1].name not in ("read", "bulk") and chance.random() < 0.05:  # a gateway repeats a call
+        if made[-1].name not in (*READS, "bulk") and chance.random() < 0.05:  # a gateway repeats a call
             made.append(replace(made[-1], id="call_again"))
         turns.append(Planned(number, actor, made, merge))
         total += turns[-1].size

@@ -89,7 +89,7 @@ async def session(ctx: Context):
     yield
 
 
-def make_fleet(deploy, upstream, wrapped=False):
+def make_fleet(deploy, upstream, wrapped=False, cached=False):
     fleet = Fleet("model")
     if wrapped:
         fleet.middleware(meddle)
@@ -105,7 +105,9 @@ def make_fleet(deploy, upstream, wrapped=False):
 
     def register(name, handler=None, **options):
         async def act(ctx: Context, thing: str, amount: int):
-            return await send("read" if name == "read" else "write", name, ctx, {"thing": thing, "amount": amount})
+            before = {"effects_before": len(upstream.effects)} if name == "read" else {}
+            verb = "read" if name == "read" else "write"
+            return await send(verb, name, ctx, {"thing": thing, "amount": amount}) | before
 
         async def undo(ctx, args, output):
             await send("undo", name, ctx, {})
@@ -152,7 +154,7 @@ def make_fleet(deploy, upstream, wrapped=False):
 
         await asyncio.gather(*map(one, items))
 
-    register("read", effect="read")
+    register("read", effect="read", cache=20 if cached else None)
     register("plain", approval=deploy.plain_needs_approval)
     register("again", repeatable=True).authorize(exit_unless_small)
     register("anywhere", resource=None, queue="other" if deploy.other_queue else "default")

@@ -33,6 +33,8 @@ class Sent:
     request: object
     #: Each call's tool and arguments.
     calls: list
+    #: The refs of the writes that had been reported as done when it was sent.
+    after_writes: set
     #: The newest report in which every call had a result.
     report: object = None
     identity: str = field(init=False)
@@ -198,8 +200,27 @@ class Oracle:
                 self.require(unchanged, "true results", f"{before} became {result}")
             if sent.calls[position][0] != "read":
                 self._check_result(sent, position, result, at_rest)
+            elif result.cached and isinstance(result.output, dict):
+                self._check_cached(sent, position, result)
         sent.report = report
         self._check_outcome(sent, report)
+
+    def effects_reported(self):
+        return {r.ref for sent in self.sent.values() if sent.report for r in sent.report.results if r.ok}
+
+    def _check_cached(self, sent, position, result):
+        """A shared result is this actor's, and was read after every write that the call had to follow."""
+        theirs, earlier = self._place(result.output["receipt"])
+        same = (theirs.request.actor, theirs.calls[earlier]) == (sent.request.actor, sent.calls[position])
+        self.require(same, "true results", f"{result} is of another call")
+        followed = sent.after_writes | {sent.ref(each) for each in range(position) if self._went_well(sent.ref(each))}
+        subject = (sent.request.actor.tenant, sent.calls[position][1]["thing"])
+        for write in list(self._upstream.effects.values())[result.output["effects_before"] :]:
+            concerns = (write.actor.tenant, write.arguments["thing"]) == subject and write.tool != "anywhere"
+            self.require(not (concerns and write.ref in followed), "true results", f"{result} is older than {write}")
+
+    def _went_well(self, ref):
+        return self.stored(ref)[1].state is State.SUCCEEDED
 
     def _check_result(self, sent, position, result, at_rest):
         upstream, (tool, arguments), ref = self._upstream, sent.calls[position], result.ref

@@ -41,10 +41,13 @@ class Scenario:
         self.ledger, self.upstream = Ledger.create(url), Upstream(self.chance)
         self.oracle, self.deploy = Oracle(self.ledger, self.upstream), app.Deploy()
         self.ids, self.replies, self.at_rest = map(str, itertools.count()), {}, False
-        self.fleet_of = cache(partial(app.make_fleet, upstream=self.upstream, wrapped=seed % 4 == 1))
+        self.fleet_of = cache(
+            partial(app.make_fleet, upstream=self.upstream, wrapped=seed % 4 == 1, cached=seed % 2 == 0)
+        )
         teams = (0, 1) if seed % 3 == 2 else (None, None)
         self.workers, self.leaving, self.gone = list(map(self.new_worker, teams)), [], []
         self.tools = tools or self.chance.sample(TOOLS, self.chance.randint(2, 6))
+        self.tools += ["read"] if seed % 4 == 0 and not tools else []
         kept = {name: weight for name, weight in ACTIONS.items() if weight > 5 or self.chance.random() < 0.7}
         self.actions = list(Counter({name: ACTIONS[name] for name in actions or kept}).elements())
 
@@ -120,7 +123,7 @@ class Scenario:
             id=turn, actor=actor, conversation=chance.choice("aab"), turn=turn, calls=proposed, merge=merge
         )
         request.deadline, request.dry_run = chance.choice([None, None, None, 8]), chance.random() < 0.05
-        sent = Sent(request, calls)
+        sent = Sent(request, calls, self.oracle.effects_reported())
         self.oracle.sent[sent.identity] = sent
         self.say(f"{actor.id} of {actor.tenant} sends {sent.identity} in {request.conversation}: {merge} {calls}")
         self.say(f"  after {[c.after for c in proposed]}, deadline {request.deadline}, dry run {request.dry_run}")

@@ -20,9 +20,10 @@ from pydantic import BaseModel, Field, computed_field
 
 from tests.support.turns import call, run
 from toolfleet_workers import Batch, BatchItem
+from toolfleet_workers.tools.cutting import cut
 from toolfleet_workers.tools.lazy import unrolled
 from toolfleet_workers.tools.masking import NO_SECRETS, Secrets
-from toolfleet_workers.tools.outputs import beginning, encode
+from toolfleet_workers.tools.outputs import encode
 
 BINARY = {"bytes": 2, "base64": "+/8="}
 LOST = "[a object that cannot be shown]"
@@ -135,8 +136,8 @@ def test_a_string_may_be_cut_anywhere():
     value = 'a"\\é\n\x01😀' * 3
     for size in range(2, 60):
         for text in (json.dumps(value, ensure_ascii=False), json.dumps(value)):
-            assert len((cut := beginning(text, size)).encode()) <= size
-            assert value.startswith(json.loads(cut))
+            assert len((kept := cut(text.encode(), size).text).encode()) <= size
+            assert value.startswith(json.loads(kept))
         output = encode(value, NO_SECRETS, size, size + 3)
         assert value.startswith(json.loads(output.shown)) and value.startswith(json.loads((output.whole or output)[0]))
 

@@ -77,7 +77,7 @@ def test_a_long_output_is_cut_for_the_model_and_kept_whole_in_the_ledger(start, 
     result = one(client, call("give"))
     assert result.truncated
     assert 60_000 < len(result.output_json.encode()) <= 64 * 1024
-    assert "only its beginning is shown" in result.text()
+    assert "only a part of it is shown" in result.text()
     whole = client.call(result.ref, actor=USER).result
     assert (whole.output, whole.truncated) == (value, False)
 

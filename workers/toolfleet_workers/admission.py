@@ -7,9 +7,8 @@ Duplicates and approval need the ledger, and follow when the turn is recorded.
 import asyncio
 import copy
 import inspect
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from toolfleet_contracts import Code, Effect, arguments
 from toolfleet_contracts.budget import Budget, OutOfTime
@@ -25,7 +24,7 @@ from toolfleet_workers.hooks.loop import Loop
 from toolfleet_workers.hooks.room import Room
 from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.hooks.threads import contained
-from toolfleet_workers.lifecycle import admitting, problems
+from toolfleet_workers.lifecycle import admitting, policies, problems
 from toolfleet_workers.lifecycle.call_fields import Policy
 from toolfleet_workers.observer import Place
 from toolfleet_workers.settings import Settings
@@ -35,7 +34,6 @@ from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.defaults import Frozen
 from toolfleet_workers.tools.masking import Secrets
 from toolfleet_workers.tools.registry import Registry
-from toolfleet_workers.tools.signatures import Arguments
 from toolfleet_workers.tools.tool import Tool
 from toolfleet_workers.validation import Validation
 from toolfleet_workers.weight import weight
@@ -48,11 +46,18 @@ class Inherited(NamedTuple):
     secrets: Secrets
 
 
-class Admission:
-    """may_hand_over: whether every worker knows how to admit a call that another has recorded."""
+class Peers(Protocol):
+    """What the worker's lease knows of the other workers."""
 
-    def __init__(self, registry: Registry, settings: Settings, hooks: Hooks, may_hand_over: Callable[[], bool]) -> None:
-        self._may_hand_over = may_hand_over
+    @property
+    def peers_publish(self) -> bool: ...
+    @property
+    def is_known_to_all(self) -> bool: ...
+
+
+class Admission:
+    def __init__(self, registry: Registry, settings: Settings, hooks: Hooks, peers: Peers) -> None:
+        self._peers = peers
         self._registry = registry
         self._settings = settings
         self._hooks = hooks
@@ -86,7 +91,7 @@ class Admission:
 
     def listing_of(self, name: str) -> Listing | None:
         """Returns a tool that this worker lacks, if its calls can be left for another worker to admit."""
-        return self._registry.catalog.find(name) if self._may_hand_over() else None
+        return self._registry.catalog.find(name) if self._peers.peers_publish else None
 
     def needs_hooks(self, draft: Draft) -> bool:
         return any(map(_needs_hooks, draft.calls))
@@ -196,7 +201,10 @@ class Admission:
             call.loaded = loaded = tool.signature.convert(text, parsed, budget)
             call.secrets = call.secrets.with_loaded(loaded.values, loaded.text)
             ctx = self._context(request)
-            call.policy |= _policy(self._registry.name, tool, ctx, loaded)
+            call.policy |= policies.of_call(self._registry, tool, ctx, loaded)
+            # A worker that has not heard of the cache would not end a result that its write has outdated.
+            if tool.options.cache and not call.masked and self._peers.is_known_to_all:
+                call.policy |= policies.for_cache(self._registry.name, tool, ctx, loaded)
             if tool.options.effect is not Effect.READ:
                 call.digest = defaults.digest_of(tool.signature, loaded)
                 scope = (self._registry.name, request.actor.tenant, tool.name)
@@ -269,27 +277,3 @@ def _leave(room: Room, tenant: str, entered_at: float, _: object) -> None:
 
 def _needs_hooks(call: DraftCall) -> bool:
     return bool(call.tool and not call.refusal and ("authorize" in call.tool.hooks or call.may_need_approval))
-
-
-def _policy(fleet: str, tool: Tool[..., Any], ctx: Context, loaded: Arguments) -> Policy:
-    options, actor = tool.options, ctx.actor
-    policy: Policy = {"retries": options.retries}
-    if tool.resource:
-        policy["resource"] = digest(fleet, actor.tenant, tool.resource.render(ctx, loaded.values, loaded.args))
-    if options.limits and (narrow := [limit for limit in options.limits if limit.narrow]):
-        policy["scopes"] = {limit.name: limit.scope_of_call(actor, loaded.values) for limit in narrow}
-        if secret := [each.name for each in narrow if any(tool.secrets.intersection(t.fields) for t in each.templates)]:
-            policy["secret_scopes"] = secret
-    if options.repeatable:
-        policy["repeatable"] = True
-    if tool.key:
-        policy["key_ttl"] = options.key_ttl
-    if "read_back" in tool.hooks:
-        policy["read_back"] = True
-        if options.lands_within is not None:
-            policy["lands_within"] = options.lands_within
-    if tool.has_receipts:
-        policy["receipt"] = True
-    if tool.bulk:
-        policy["bulk"] = True
-    return policy

@@ -97,6 +97,20 @@ class Fleet(ToolGroup):
 
         return mount(add_tool, self.mounts, server, prefix, only, tools or {}, trust_errors, options)
 
+    def add_tool_search(self, name: str = "search_tools", **options: Unpack[ToolOptions]) -> Tool[..., Any]:
+        """Register a tool with which the model searches the tools that its actor may use."""
+        from toolfleet_workers.builtin.tool_search import search_tools
+
+        return self._register(search_tools, name, None, None, {"effect": "read", **options})
+
+    def add_result_reader(self, name: str = "read_result", **options: Unpack[ToolOptions]) -> Tool[..., Any]:
+        """Register a tool with which the model reads the rest of an output that was cut."""
+        from toolfleet_workers.builtin.result_reader import read_result
+
+        tool = self._register(read_result, name, None, None, {"effect": "read", **options})
+        tool.reads_results = True
+        return tool
+
     def on_approval_requested(self, listener: Listener) -> Listener:
         """`listener(call)` or `listener(call, deps)` hears, at least once, of each call that awaits approval."""
         self.builder.add_listener(notices.APPROVAL, listener)

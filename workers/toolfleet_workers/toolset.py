@@ -24,7 +24,9 @@ R = TypeVar("R")
 M = TypeVar("M", bound=Middleware)
 
 #: A bulk tool only lists items, so these options of a toolset are for its child alone.
-_NOT_FOR_BULK = frozenset({"effect", "batch", "isolation", "memory_mb", "env", "database", "lands_within", "timeout"})
+_NOT_FOR_BULK = frozenset(
+    {"effect", "batch", "isolation", "memory_mb", "env", "database", "lands_within", "timeout", "cache"}
+)
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,8 @@ class ToolGroup:
                     raise ValueError("its child must be an ordinary tool of this fleet or toolset")
                 if merge not in ("collect", "fail_fast"):
                     raise ValueError("its items merge by collect or fail_fast")
-                if options.keys() & {"effect", "batch", "isolation", "database"}:
-                    raise ValueError("effect, batch, isolation and database are its child's to set")
+                if options.keys() & {"effect", "batch", "isolation", "database", "cache"}:
+                    raise ValueError("effect, batch, isolation, database and cache are its child's to set")
             return self._register(handler, name, description, None, options, Bulk(child, merge))
 
         return register

@@ -12,6 +12,7 @@ from typing import Any
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.broker import Broker
 from toolfleet_workers.admission import Admission
+from toolfleet_workers.builtin import OwnWorker, own_worker
 from toolfleet_workers.draining import Drain
 from toolfleet_workers.execution import calls, deferred, late_admission
 from toolfleet_workers.execution.attempt import Attempt
@@ -104,7 +105,8 @@ class Worker:
             stack.callback(self.database.close)
             migrations.require_current(self.database)
             self._build(stack, lifespan)
-            self._hooks.injector.overrides = overrides or {}
+            own = OwnWorker(self.registry, self.settings, self.database)
+            self._hooks.injector.overrides = {**(overrides or {}), own_worker: lambda: own}
             self.lease.start(on_beat=self.scheduler.rescue_now)
             stack.callback(self.lease.resign)
             self.state = WorkerState.RUNNING
@@ -191,7 +193,7 @@ class Worker:
 
         # A call passes through these in turn: the router, the scheduler, the runner, and the scheduler again.
         admission, tokens = (
-            Admission(registry, settings, hooks, lambda: all(peer.release for peer in self.lease.peers)),
+            Admission(registry, settings, hooks, self.lease),
             database.query(fleet_secrets.completion_tokens, registry.name),
         )
         limits = default_limits(Waiting(self.lanes, observers, self.lease), rates)

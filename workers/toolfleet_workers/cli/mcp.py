@@ -27,6 +27,10 @@ def mcp(
     approval_wait: Annotated[
         float, typer.Option(min=0, help="Seconds to wait for a decision before a call is reported as pending.")
     ] = 0,
+    tag: Annotated[list[str] | None, typer.Option(help="List only tools with this tag; repeat it for more.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="List only this tool; repeat it for more.")] = None,
+    query: Annotated[str | None, typer.Option(help="List only the tools that best match these words.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="List at most this many.")] = None,
 ) -> None:
     """Serve the tools that one actor may use to an MCP host, on standard input and output.
 
@@ -39,7 +43,17 @@ def mcp(
 
     async def serve() -> None:
         async with client_of(fleet, ledger) as (client, _):
-            server = server_for(client, user, name=fleet.name, conversation=conversation, approval_wait=approval_wait)
+            server = server_for(
+                client,
+                user,
+                name=fleet.name,
+                conversation=conversation,
+                approval_wait=approval_wait,
+                tags=tag or None,
+                only=only or None,
+                query=query,
+                limit=limit,
+            )
             serving, stopped = asyncio.create_task(serve_stdio(server, wire)), asyncio.Event()
             serving.add_done_callback(lambda _: stopped.set())
             for number in (signal.SIGINT, *shutdown_signals()):

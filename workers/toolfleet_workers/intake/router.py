@@ -178,7 +178,8 @@ class RequestRouter:
         if not self._registry.known.is_fresh(_CATALOG_AGE) and not self._scheduler.failing:
             with contextlib.suppress(LedgerUnavailable), self._database.direct(patience=1) as tx:
                 releases.refresh(tx, self._registry)
-        return Reply(id=request.id, tools=self._registry.specs_for(request.actor))
+        found = self._registry.specs_for(request.actor, request.tags, request.only, request.query, request.limit)
+        return Reply(id=request.id, tools=found)
 
     def _retry_failed(self, header: Header, request: wire.RetryFailed, done: Done) -> None:
         queries = Queries(self._database, self._registry, Caller.of_actor(request.actor))

@@ -8,6 +8,7 @@ from sqlalchemy import Column, Table, delete, select, text, tuple_, update
 from toolfleet_workers.ledger.payloads import CALL_TEXTS
 from toolfleet_workers.ledger.schema import (
     bad_messages,
+    cache,
     calls,
     failure_counts,
     keys,
@@ -51,6 +52,7 @@ def purge(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
     dropped = [
         _drop_keys(tx),
         _drop(tx, failure_counts, failure_counts.c.expires_at < tx.now),
+        _drop(tx, cache, cache.c.expires_at < tx.now),
         _drop(tx, pauses, pauses.c.until < tx.now),
         _drop(tx, rates, rates.c.idle_at < tx.now),
         _drop(tx, limit_requests, limit_requests.c.until < tx.now),

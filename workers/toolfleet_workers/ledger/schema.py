@@ -191,6 +191,19 @@ keys = Table(
     _partial("keys_expiring", "expires_at IS NOT NULL", "expires_at"),
 )
 
+#: For each set of identical reads, the call whose result they share. It may not have one yet.
+cache = Table(
+    "toolfleet_cache",
+    metadata,
+    Column("key", Name, primary_key=True),
+    Column("ref", Name, nullable=False),
+    # Digests: of the actor, and of the read's resource or else again of the actor.
+    Column("actor", Name, nullable=False, index=True),
+    Column("subject", Name, nullable=False, index=True),
+    # When the row may be deleted.
+    Column("expires_at", Double, nullable=False, index=True),
+)
+
 #: The slots that are held. A resource has one slot, and a concurrency limit has as many as it allows.
 holds = Table(
     "toolfleet_holds",

@@ -41,6 +41,13 @@ class Policy(TypedDict, total=False):
     covered: bool
     bulk: bool
     retry_of: str
+    #: The name of the tool with which this actor can read an output that was cut.
+    reader: str
+    #: For a read whose result may be shared: what names identical calls, and for how many seconds.
+    cache_key: str
+    cache: float
+    #: The ref of the call whose result it has taken.
+    cached_from: str
 
 
 class Deferral(TypedDict, total=False):

@@ -229,4 +229,6 @@ def _follow_success(turn: TurnRecord, call: CallRecord, original: CallRecord, un
 def _copy_output(call: CallRecord, original: CallRecord) -> None:
     call.output, call.truncated, call.images = original.output, original.truncated, original.images
     call.contradicted = original.contradicted
+    if original.truncated and not original.code:
+        call.message = original.message
     call.request_id, call.mixed, call.unknown_items = original.request_id, original.mixed, original.unknown_items

@@ -12,8 +12,8 @@ from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.messages import TurnReport
 from toolfleet_workers.lifecycle import approval, problems
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.tools.cutting import cut
 from toolfleet_workers.tools.masking import Secrets
-from toolfleet_workers.tools.outputs import beginning
 
 # All of a turn's results must fit in one broker message, even after being JSON-escaped twice.
 _TEXT_BUDGET = 2 * MIB
@@ -39,7 +39,7 @@ def plain_report(turn: TurnRecord) -> dict[str, Any]:
         "identity": turn.identity,
         "size": len(turn.calls),
         "format": turn.format,
-        "results": _fitted(_results(turn)) if turn.ready else None,
+        "results": _fitted(turn, _results(turn)) if turn.ready else None,
     }
 
 
@@ -72,6 +72,10 @@ def _result(turn: TurnRecord, call: CallRecord) -> dict[str, Any]:
         result["message"] += f" {call.message}" if call.message else ""
     elif call.code or call.message or turn.purged:
         result |= {"code": call.code, "message": _PURGED if turn.purged else call.message, "next_step": call.next_step}
+    if call.truncated and call.reported is State.SUCCEEDED:
+        result["message"] = _cut_mark(turn, call, call.message)
+    if "cached_from" in call.policy:
+        result["cached"] = True
     if call.images or call.truncated or call.duplicate_of or call.undo or call.request_id or call.contradicted:
         result |= {
             "images": call.images or (),
@@ -82,6 +86,12 @@ def _result(turn: TurnRecord, call: CallRecord) -> dict[str, Any]:
             "request_id": call.request_id,
         }
     return result
+
+
+def _cut_mark(turn: TurnRecord, call: CallRecord, left_out: str | None) -> str | None:
+    if reader := call.policy.get("reader"):
+        return f'{left_out or ""} For the rest, call {reader} with ref "{turn.ref(call)}".'.lstrip()
+    return left_out
 
 
 def view_of(turn: TurnRecord, call: CallRecord) -> CallView:
@@ -119,7 +129,7 @@ def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def _fitted(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _fitted(turn: TurnRecord, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Drop images and truncate outputs, in place, until the results fit in one broker message."""
     size, room = 0, _IMAGE_BUDGET
     for result in results:
@@ -128,7 +138,10 @@ def _fitted(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
             result |= {"images": (), "truncated": True}
     if size > _TEXT_BUDGET:
         share = _TEXT_BUDGET // len(results)
-        for result in results:
+        for call, result in zip(turn.calls, results, strict=True):
             if size_of(result["output_json"] or "") > share:
-                result |= {"output_json": beginning(result["output_json"], share), "truncated": True}
+                shown, left_out = cut(result["output_json"].encode(), share)
+                result |= {"output_json": shown, "truncated": True}
+                if call.state is State.SUCCEEDED is result["status"]:
+                    result["message"] = _cut_mark(turn, call, None if call.truncated else left_out)
     return results

@@ -13,6 +13,7 @@ def succeed(turn: TurnRecord, call: CallRecord, result: AttemptResult, now: floa
     call.request_id = result.request_id or call.request_id
     call.evidence = result.evidence
     turn.end(call, State.SUCCEEDED, None, now, **detail)
+    call.message = result.output.left_out if result.output else None
     if call.policy.get("read_back") and "by" not in detail:
         turn.note(call, "read_back", found=result.evidence is not None, error=result.error)
 

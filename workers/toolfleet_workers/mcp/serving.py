@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import uuid
 from importlib.metadata import version
-from typing import Any, TextIO
+from typing import Any, TextIO, Unpack
 
 import anyio
 from mcp import MCPError, types
@@ -16,6 +16,7 @@ from toolfleet_contracts import Actor, Call, Code, Effect, FleetError, FleetUnav
 from toolfleet_contracts.states import UNDECIDED
 from toolfleet_producers import AsyncClient, AsyncHandle
 from toolfleet_producers.adapters.link import unanswered
+from toolfleet_producers.async_client import Narrowing
 from toolfleet_workers.mcp import TURN_KEY
 from toolfleet_workers.mcp.answers import answer_of
 from toolfleet_workers.mcp.served_tasks import ServedTasks, takes_tasks
@@ -25,18 +26,24 @@ _VERSION = version("toolfleet")
 
 
 def server_for(
-    client: AsyncClient, actor: Actor, *, name: str = "toolfleet", conversation: str = "mcp", approval_wait: float = 0
+    client: AsyncClient,
+    actor: Actor,
+    *,
+    name: str = "toolfleet",
+    conversation: str = "mcp",
+    approval_wait: float = 0,
+    **narrowing: Unpack[Narrowing],
 ) -> Server[Any]:
     """Build an MCP server that runs the fleet's tools as `actor`.
 
     A call that needs approval waits `approval_wait` seconds for a decision before it is reported as pending, or
-    as a task to a host that takes tasks.
+    as a task to a host that takes tasks. `narrowing` shortens the list of tools, as for `client.tools`.
     """
     tasks = ServedTasks(client, actor, conversation)
 
     async def list_tools(ctx: ServerRequestContext[Any], params: object) -> types.ListToolsResult:
         try:
-            return types.ListToolsResult(tools=list(map(_declared, await client.specs(actor))))
+            return types.ListToolsResult(tools=list(map(_declared, await client.specs(actor, **narrowing))))
         except FleetUnavailable:  # its text names servers, which is not for a host
             raise MCPError(types.INTERNAL_ERROR, "No worker answered. Ask again.") from None
         except FleetError as error:

@@ -40,6 +40,7 @@ class Lease:
         self._observers = observers
         self._queues = sorted(queues)
         self._release = release
+        self._made_at = time.monotonic()
         self.name = name
         #: The lease's id, and until when it certainly holds on the monotonic clock. One tuple, so both change at once.
         self._state = ("", 0.0)
@@ -63,9 +64,20 @@ class Lease:
         current, until = self._state
         return worker == current and time.monotonic() < until
 
+    @property
+    def peers_publish(self) -> bool:
+        """Whether no other worker is of a version that knows nothing of releases, teams and caches."""
+        return all(peer.release for peer in self.peers)
+
+    @property
+    def is_known_to_all(self) -> bool:
+        """Whether every other worker has certainly read this one's release."""
+        had_time = time.monotonic() > self._made_at + self._settings.lease_seconds
+        return all(peer.release == self._release.digest or (had_time and peer.release) for peer in self.peers)
+
     def start(self, on_beat: Callable[[], None]) -> None:
         self.beat()
-        self.sound_at = time.monotonic()
+        self.sound_at = self._made_at = time.monotonic()
         self._thread = threading.Thread(target=self._run, args=[on_beat], name="toolfleet-lease", daemon=True)
         self._thread.start()
 

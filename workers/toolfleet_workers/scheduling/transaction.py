@@ -16,6 +16,7 @@ from toolfleet_workers.lifecycle.advance import advance
 from toolfleet_workers.lifecycle.bulk import sum_up, wait_for_items
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.scheduling.cache import TurnCache
+from toolfleet_workers.scheduling.result_cache import ResultCache
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools.limit import count_name
 from toolfleet_workers.tools.registry import Registry
@@ -85,6 +86,7 @@ class Transaction:
         self.put_off: list[Operation] = []
         #: Set by `save`: the kinds of notice that it added.
         self.notice_kinds: set[str] = set()
+        self._has_cache, self._results = registry.catalog.has_cache, ResultCache(tx, self.find)
         self._duplicates_to_wake: Counter[str] = Counter()
         self._loaded_weight = self._announced_releases = 0
         self._as_locked: dict[str, Any] = {}
@@ -107,6 +109,8 @@ class Transaction:
                 self.put_off.append(operation)
             else:
                 operation.apply(self)
+        if self._has_cache:
+            self._results.outdate(self.turns.values())
         self.advance(self.turns.values(), self.created)
         self._count_failures()
 
@@ -114,10 +118,12 @@ class Transaction:
         """Lets these turns go on. Those that are `new`, or have just got their last verdict, are admitted first."""
         if checked := [t for t in changed if (late_admission.finish(t) if t.admitting else t.identity in new)]:
             self._admit(checked)
-        for turn in changed:
-            advance(turn, self.now)
-            if turn.resources_left:
-                self._release_resources(turn)
+        while changed:
+            for turn in changed:
+                advance(turn, self.now)
+                if turn.resources_left:
+                    self._release_resources(turn)
+            changed = self._results.serve(changed) if self._has_cache else ()
 
     def adopt(self, locked: Iterable[turns.Locked], needed: Collection[str] = ()) -> set[str]:
         """Adds turns that have just been locked, from the cache or else from the ledger.
@@ -155,6 +161,11 @@ class Transaction:
 
     def follow(self, due: Sequence[tuple[TurnRecord, CallRecord]]) -> None:
         """Brings duplicates up to date with their originals, and bulk calls with their items."""
+        followed = dict.fromkeys(turn for turn, _ in due)
+        for turn, call in due:
+            if "cache_key" in call.policy:
+                self._results.look_again(turn, call)
+        due = [(turn, call) for turn, call in due if call not in self._results.followers]
         refs = {call.duplicate_of for _, call in due if call.duplicate_of}
         elsewhere = [ref for ref in refs if not self.find(ref)]
         still = {*turns.hold_still(self.tx, {split_ref(ref)[0] for ref in elsewhere}), *self.turns}
@@ -176,8 +187,7 @@ class Transaction:
                 wait_for_items(turn, call, pages, self.now)
             else:
                 sum_up(turn, call, counted.get(turn.ref(call)), self.now, self.settings.max_shown_bytes)
-        for turn in dict.fromkeys(turn for turn, _ in due):
-            advance(turn, self.now)
+        self.advance(followed)
 
     def wake_waiters(self, names: Mapping[str, int] | None = None, wakes: Mapping[Line, Wake] | None = None) -> None:
         """Wakes one claim's worth of calls for each slot that has been released since this was last called.
@@ -216,7 +226,9 @@ class Transaction:
                 rewritten.append(turn)
         tx, saved = self.tx, created + changed
         holds.pause(tx, self.pauses)
-        to_wake = dict(self._duplicates_to_wake) | dict.fromkeys(self._save_keys(saved), _DUPLICATES_WOKEN)
+        to_wake = dict(self._duplicates_to_wake) | dict.fromkeys(
+            self._save_keys(saved) | self._results.ended, _DUPLICATES_WOKEN
+        )
         closed = [turn for turn in rewritten if turn.closed_at]
         secret_counts = [count_name(turn.fleet, *count) for turn in closed for count in erasure.erase(turn)]
         turns.save(tx, created, changed, rewritten)

@@ -63,7 +63,9 @@ class Queries:
         """Returns a view of the call with as much of its output as the ledger keeps."""
         view = view_of(turn, call)
         if view.result and call.truncated:
-            kept = self._database.query(turns.whole_output, call.duplicate_of or view.ref)
+            kept = self._database.query(
+                turns.whole_output, call.duplicate_of or call.policy.get("cached_from") or view.ref
+            )
             view.result.output_json, view.result.truncated = kept or (view.result.output_json, True)
         return view
 

@@ -35,6 +35,8 @@ class Listing(BaseModel):
     may_need_approval: bool
     approvers: list[str] | None
     batch_size: int | None
+    has_cache: bool
+    reads_results: bool
     #: The rate, burst, concurrency and `per` of each limit, by its name.
     limits: dict[str, dict[str, Any]]
     #: For a mounted tool: a digest that names its server, and the server's name for it.
@@ -52,6 +54,8 @@ class Listing(BaseModel):
             may_need_approval=options.may_need_approval,
             approvers=sorted(options.approvers) if options.approvers else None,
             batch_size=options.batch.size if options.batch else None,
+            has_cache=options.cache is not None,
+            reads_results=tool.reads_results,
             limits={limit.name: limit.described() for limit in options.limits},
             source=tool.source,
         )
@@ -98,6 +102,9 @@ class Catalog:
         #: By the names that models see. Where releases differ, the newest holds.
         self.tools = {tool.spec.name: tool for tool in listed}
         self._by_any_name = {tool.given_name: tool for tool in self.tools.values()} | self.tools
+        self.has_cache = any(tool.has_cache for tool in listed)
+        #: The built-in tools that read long results.
+        self.readers = [tool for tool in self.tools.values() if tool.reads_results]
         queues, definitions, declarations = defaultdict(set), defaultdict(set), defaultdict(set)
         for tool in listed:
             if len(releases) > 1:

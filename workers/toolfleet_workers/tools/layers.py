@@ -48,11 +48,11 @@ class Layer:
 
 
 def merged_options(layers: Sequence[Layer]) -> Options:
-    """An inner layer's option replaces an outer one's, but limits and secrets add up. `Tool` requires all the roles."""
+    """An inner layer's option replaces an outer one's, but limits, secrets and tags add up. `Tool` has the roles."""
     merged: dict[str, Any] = {}
     for layer in layers:
         given: dict[str, Any] = dict(layer.options)
-        for name in ("limits", "secret"):
+        for name in ("limits", "secret", "tags"):
             if merged.get(name) and isinstance(given.get(name), list | tuple | set | frozenset):
                 given[name] = [*merged[name], *(each for each in given[name] if each not in merged[name])]
         merged |= {name: value for name, value in given.items() if value is not None or name != "roles"}

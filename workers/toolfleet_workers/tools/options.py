@@ -39,6 +39,8 @@ class ToolOptions(TypedDict, total=False):
     memory_mb: int
     env: Collection[str]
     database: Any
+    tags: Collection[str]
+    cache: float | None
 
 
 class Options(BaseModel):
@@ -69,6 +71,8 @@ class Options(BaseModel):
     memory_mb: int = Field(default=1024, ge=128)
     env: frozenset[str] = frozenset()
     database: Any = Field(default=None, repr=False)
+    tags: frozenset[Label] = frozenset()
+    cache: Annotated[float, Field(gt=0, le=7 * 86400, strict=True)] | None = None
 
     @field_validator("retry_on", "fail_on", mode="before")
     @classmethod
@@ -86,6 +90,8 @@ class Options(BaseModel):
     def _consistent(self) -> Self:
         if self.effect is Effect.READ and (self.key or self.destructive):
             raise ValueError("a read has no key and is not destructive")
+        if self.cache and self.effect is not Effect.READ:
+            raise ValueError("only a read can have a cache")
         if self.repeatable and self.key:
             raise ValueError("a key says that a repeat is the same action, so it cannot be repeatable too")
         if self.approvers and not self.may_need_approval:

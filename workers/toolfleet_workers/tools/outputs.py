@@ -5,10 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jiter
-from pydantic_core import to_json
-
 from toolfleet_contracts import Image
+from toolfleet_workers.tools.cutting import cut
 from toolfleet_workers.tools.masking import MASK, Secrets
 from toolfleet_workers.tools.output_json import unwritten_type, write, write_with_secrets
 
@@ -35,6 +33,8 @@ class Output(NamedTuple):
     unmasked: str | None = None
     #: The name of the value's type, if none of the value could be written.
     unwritten: str | None = None
+    #: Says what `shown` lacks.
+    left_out: str | None = None
 
     @property
     def size(self) -> int:
@@ -64,27 +64,9 @@ def encode(value: Any, secrets: Secrets, shown_bytes: int, kept_bytes: int, for_
             unmasked = write_with_secrets(value).decode()
     if len(data) <= shown_bytes:
         return Output(data.decode(), None, images, unmasked, unwritten)
-    # Only as much is decoded as is kept, and a character that the cut splits is dropped.
-    cut, text = len(data) > kept_bytes, str(memoryview(data)[: max(kept_bytes, shown_bytes)], "utf-8", "ignore")
-    del data
-    whole = Whole(beginning(text, kept_bytes) if cut else text, cut)
-    return Output(beginning(text, shown_bytes), whole, images, unmasked, unwritten)
-
-
-def beginning(json_text: str, size: int) -> str:
-    """A JSON string of at most `size` bytes that holds the start of the value. Only the start of the text is read."""
-    text = json_text[:size]
-    if text.startswith('"'):
-        text = _start_of_string(text)
-    length = len(text)
-    while (excess := len(cut := to_json(text[:length]))) > size and length:
-        length = min(length - 1, length * size // excess)
-    return cut.decode()
-
-
-def _start_of_string(text: str) -> str:
-    """Reads a JSON string that may stop anywhere, even within an escape."""
-    return str(jiter.from_json(text.encode(), partial_mode="trailing-strings", cache_mode="none"))
+    shown, is_cut = cut(data, shown_bytes, kept_bytes), len(data) > kept_bytes
+    whole = Whole(cut(data, kept_bytes, kept_bytes).text if is_cut else data.decode(), is_cut)
+    return Output(shown.text, whole, images, unmasked, unwritten, shown.left_out)
 
 
 def _extract_image(image: Image, images: list[dict[str, str]], room: int) -> str:

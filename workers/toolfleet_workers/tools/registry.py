@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from types import MappingProxyType
@@ -13,8 +13,12 @@ from toolfleet_workers.tools.catalog import Catalog, KnownCatalog
 from toolfleet_workers.tools.hooks import Hook
 from toolfleet_workers.tools.limit import Limit
 from toolfleet_workers.tools.options import Options
+from toolfleet_workers.tools.search import ToolIndex
 from toolfleet_workers.tools.similar_names import SimilarNames
 from toolfleet_workers.tools.tool import Tool
+
+#: How many tools a query gives, unless it has a limit.
+_BEST_MATCHES = 10
 
 
 def name_taken(tool: Tool[..., Any], other: Tool[..., Any]) -> ValueError:
@@ -51,14 +55,24 @@ class Registry:
         similar = self._similar_names(catalog)
         return similar.nearest(unknown, lambda name: (self.find(name) or catalog.tools[name]).visible_to(actor))
 
-    def specs_for(self, actor: Actor) -> list[ToolSpec]:
-        """Returns the tools that this actor may use. Workers agree on their order, which providers' caches need."""
-        listed = self.catalog.tools
-        own = {name: tool.spec() for name, tool in self.tools.items() if tool.visible_to(actor)}
-        if listed.keys() <= self.tools.keys():
-            return list(own.values())
-        others = {name: each.spec for name, each in listed.items() if name not in self.tools and each.visible_to(actor)}
-        return [spec for _, spec in sorted((own | others).items())]
+    def specs_for(
+        self,
+        actor: Actor,
+        tags: Collection[str] | None = None,
+        only: Collection[str] | None = None,
+        query: str | None = None,
+        limit: int | None = None,
+    ) -> list[ToolSpec]:
+        """Returns the tools that this actor may use, narrowed and ranked as `ListTools` says."""
+        catalog = self.catalog
+        specs, named = self._specs(catalog), None if only is None else set(only)
+        found = []
+        for name in specs if query is None else self._index(catalog).ranked(query):
+            tool = self.tools.get(name) or catalog.tools[name]
+            is_named = named is None or name in named or tool.given_name in named
+            if is_named and (tags is None or not set(specs[name].tags).isdisjoint(tags)) and tool.visible_to(actor):
+                found.append(specs[name])
+        return found[: limit or (None if query is None else _BEST_MATCHES)]
 
     def options_of(self, name: str) -> Options | None:
         return tool.options if (tool := self.find(name) or self.catalog.find(name)) else None
@@ -81,6 +95,21 @@ class Registry:
     @cached_property
     def _similar_names(self) -> Callable[[Catalog], SimilarNames]:
         return lru_cache(maxsize=1)(lambda catalog: SimilarNames({**catalog.tools, **self.tools}))
+
+    @cached_property
+    def _specs(self) -> Callable[[Catalog], Mapping[str, ToolSpec]]:
+        """Every team's workers give the same order, which providers' prompt caches need."""
+
+        def specs(catalog: Catalog) -> Mapping[str, ToolSpec]:
+            own = {name: tool.spec() for name, tool in self.tools.items()}
+            others = {name: tool.spec for name, tool in catalog.tools.items() if name not in own}
+            return dict(sorted((own | others).items())) if others else own
+
+        return lru_cache(maxsize=1)(specs)
+
+    @cached_property
+    def _index(self) -> Callable[[Catalog], ToolIndex]:
+        return lru_cache(maxsize=1)(lambda catalog: ToolIndex(list(self._specs(catalog).values())))
 
     @cached_property
     def _by_any_name(self) -> Mapping[str, Tool[..., Any]]:

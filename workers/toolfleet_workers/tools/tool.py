@@ -77,6 +77,8 @@ class Tool(Generic[P, R]):
         self.source: tuple[str, str] | None = None
         #: Whether it is in no fleet, and only takes the place of a tool whose server could not be asked.
         self.is_stand_in = False
+        #: Whether it is the built-in tool that reads long results.
+        self.reads_results = False
         self.secrets = frozenset(signature.secrets(options.secret))
         self.key = None if options.key is None else Template(options.key)
         self.resource = None if options.resource is None else Template(options.resource)
@@ -142,6 +144,7 @@ class Tool(Generic[P, R]):
             effect=self.options.effect.value,
             destructive=self.options.destructive,
             repeatable=self.options.repeatable,
+            tags=sorted(self.options.tags),
         )
 
     def hook(self, name: HookName) -> Hook | None:
@@ -210,6 +213,8 @@ class Tool(Generic[P, R]):
                 f"its key names the secret {min(secret)!r}, which could be guessed from the stored key. Name another "
                 "argument, or pass a function that returns an HMAC of the secret under a key of your own"
             )
+        if self.options.cache and self.secrets:
+            raise ValueError("it has secret arguments, which could be guessed from what names its cached results")
         if self.options.isolation and self.needs:
             raise ValueError("an isolated handler runs in another process, so it cannot be given dependencies")
         if self.options.isolation:

@@ -161,6 +161,8 @@ class History(BaseModel):
 
 class Tools(BaseModel):
     tools: list[dict[str, Any]]
+    #: Present if they are more than the provider takes.
+    warning: str | None = None
 
 
 class Problem(BaseModel):

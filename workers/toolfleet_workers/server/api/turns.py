@@ -9,7 +9,17 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
-from toolfleet_contracts import Actor, Call, FleetUnavailable, InvalidRequest, Outcome, ResultTimeout, Turn, formats
+from toolfleet_contracts import (
+    Actor,
+    Call,
+    FleetUnavailable,
+    InvalidRequest,
+    Outcome,
+    ResultTimeout,
+    Turn,
+    formats,
+    many_tools,
+)
 from toolfleet_contracts.formats import Proposal
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.input_limits import InputLimits
@@ -36,6 +46,12 @@ class ToolsQuery(Strict):
     role: list[Label] = Field(default=[], description="Repeat it for each role.")
     format: Label = Field(default="openai-chat", description=f"One of: {formats.names()}.")
     strict: bool = False
+    tag: list[Label] = Field(default=[], description="Only tools with one of these tags. Repeat it for each.")
+    only: list[Label] = Field(default=[], description="Only tools with these names. Repeat it for each.")
+    query: str | None = Field(default=None, description="What is to be done. The best matches come first.")
+    limit: int | None = Field(default=None, ge=1, le=100_000, description="With `query`, it is 10 by default.")
+    defer: bool = Field(default=False, description="Declare them for the provider's deferred loading.")
+    loaded: list[Label] = Field(default=[], description="With `defer`, a tool that is not deferred.")
 
 
 class Reading(Strict):
@@ -56,7 +72,11 @@ class Posting(Reading):
 async def list_tools(access: Granted, query: Annotated[ToolsQuery, Query()]) -> Response:
     """The tools that this actor may use, declared in a provider's format."""
     actor = Actor(tenant=query.tenant, id=query.actor, roles=frozenset(query.role))
-    return Json({"tools": await access.client_for(actor).tools(actor, query.format, query.strict)})
+    specs = await access.client_for(actor).specs(
+        actor, tags=query.tag or None, only=query.only or None, query=query.query, limit=query.limit
+    )
+    declared, warning = many_tools.declare(query.format, specs, query.strict, query.defer, query.loaded)
+    return Json({"tools": declared, "warning": warning} if warning else {"tools": declared})
 
 
 @router.post("/turns", response_model=TurnBody, responses=_NOT_YET)

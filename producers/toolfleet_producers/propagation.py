@@ -1,18 +1,22 @@
 """How a turn carries the caller's trace to the workers."""
 
+import contextlib
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Protocol
 
 from toolfleet_contracts.messages import MAX_TRACE_ENTRIES
 from toolfleet_contracts.text import SLUG, random_hex
+from toolfleet_producers.traceparent import TraceParent
 
 log = logging.getLogger("toolfleet")
 
 _NAME = re.compile(SLUG)
 _VALUE = re.compile(r"[ -~]{1,8192}")
 _TRACE_ID = re.compile(r"[0-9a-f]{32}")
+_continued = ContextVar[TraceParent | None]("toolfleet_continued", default=None)
 
 
 class TracePropagator(Protocol):
@@ -26,13 +30,23 @@ class TracePropagator(Protocol):
         """
 
 
+@contextlib.contextmanager
+def continuing(parent: TraceParent | None) -> Iterator[None]:
+    """The turns that are sent in this block are children of `parent`, whatever the propagators say."""
+    token = _continued.set(parent)
+    try:
+        yield
+    finally:
+        _continued.reset(token)
+
+
 def collect_trace(propagators: Iterable[TracePropagator]) -> dict[str, str]:
     """A turn's `trace`: the propagators' headers, and a `trace_id`, which is random if none of them gives one.
 
     The first propagator to give a name wins. Tracing must never stop a turn, so a propagator that raises is
     skipped, and so is any header that a worker would refuse.
     """
-    trace = {"trace_id": ""}
+    trace = parent.headers() if (parent := _continued.get()) else {"trace_id": ""}
     for propagator in propagators:
         try:
             for name, value in propagator.headers().items():

@@ -1,11 +1,12 @@
-"""Working with the application's Sentry, if it has one: continuing its traces, and hiding our traffic from it."""
+"""Continuing the application's traces, and hiding our traffic from its Sentry and its OpenTelemetry."""
 
 import functools
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from toolfleet_producers import otel
 from toolfleet_producers.propagation import TracePropagator, collect_trace
 
 TRACE_HEADERS = ("sentry-trace", "baggage")
@@ -14,7 +15,7 @@ _NO_SDK = nullcontext()
 
 
 class SentryPropagator:
-    """The default `TracePropagator`. It gives no headers unless the application has set Sentry up."""
+    """A default `TracePropagator`. It gives no headers unless the application has set Sentry up."""
 
     def headers(self) -> dict[str, str]:
         if not application_sentry():
@@ -24,7 +25,7 @@ class SentryPropagator:
         return {"trace_id": scope.get_trace_context()["trace_id"], **headers}
 
 
-DEFAULT_PROPAGATORS: Sequence[TracePropagator] = (SentryPropagator(),)
+DEFAULT_PROPAGATORS: Sequence[TracePropagator] = (SentryPropagator(), otel.OpenTelemetryPropagator())
 
 
 def current_trace(propagators: Sequence[TracePropagator] = DEFAULT_PROPAGATORS) -> dict[str, str]:
@@ -39,25 +40,34 @@ def application_sentry() -> Any:
 
 
 def untraced() -> AbstractContextManager[object]:
-    """A block of toolfleet's own traffic, which the application's Sentry must not see.
+    """A block of toolfleet's own traffic, which the application's Sentry and OpenTelemetry must not see.
 
-    Its integrations for Redis and SQLAlchemy would copy whole messages and rows into breadcrumbs and spans.
+    Sentry's integrations for Redis and SQLAlchemy would copy whole messages and rows into breadcrumbs and spans.
     Each integration first asks the current scope's client whether it is enabled, so the block runs in a
     scope whose client has no integrations.
     """
-    return sdk.scope.use_scope(_silent_scope().fork()) if (sdk := _sdk()) else _NO_SDK
+    scope = sdk.scope.use_scope(_silent_scope().fork()) if (sdk := _sdk()) else _NO_SDK
+    return _both(scope, otel.attached(context)) if (context := otel.silenced()) else scope
 
 
 def stop_tracing() -> None:
     """Like `untraced`, for the rest of this thread or task and for the tasks that it starts."""
+    otel.silence()
     if sdk := _sdk():
         sdk.Scope.set_current_scope(_silent_scope().fork())
 
 
 def resume_tracing() -> None:
     """Undo `untraced` or `stop_tracing` in a task that inherited it and is about to run the application's code."""
+    otel.end_silence()
     if (sdk := _sdk()) and getattr(sdk.get_current_scope().client, "is_toolfleets", False):
         sdk.Scope.set_current_scope(sdk.Scope(ty=sdk.scope.ScopeType.CURRENT))
+
+
+@contextmanager
+def _both(outer: AbstractContextManager[object], inner: AbstractContextManager[object]) -> Iterator[None]:
+    with outer, inner:
+        yield
 
 
 def _sdk() -> Any:

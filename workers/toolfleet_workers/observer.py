@@ -1,4 +1,4 @@
-"""The interface through which a worker is watched. Logs, metrics, Flower and Sentry are all observers.
+"""The interface through which a worker is watched. Logs, metrics, Flower, Sentry and OpenTelemetry are all observers.
 
 Events carry ids, names and codes. They never carry arguments, outputs or messages.
 """
@@ -40,6 +40,10 @@ class CallEvent(NamedTuple):
     parent: str | None
     #: The trace headers that the turn was sent with.
     trace: Mapping[str, str]
+    #: When the call's turn was recorded, on the same clock as `at`.
+    admitted_at: float = 0.0
+    #: Whether the change is the result of an attempt that has just stopped, and not of a timer or a decision.
+    ends_attempt: bool = False
 
 
 class TurnEvent(NamedTuple):
@@ -62,6 +66,8 @@ class ObservedCall(Protocol):
     def ref(self) -> str: ...
     @property
     def call_id(self) -> str: ...
+    @property
+    def conversation(self) -> str: ...
     @property
     def attempt(self) -> int: ...
     @property

@@ -23,6 +23,7 @@ from toolfleet_workers.observing.background import in_background
 from toolfleet_workers.observing.status import WorkerState
 from toolfleet_workers.telemetry.flower import FlowerEvents
 from toolfleet_workers.telemetry.health import Health
+from toolfleet_workers.telemetry.otel.reporting import OpenTelemetryReporting
 from toolfleet_workers.telemetry.reporting import SentryReporting
 from toolfleet_workers.worker import Worker
 
@@ -45,6 +46,8 @@ def work(worker: Worker, lifespan: Callable[[], Any] | None, observers: Sequence
         stack.enter_context(in_background(observers, worker.observers))
         sentry = stack.enter_context(contextlib.closing(SentryReporting(registry.name, settings, worker.observers)))
         sentry.attach()
+        spans = OpenTelemetryReporting(registry.name, worker.database, worker.observers)
+        stack.callback(spans.close_and_flush)
         if settings.http_port is not None:
             _serve_probes_and_metrics(worker, health)
         try:
@@ -57,6 +60,7 @@ def work(worker: Worker, lifespan: Callable[[], Any] | None, observers: Sequence
                 log.error("For the exception's text, which may hold secrets, set TOOLFLEET_LOG_EXCEPTION_TEXT=true.")
             return 1
         sentry.attach()
+        spans.started()
         events.start()
         stack.callback(events.stop)
         try:

@@ -59,6 +59,7 @@ class _CallView:
 
     def __init__(self, call: ObservedCall) -> None:
         self.ref, self.call_id, self.attempt, self.trace = call.ref, call.call_id, call.attempt, dict(call.trace)
+        self.conversation = call.conversation
         self._result: Callable[[], tuple[str | None, str | None]] = lambda: (call.outcome, call.code)
 
     @property

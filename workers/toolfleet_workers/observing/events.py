@@ -52,6 +52,8 @@ def call_event(
         call.duplicate_of,
         turn.parent,
         MappingProxyType(turn.trace) if turn.trace else _EMPTY,
+        turn.created_at,
+        call.stopped_at == now,
     )
 
 

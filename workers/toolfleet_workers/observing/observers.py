@@ -28,7 +28,13 @@ class Observers:
         self._of_attempts: list[Observer] = []
 
     def add(self, observer: Observer) -> None:
-        self._all = [*self._all, observer]
+        self._set([*self._all, observer])
+
+    def remove(self, observer: Observer) -> None:
+        self._set([each for each in self._all if each is not observer])
+
+    def _set(self, observers: list[Observer]) -> None:
+        self._all = observers
         self._of_turns = [each for each in self._all if overrides(each, "turn_admitted")]
         self._of_attempts = [each for each in self._all if overrides(each, "attempting")]
 

@@ -21,6 +21,7 @@ from toolfleet_workers.server.api import completions, gate
 from toolfleet_workers.server.api import routes as api
 from toolfleet_workers.server.console import pages, rendering, signing_in
 from toolfleet_workers.server.problems import Refusal, refusal_of
+from toolfleet_workers.server.tracing import Tracing
 from toolfleet_workers.server.waiting import TurnChanges
 
 log = logging.getLogger("toolfleet.server")
@@ -55,6 +56,7 @@ def create_app(backend: Backend) -> FastAPI:
     app.state.backend = backend
     app.state.turn_changes = TurnChanges(backend.database)
     app.add_middleware(_Outermost)
+    app.add_middleware(Tracing, (gate.PREFIX, mcp_route.PATH))
     app.include_router(api.router)
     app.include_router(completions.router)
     app.include_router(mcp_route.router, include_in_schema=False)

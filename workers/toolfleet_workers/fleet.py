@@ -1,11 +1,13 @@
 """`Fleet`: the decorators with which an application defines its tools."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from toolfleet_contracts.text import slug
+from toolfleet_producers import TracePropagator
+from toolfleet_producers.tracing import DEFAULT_PROPAGATORS
 from toolfleet_workers.lifecycle import notices
 from toolfleet_workers.mounts import Mounts
 from toolfleet_workers.observer import Observer
@@ -121,17 +123,35 @@ class Fleet(ToolGroup):
         self.builder.add_listener(notices.SETTLED, listener)
         return listener
 
-    def embedded(self, ledger: str | Path | None = None, **settings: Any) -> "Embedded":
+    def embedded(
+        self,
+        ledger: str | Path | None = None,
+        *,
+        trace_propagators: Sequence[TracePropagator] = DEFAULT_PROPAGATORS,
+        **settings: Any,
+    ) -> "Embedded":
         """A worker inside this process, for `with` (a `Client`) or `async with` (an `AsyncClient`).
 
         Its ledger is the SQLite file `ledger`; else `database_url`; else `.toolfleet/<name>.db`.
         """
         from toolfleet_workers.hosting.embedded import Embedded
 
-        return Embedded(self.builder, self.settings(**settings), self.lifespan, self.observers, ledger)
+        return Embedded(
+            self.builder,
+            self.settings(**settings),
+            self.lifespan,
+            self.observers,
+            ledger,
+            trace_propagators=trace_propagators,
+        )
 
     def testing(
-        self, deps: Any = _FROM_LIFESPAN, *, overrides: Mapping[Provider, Provider] | None = None, **settings: Any
+        self,
+        deps: Any = _FROM_LIFESPAN,
+        *,
+        overrides: Mapping[Provider, Provider] | None = None,
+        trace_propagators: Sequence[TracePropagator] = DEFAULT_PROPAGATORS,
+        **settings: Any,
     ) -> "Embedded":
         """`embedded` for tests: a temporary ledger, no environment, and tools' exceptions in their results.
 
@@ -145,7 +165,15 @@ class Fleet(ToolGroup):
         for replacement in (overrides or {}).values():
             list(needs_of_provider(replacement))  # which raises if it takes what nothing fills
         loaded = TestSettings.load(**own | settings)
-        return Embedded(self.builder, loaded, lifespan, self.observers, testing=True, overrides=overrides)
+        return Embedded(
+            self.builder,
+            loaded,
+            lifespan,
+            self.observers,
+            testing=True,
+            overrides=overrides,
+            trace_propagators=trace_propagators,
+        )
 
     def _keep(self, tool: Tool[..., Any], definition: object) -> None:
         self.builder.add_tool(tool)

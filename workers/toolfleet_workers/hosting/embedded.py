@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from toolfleet_contracts.messages import REQUESTS_TASK
-from toolfleet_producers import AsyncClient, Client
+from toolfleet_producers import AsyncClient, Client, TracePropagator
 from toolfleet_producers.broker import Broker, Listener
+from toolfleet_producers.tracing import DEFAULT_PROPAGATORS
 from toolfleet_workers.hooks import current_celery, django
 from toolfleet_workers.ledger import migrations
 from toolfleet_workers.ledger.database import Database, sqlite_url
 from toolfleet_workers.observer import Observer
 from toolfleet_workers.observing.background import in_background
 from toolfleet_workers.settings import Settings
+from toolfleet_workers.telemetry.otel.reporting import OpenTelemetryReporting
 from toolfleet_workers.telemetry.reporting import SentryReporting
 from toolfleet_workers.tools.dependencies import Provider
 from toolfleet_workers.tools.registry import RegistryBuilder
@@ -46,8 +48,10 @@ class Embedded:
         ledger: str | Path | None = None,
         testing: bool = False,
         overrides: Mapping[Provider, Provider] | None = None,
+        trace_propagators: Sequence[TracePropagator] = DEFAULT_PROPAGATORS,
     ) -> None:
         self._builder = builder
+        self._propagators = trace_propagators
         self._settings = settings
         self._lifespan = lifespan
         self._observers = observers
@@ -86,11 +90,15 @@ class Embedded:
         sentry = SentryReporting(registry.name, settings, worker.observers, silent=self._testing)
         stack.callback(sentry.close)
         sentry.attach()
+        spans = stack.enter_context(
+            contextlib.closing(OpenTelemetryReporting(registry.name, database, worker.observers))
+        )
         if database.is_sqlite:  # a shared server is migrated on purpose, with `toolfleet migrate`
             migrations.migrate(database)
         worker.start(self._lifespan, self._overrides)
         stack.callback(worker.stop)
         sentry.attach()
+        spans.started()
         room = threading.Semaphore(_MESSAGES_AT_ONCE)
 
         def receive(body: bytes | str) -> None:
@@ -99,7 +107,7 @@ class Embedded:
             django.close_connections()  # a tool's validators and key function have run on this thread
 
         stack.callback(Listener(broker, broker.intake(), receive).close)
-        client = AsyncClient.on(broker, settings)
+        client = AsyncClient.on(broker, settings, self._propagators)
         stack.callback(client.close_now)
         return client
 

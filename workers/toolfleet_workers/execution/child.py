@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import importlib
 import json
 import os
@@ -12,12 +13,15 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import reduce
 from types import ModuleType
 from typing import Any
 
 from toolfleet_contracts import Actor
+from toolfleet_producers import otel
+from toolfleet_producers.traceparent import TraceParent
 from toolfleet_workers.execution.connection_errors import is_connection_error
 from toolfleet_workers.hooks import django
 from toolfleet_workers.hooks.threads import ApplicationPool, own_thread
@@ -34,6 +38,8 @@ from toolfleet_workers.tools.tool import Tool
 
 #: The seconds between two reports of progress to the worker.
 EVERY = 0.1
+#: The longest that a call waits for its spans to be exported.
+_FLUSH_SECONDS = 0.25
 
 
 class _Pipe:
@@ -121,7 +127,9 @@ def main() -> None:
             ctx.deadline = time.monotonic() + job["seconds"]
             try:
                 arguments = defaults.load(signature, defaults.Frozen(*job["arguments"]))
-                returned = runner.run(_finish(unrolled(signature.bind(handler, ctx, arguments)())))
+                with _under(job["span"], ctx):
+                    started = unrolled(signature.bind(handler, ctx, arguments)())
+                    returned = runner.run(_finish(started), context=contextvars.copy_context())
                 answer = {"output": encode(returned, Secrets(*map(frozenset, job["secrets"])), *setup["encoding"])}
             except ToolError as error:
                 answer = {"refused": [error.code, error.message, error.next_step]}
@@ -156,6 +164,19 @@ def _import(name: str) -> ModuleType:
     with contextlib.suppress(Exception):
         django.set_up()  # the module may have set DJANGO_SETTINGS_MODULE
     return module
+
+
+@contextlib.contextmanager
+def _under(span: list[Any] | None, ctx: Context) -> Iterator[None]:
+    """Makes the handler's spans children of its attempt's. They are exported at once, since a child ends by SIGKILL."""
+    if not (span and otel.tracer_provider()):
+        yield
+        return
+    try:
+        with otel.attached(otel.context_under(TraceParent(*span))):
+            yield
+    finally:
+        otel.flush(min(_FLUSH_SECONDS, ctx.time_left / 2))
 
 
 async def _finish(returned: Any) -> Any:

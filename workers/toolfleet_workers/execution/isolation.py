@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from typing import Any
 
+from toolfleet_producers.otel import current_span
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.defaults import Frozen
@@ -65,6 +66,7 @@ class Child:
         }
         try:
             job = {"arguments": arguments, "context": context, "seconds": ctx.time_left, "token": ctx.completion_token}
+            job["span"] = current_span()
             answer = await self.exchange(job | {"secrets": [sorted(secrets.names), sorted(secrets.values)]})
             while "acquire" in answer or "progress" in answer:
                 if "acquire" in answer:

@@ -1,5 +1,7 @@
 """Traces across a broker, HTTP and several workers. Their exporters send only when they are flushed."""
 
+import subprocess
+import sys
 import threading
 import time
 
@@ -7,6 +9,7 @@ import httpx
 from opentelemetry.sdk.trace import TracerProvider
 
 from tests.server.site import Process, Site, submission
+from tests.support.processes import environment
 from tests.support.servers import wait_until
 from tests.support.turns import BOSS, call, run, statuses, submit
 from toolfleet_producers import otel
@@ -17,9 +20,9 @@ PARENT = {"traceparent": f"00-{TRACE}-{SPAN}-01", "tracestate": "vendor=x"}
 HANDLERS = ["on_the_loop", "in_a_thread", "apart"]
 
 
-def test_handlers_spans_are_children_of_their_attempts_beside_sentry(deploy, broker_url, tracing, collector, sentry):
+def test_handlers_spans_are_children_of_their_attempts_beside_sentry(deploy, tracing, collector, sentry):
     with_sentry = {"SENTRY_DSN": sentry.dsn, "TOOLFLEET_SENTRY_TRACES_SAMPLE_RATE": 1}
-    fleet = deploy(APP, broker_url, COLLECTOR=collector.endpoint, PROVIDER_IN="lifespan", **with_sentry)
+    fleet = deploy(APP, COLLECTOR=collector.endpoint, PROVIDER_IN="lifespan", **with_sentry)
     worker = fleet.worker()
     with tracing() as tracer, tracer.start_as_current_span("agent"):
         turn = run(fleet.client(), *map(call, HANDLERS))
@@ -105,3 +108,25 @@ def test_a_flush_does_not_wait_for_a_collector_that_hangs(monkeypatch):
     assert thread.is_alive()
     answered.set()
     thread.join()
+
+
+WITH_BOTH = """
+import os, sentry_sdk
+from tests.support.turns import call, one
+from tests.telemetry.traced import fleet, tracer
+sentry_sdk.init(dsn=os.environ["OWN_DSN"], traces_sample_rate=1.0, default_integrations=False)
+with fleet.embedded() as client, sentry_sdk.start_span(name="agent"), tracer.start_as_current_span("agent"):
+    print(one(client, call("in_a_thread")).trace_id)
+"""
+
+
+def test_an_orchestrator_with_both_libraries_gets_a_whole_trace_in_each(collector, sentry, tmp_path):
+    variables = environment(FLEET="both", COLLECTOR=collector.endpoint, OWN_DSN=sentry.dsn)
+    done = subprocess.run(
+        [sys.executable, "-c", WITH_BOTH], env=variables, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stderr == ""
+    attempt, in_sentry = collector.one("execute_tool in_a_thread"), {span["name"]: span for span in sentry.spans()}
+    assert attempt.parent == collector.one("agent").id
+    assert in_sentry["execute_tool in_a_thread"]["parent_span_id"] == in_sentry["agent"]["span_id"]
+    assert attempt.attributes["toolfleet.trace_id"] == in_sentry["agent"]["trace_id"] == done.stdout.strip()

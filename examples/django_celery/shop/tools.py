@@ -1,5 +1,7 @@
 """What a model may do in the shop."""
 
+import functools
+
 from celery import shared_task
 from django.db import transaction
 
@@ -10,7 +12,12 @@ from .models import Order
 from .tasks import build_statement, mail_cancellation
 
 fleet = Fleet("shop")
-client = Client("shop")  # it connects at first use, and survives a fork
+
+
+@functools.cache
+def get_client() -> Client:
+    """One serves all threads. It is made at first use, so that importing this module needs no broker."""
+    return Client(fleet.name)
 
 
 @fleet.tool(effect="read")
@@ -44,9 +51,9 @@ def get_statement(ctx: Context) -> str:
 
 @shared_task
 def complete_call(output, token):
-    client.complete(token, output)
+    get_client().complete(token, output)
 
 
 @shared_task
 def fail_call(token):
-    client.fail(token, "NO_STATEMENT", "The statement could not be made.")
+    get_client().fail(token, "NO_STATEMENT", "The statement could not be made.")

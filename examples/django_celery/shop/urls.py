@@ -7,7 +7,7 @@ from django.views.decorators.http import require_http_methods
 
 from toolfleet_contracts import Actor
 
-from .tools import client
+from .tools import get_client
 
 
 @login_required
@@ -18,7 +18,8 @@ def run_turn(request, conversation, turn):
     In your own view the response comes from your call to the model, and not from the request.
     """
     actor = Actor(tenant="shop", id=str(request.user.pk))
-    done = client.run(json.loads(request.body), actor=actor, conversation=f"{actor.id}/{conversation}", turn=turn)
+    response = json.loads(request.body)
+    done = get_client().run(response, actor=actor, conversation=f"{actor.id}/{conversation}", turn=turn)
     return JsonResponse({"outcome": done.outcome, "messages": done.messages()})
 
 

@@ -130,3 +130,12 @@ def test_an_orchestrator_with_both_libraries_gets_a_whole_trace_in_each(collecto
     assert attempt.parent == collector.one("agent").id
     assert in_sentry["execute_tool in_a_thread"]["parent_span_id"] == in_sentry["agent"]["span_id"]
     assert attempt.attributes["toolfleet.trace_id"] == in_sentry["agent"]["trace_id"] == done.stdout.strip()
+
+
+def test_a_call_at_mcp_continues_the_requests_trace(fleet, tmp_path, tracing, collector):
+    request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "echo", "arguments": {}}}
+    with tracing(), Site(fleet, f"sqlite:///{tmp_path}/ledger.db") as site:
+        headers = PARENT | {"Accept": "application/json, text/event-stream"}
+        site.api(site.issue("u-1", "mcp")).post("/mcp", json=request, headers=headers).raise_for_status()
+    served = collector.one("POST /mcp")
+    assert (served.parent, collector.one("execute_tool echo").parent) == (SPAN, served.id)

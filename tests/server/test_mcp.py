@@ -132,6 +132,15 @@ def test_only_a_live_mcp_token_opens_it_and_that_opens_nothing_else(site):
     assert site.state(ref) == "pending_approval"
 
 
+def test_no_web_page_can_use_it_even_with_a_token(site):
+    host = site.api(token(site))
+    assert post(host).status_code == 200
+    for origin in ("https://shop.example", "null", site.url):
+        host.headers["Origin"] = origin
+        refused = post(host)
+        assert (refused.status_code, "Origin" in refused.json()["detail"]) == (403, True)
+
+
 def test_an_older_server_cannot_find_a_token_for_mcp(site):
     plain = [hashlib.sha256(secret.encode()).hexdigest() for secret in (site.viewer.secret, token(site))]
     with site.database.direct() as tx:

@@ -234,7 +234,7 @@ def test_receipts_hold_no_secret_and_are_pruned_once_their_turn_has_ended(start,
     client = start(retention_days=3 / 86400)
     _, pending = (one(client, call("pay", pin="hush-1234", later=later)) for later in (False, True))
     assert "hush-" not in str(rows(engine, "SELECT body FROM toolfleet_receipts"))
-    wait_until(lambda: rows(engine, "SELECT ref FROM toolfleet_receipts") == [pending.ref])
+    wait_until(lambda: rows(engine, "SELECT substr(ref, 1, 34) FROM toolfleet_receipts") == [pending.ref])
     assert client.call(pending.ref, actor=USER).state == "pending"
 
 

@@ -74,7 +74,7 @@ class Attempt:
         self._pacing = pacing
         self._slots = slots
         self._validation = validation
-        self._tokens = tokens
+        self.tokens = tokens
         self._submit = submit
         self._loop = asyncio.get_running_loop()
         self._progress: ProgressReports | None = None
@@ -111,7 +111,7 @@ class Attempt:
     def completion_token(self, ref: str) -> str:
         if self.claim.step not in (Step.RUN, Step.POLL, Step.CANCEL):
             raise RuntimeError("Only a handler can defer its call, so there is no completion token here.")
-        return self._tokens.of(ref)
+        return self.tokens.of(ref)
 
     def may_go_on(self) -> bool:
         """Whether the claim is certainly still open. Any thread may call this."""
@@ -139,7 +139,7 @@ class Attempt:
         return Place(part, self.claim.tool.name, claimed.ref, self.claim.tenant)
 
     def request_id(self, ctx: Context) -> str | None:
-        return None if ctx.request_id is None else self.secrets.safe_text(str(ctx.request_id), 256)
+        return None if ctx.request_id is None else self._safe_text(str(ctx.request_id), 256)
 
     def for_all(self, result: AttemptResult) -> Results:
         return [(claimed, result) for claimed in self.calls]
@@ -276,7 +276,7 @@ class Attempt:
         """Masks the calls' secrets, and their completion tokens, in text for the model or the application."""
         for claimed in self.calls:
             if claimed.ref in text:
-                text = text.replace(self._tokens.secret_part(claimed.ref), MASK)
+                text = text.replace(self.tokens.secret_part(claimed.ref), MASK)
         return self.secrets.safe_text(text, limit)
 
     def _store_progress(self, progress: str) -> None:

@@ -32,6 +32,7 @@ class Transactional:
         self._tool = attempt.claim.tool
         self._binding: Binding = self._tool.binding
         self._store = self._binding.store
+        self._receipt = attempt.tokens.receipt_of(claimed.ref)
         self._entered = False
         self._provided: dict[str, Any] = {}
 
@@ -61,14 +62,14 @@ class Transactional:
             self._store.prepare()
             with self._store.transaction() as transaction:
                 receipts.bound_waits(transaction, self._ctx.time_left + _GRACE)
-                if earlier := receipts.add(transaction, self._fleet, self._claimed.ref, "open"):
+                if earlier := receipts.add(transaction, self._fleet, self._receipt, "open"):
                     return self._told_by(earlier) or AttemptResult(
                         AttemptOutcome.FAILED, problems.NOT_APPLIED, proven=True
                     )
                 if not self._attempt.may_go_on():  # it may have been paused for so long that the receipt was pruned
                     raise Retry
                 result, receipt = self._enter(transaction)
-                receipts.fill_in(transaction, self._claimed.ref, receipt)
+                receipts.fill_in(transaction, self._receipt, receipt)
         except Exception as error:
             return self._after_failure(error)
         return result
@@ -118,12 +119,12 @@ class Transactional:
     def _wait_for_receipt(self) -> Receipt | None:
         """A plain query could miss a commit that the server is still working on. An insert waits for it."""
         with self._store.transaction(commit=False) as transaction:
-            return receipts.add(transaction, self._fleet, self._claimed.ref, "open")
+            return receipts.add(transaction, self._fleet, self._receipt, "open")
 
     def _void(self) -> Receipt | None:
         self._store.prepare()
         with self._store.transaction() as transaction:
-            return receipts.add(transaction, self._fleet, self._claimed.ref, "void")
+            return receipts.add(transaction, self._fleet, self._receipt, "void")
 
     def _told_by(self, receipt: Receipt | None) -> Output | AttemptResult | None:
         """Returns the call's result, or None if nothing has been committed."""

@@ -23,7 +23,7 @@ from toolfleet_workers.scheduling.claims import ClaimedCall
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.layers import Middleware, WrappedCall
 from toolfleet_workers.tools.outputs import Output
-from toolfleet_workers.tools.signals import Retry, ToolError
+from toolfleet_workers.tools.signals import Deferred, Retry, ToolError
 
 #: How many times `hook_timeout_seconds` they may take in all, beyond the tool's timeout.
 WRAPPING_HOOKS = 2
@@ -49,6 +49,14 @@ async def wrapped(
         returned = await asyncio.get_running_loop().create_task(enter(wrapping.values), context=wrapping.context)
         wrapping.answer(returned)
     return wrapping.result(returned)
+
+
+def _exception_for(result: AttemptResult) -> Exception:
+    """Stands for the handler's exception where there is none, as when the result has come from a receipt."""
+    if started := result.started:
+        job = json.loads(started.job or "null")
+        return Deferred(job, within=started.within, note=started.note, poll_after=started.poll_after)
+    return Retry() if result.outcome in HARMLESS else TimeoutError()
 
 
 class Wrapping:
@@ -99,7 +107,7 @@ class Wrapping:
         """Hands the middleware what came of the handler."""
         assert self._answer is not None
         if isinstance(returned, AttemptResult):
-            self._given = returned.exception or (Retry() if returned.outcome in HARMLESS else TimeoutError())
+            self._given = returned.exception or _exception_for(returned)
             self._answer.set_exception(self._given if isinstance(self._given, Exception) else RuntimeError())
         else:
             whole = isinstance(returned, Output) and (returned.whole.body if returned.whole else returned.shown)

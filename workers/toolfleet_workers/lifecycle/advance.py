@@ -93,6 +93,8 @@ def _cancel_waiting(turn: TurnRecord, reason: str, now: float) -> None:
             harmless = call.step in (Step.LIST_ITEMS, Step.DRY_RUN) or (call.step is Step.RUN and not call.writes)
             if harmless and reason in (Code.CANCELLED, Code.QUORUM_ENDED):
                 turn.end(call, State.CANCELLED, problems.cancelled(reason), now)
+        elif deferrals.awaits_receipt(call):
+            continue  # its work upstream has happened, so it still commits its own changes
         elif not call.uncertain_attempts:
             turn.end(call, State.CANCELLED, problems.cancelled(reason), now)
         elif reason in CALLED_OFF and not call.batch:

@@ -9,7 +9,7 @@ from toolfleet_contracts import Code, NextStep, NotAllowed, State
 from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.states import FINAL, NO_EFFECT, WAITING
 from toolfleet_workers.lifecycle import problems, results
-from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult, Started
+from toolfleet_workers.lifecycle.attempts import HARMLESS, AttemptOutcome, AttemptResult, Started
 from toolfleet_workers.lifecycle.call_fields import Deferral
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.steps import Step
@@ -23,6 +23,9 @@ _GROWTH = 1.5
 
 def begin(turn: TurnRecord, call: CallRecord, started: Started, now: float, backoff: float) -> None:
     """Makes a call wait for the work that its handler has started. One that is already unknown stays so meanwhile."""
+    if awaits_receipt(call):  # it has come
+        results.succeed(turn, call, AttemptResult(AttemptOutcome.SUCCEEDED), now, by="completion")
+        return
     call.job, call.stopped_at, call.batch = started.job, None, None
     call.deferral = deferral = Deferral(until=now + started.within)
     if started.can_poll:
@@ -50,10 +53,19 @@ def complete(turn: TurnRecord, call: CallRecord, result: AttemptResult, now: flo
             results.contradict(turn, call, by=by, code=result.problem and result.problem.code)
     elif call.state is State.RUNNING or (call.state in WAITING and call.batch):
         _keep_for_later(turn, call, result, by)
+    elif succeeded and "receipt" in call.policy and not call.deferral and call.step:
+        _keep_for_later(turn, call, result, by)  # its transaction may not have committed
     elif succeeded:
         results.succeed(turn, call, result, now, by=by)
     else:
         turn.end(call, State.FAILED, result.problem, now, by=by)
+
+
+def awaits_receipt(call: CallRecord) -> bool:
+    """Whether a transactional call's work upstream has succeeded, and its own changes are yet to be committed."""
+    if call.output is None or "receipt" not in call.policy or call.deferral:
+        return False
+    return call.code is None or call.state is State.UNKNOWN  # else a failure has been reported too
 
 
 def end_as_completed(turn: TurnRecord, call: CallRecord, result: AttemptResult, now: float) -> None:
@@ -62,6 +74,7 @@ def end_as_completed(turn: TurnRecord, call: CallRecord, result: AttemptResult, 
     if returned or call.output is not None:
         # After an attempt in doubt, the output may be that attempt's own, and a refusal to repeat it no contradiction.
         by = "late_result" if call.uncertain_attempts else "completion"
+        refused = refused or (result.outcome in HARMLESS and "receipt" in call.policy)
         disagree = call.code is not None or (refused and not call.uncertain_attempts)
         results.succeed(turn, call, result if call.output is None else AttemptResult(result.outcome), now, by=by)
         if disagree:

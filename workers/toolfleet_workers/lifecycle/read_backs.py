@@ -4,7 +4,7 @@ from toolfleet_contracts import State
 from toolfleet_workers.lifecycle import deferrals, problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
-from toolfleet_workers.lifecycle.results import succeed
+from toolfleet_workers.lifecycle.results import contradict, succeed
 from toolfleet_workers.lifecycle.steps import Step
 
 MAX_READ_BACKS = 12
@@ -27,7 +27,12 @@ def settle(
         return
     absent, landed_by = result.outcome is AttemptOutcome.NOT_FOUND, _landed_by(call)
     turn.note(call, "read_back", found=False if absent else None, error=result.error)
-    if absent and ((result.proven and "receipt" in call.policy) or (landed_by is not None and claimed_at >= landed_by)):
+    if absent and result.proven and deferrals.awaits_receipt(call):
+        succeed(turn, call, AttemptResult(AttemptOutcome.SUCCEEDED), now, by="completion")
+        contradict(turn, call, by="read_back")
+    elif absent and (
+        (result.proven and "receipt" in call.policy) or (landed_by is not None and claimed_at >= landed_by)
+    ):
         turn.end(call, State.FAILED, problems.NOT_APPLIED, now, by="read_back")
     elif call.read_backs < MAX_READ_BACKS:
         at = now + backoff * 2**call.read_backs

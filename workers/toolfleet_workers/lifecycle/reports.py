@@ -13,11 +13,13 @@ from toolfleet_contracts.messages import TurnReport
 from toolfleet_workers.lifecycle import approval, problems
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.tools.cutting import cut
+from toolfleet_workers.tools.completion_tokens import without_token
 from toolfleet_workers.tools.masking import Secrets
 
 # All of a turn's results must fit in one broker message, even after being JSON-escaped twice.
 _TEXT_BUDGET = 2 * MIB
 _IMAGE_BUDGET = 6 * MIB
+_JOB_BUDGET = 16 * 1024
 _PURGED = "The details of this call are no longer kept."
 
 
@@ -114,15 +116,17 @@ def view_of(turn: TurnRecord, call: CallRecord) -> CallView:
         duplicate_of=call.duplicate_of,
         evidence_json=call.evidence,
         metadata=json.loads(turn.metadata) if turn.metadata else {},
-        job_json=call.job if not call.masked else _masked_job(call),
+        job_json=call.job and _shown_job(call.job, turn.ref(call), call),
         pending_until=moment(call.deferral["until"]) if call.deferral and call.state is State.PENDING else None,
         result=result_of(turn, call),
     )
 
 
-def _masked_job(call: CallRecord) -> str | None:
-    secrets = Secrets.of_call(frozenset(), call.arguments, call.masked)
-    return call.job and to_json(secrets.mask(json.loads(call.job))).decode()
+def _shown_job(job: str, ref: str, call: CallRecord) -> str:
+    if call.masked:
+        job = to_json(Secrets.of_call(frozenset(), call.arguments, call.masked).mask(json.loads(job))).decode()
+    job = without_token(job, ref)
+    return beginning(job, _JOB_BUDGET) if size_of(job) > _JOB_BUDGET else job
 
 
 def moment(seconds: float) -> datetime:

@@ -95,7 +95,7 @@ def _attempt(
     outcome = result.outcome
     call.request_id = result.request_id or call.request_id
     call.stopped_at = None if outcome in (AttemptOutcome.TIMED_OUT, AttemptOutcome.LOST) else now
-    if (call.code or call.output is not None) and not _stays_in_batch(call, outcome):
+    if (call.code or call.output is not None) and not _must_go_on(call, outcome):
         deferrals.end_as_completed(turn, call, result, now)
     elif outcome is AttemptOutcome.SUCCEEDED:
         succeed(turn, call, result, now, request_id=result.request_id)
@@ -118,8 +118,10 @@ def _attempt(
         _no_success(turn, call, token.step, result, now, backoff)
 
 
-def _stays_in_batch(call: CallRecord, outcome: AttemptOutcome) -> bool:
-    """Whether its batch may be sent again whole, so that this call cannot end by itself."""
+def _must_go_on(call: CallRecord, outcome: AttemptOutcome) -> bool:
+    """Whether a completion cannot end the call yet: its batch may be sent again whole, or its transaction is owed."""
+    if deferrals.awaits_receipt(call):
+        return outcome not in (AttemptOutcome.SUCCEEDED, AttemptOutcome.DEFERRED)
     answered = outcome in (AttemptOutcome.SUCCEEDED, AttemptOutcome.DEFERRED, AttemptOutcome.FAILED)
     return call.batch is not None and call.effect is Effect.IDEMPOTENT and not answered
 
@@ -147,7 +149,7 @@ def _no_success(
     call.worker_losses += outcome is AttemptOutcome.LOST
     if repeatable and _count_retry(call, outcome):
         _plan_retry(turn, call, step, result, now + _retry_delay(turn, call, result, backoff))
-    elif call.code or call.output is not None:
+    elif call.code or (call.output is not None and not (call.uncertain_attempts and deferrals.awaits_receipt(call))):
         deferrals.end_as_completed(turn, call, result, now)
     elif call.uncertain_attempts:
         end_unknown(turn, call, problem.code, now, error=result.error, request_id=result.request_id)
@@ -224,7 +226,8 @@ def _late(
     ):
         call.stopped_at = now
         call.request_id = result.request_id or call.request_id
-        if outcome in HARMLESS and call.uncertain_attempts == 1 and call.state is State.UNKNOWN:
+        sole_doubt = call.uncertain_attempts == 1 and not deferrals.awaits_receipt(call)
+        if outcome in HARMLESS and sole_doubt and call.state is State.UNKNOWN:
             problem = (
                 result.problem if outcome in (AttemptOutcome.FAILED, AttemptOutcome.REFUSED) else problems.NOT_APPLIED
             )

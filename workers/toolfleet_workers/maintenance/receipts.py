@@ -60,7 +60,7 @@ async def _prune(fleet: str, store: Store, cutoff: float, ledger: Database, hook
         old = await in_store(
             partial(receipts.older_than, fleet=fleet, cutoff=cutoff, after=after, count=retention.STEP)
         )
-        identities = {ref: split_ref(ref)[0] for _, ref in old}
+        identities = {ref: split_ref(ref.partition("/")[0])[0] for _, ref in old}
         still_open = await hooks.in_thread(ledger.query, retention.open_turns, set(identities.values()))
         await in_store(
             partial(receipts.delete, refs=[ref for ref, turn in identities.items() if turn not in still_open])

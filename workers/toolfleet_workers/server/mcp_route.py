@@ -1,6 +1,7 @@
 """`POST /mcp`: the fleet as an MCP server, for the one actor that the request's token names.
 
-A web page cannot use it by rebinding a host name, because no cookie or address stands in for the token.
+It is not for web pages. Browsers send `Origin` with every POST and other hosts do not, so a request that has one is
+refused. Comparing it with `Host` would not do: a page that rebinds its host name controls both.
 """
 
 from collections.abc import Mapping
@@ -25,6 +26,8 @@ router = APIRouter()
 
 @router.post(PATH)
 async def mcp(request: Request) -> Response:
+    if "origin" in request.headers:
+        raise forbidden(f"{PATH} is not for web pages, so it takes no request with an Origin header.")
     backend = backend_of(request)
     access = await run_in_threadpool(authenticate, backend, request.headers.get("authorization", ""))
     request.state.access = access

@@ -12,6 +12,8 @@ from toolfleet_contracts import NextStep
 from toolfleet_workers.tools.limit import Limit
 
 LONGEST_WAIT = 24 * 3600
+#: A longer wait for deferred work could end on a date that cannot be written.
+_CENTURY = 100 * 365 * LONGEST_WAIT
 #: A number from here on is a moment after 2001, and not a wait of over 31 years.
 _EPOCH_TIME = 1e9
 
@@ -55,7 +57,7 @@ class Deferred(Exception):
         if not 0 < within < math.inf or not 0 <= (poll_after or 0) < math.inf:
             raise ValueError("within and poll_after are numbers of seconds, and within is more than 0.")
         self.job = job
-        self.within = float(within)
+        self.within = float(min(within, _CENTURY))
         self.note = None if note is None else str(note)
         self.poll_after = None if poll_after is None else _as_wait(float(poll_after))
 

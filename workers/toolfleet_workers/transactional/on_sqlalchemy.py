@@ -73,7 +73,8 @@ class _Transaction:
                 db = kind(bind=db, join_transaction_mode="create_savepoint", expire_on_commit=False)
                 session = db.sync_session if self._async_engine else db
             returned = self._evaluated(handler(db))
-            if session and connection.get_nested_transaction() is not connection.savepoint:
+            # After a failed flush the session has dropped its work and is inactive, so its commit raises.
+            if session and not (session.is_active and connection.get_nested_transaction() is connection.savepoint):
                 session.commit()
             elif session:
                 session.flush()

@@ -23,6 +23,7 @@ from toolfleet_workers.toolset import ToolGroup
 
 if TYPE_CHECKING:
     from toolfleet_workers.hosting.embedded import Embedded
+    from toolfleet_workers.hosting.testing import EmbeddedForTests
 
 Listener = TypeVar("Listener", bound=Callable[..., Any])
 
@@ -152,12 +153,12 @@ class Fleet(ToolGroup):
         overrides: Mapping[Provider, Provider] | None = None,
         trace_propagators: Sequence[TracePropagator] = DEFAULT_PROPAGATORS,
         **settings: Any,
-    ) -> "Embedded":
+    ) -> "EmbeddedForTests":
         """`embedded` for tests: a temporary ledger, no environment, and tools' exceptions in their results.
 
         With `deps`, the fleet's `lifespan` does not run. `overrides` maps dependencies to those that replace them.
         """
-        from toolfleet_workers.hosting.embedded import Embedded
+        from toolfleet_workers.hosting.testing import EmbeddedForTests
 
         # The fleet's own servers may be named in its code, and a test must never reach them.
         own = {name: value for name, value in self._given_settings.items() if not name.endswith(("_url", "_dsn"))}
@@ -165,14 +166,8 @@ class Fleet(ToolGroup):
         for replacement in (overrides or {}).values():
             list(needs_of_provider(replacement))  # which raises if it takes what nothing fills
         loaded = TestSettings.load(**own | settings)
-        return Embedded(
-            self.builder,
-            loaded,
-            lifespan,
-            self.observers,
-            testing=True,
-            overrides=overrides,
-            trace_propagators=trace_propagators,
+        return EmbeddedForTests(
+            self.builder, loaded, lifespan, self.observers, overrides=overrides, trace_propagators=trace_propagators
         )
 
     def _keep(self, tool: Tool[..., Any], definition: object) -> None:

@@ -226,7 +226,7 @@ class Worker:
         if url := self.settings.rate_store_url:
             return RedisRates(url)
         if self.broker.scheme == "memory":
-            return LocalRates() if self._testing else LedgerRates(self.database)
+            return LocalRates(self.database) if self._testing else LedgerRates(self.database)
         raise ConfigurationError("Rate limits across workers are counted in Redis: set TOOLFLEET_REDIS_URL.")
 
 

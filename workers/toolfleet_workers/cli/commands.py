@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from toolfleet_contracts import ConfigurationError, FleetError, FleetUnavailable
-from toolfleet_workers.cli import approvals, audit, demo, mcp, operate, run, serve, worker
+from toolfleet_workers.cli import approvals, audit, call, demo, dev, mcp, operate, run, serve, worker
 from toolfleet_workers.cli.common import Exit, complain
 from toolfleet_workers.ledger.database import LedgerUnavailable
 
@@ -17,6 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(demo.demo)
+app.command()(call.call)
+app.command()(dev.dev)
 app.command()(worker.migrate)
 app.command()(worker.worker)
 app.command()(run.run)

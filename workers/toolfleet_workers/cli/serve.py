@@ -68,8 +68,8 @@ def serve(
         run(Backend(fleet.registry, settings, database, client), listener)
 
 
-def require_extra() -> None:
-    if not all(map(find_spec, ("fastapi", "jinja2", "python_multipart", "uvicorn"))):
+def require_extra(*more: str) -> None:
+    if not all(map(find_spec, ("fastapi", "jinja2", "python_multipart", "uvicorn", *more))):
         raise ConfigurationError('The server needs an extra. In your clone of toolfleet, run: pip install ".[serve]"')
 
 

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import os
-import shutil
-import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +17,7 @@ from toolfleet_workers.ledger import migrations
 from toolfleet_workers.ledger.database import Database, sqlite_url
 from toolfleet_workers.observer import Observer
 from toolfleet_workers.observing.background import in_background
+from toolfleet_workers.observing.status import WorkerState
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.telemetry.otel.reporting import OpenTelemetryReporting
 from toolfleet_workers.telemetry.reporting import SentryReporting
@@ -34,10 +33,9 @@ def default_ledger(fleet: str) -> Path:
 
 
 class Embedded:
-    """`with` gives a `Client`, and `async with` an `AsyncClient`. Leaving waits for the calls that run.
+    """`with` gives a `Client`, and `async with` an `AsyncClient`. Leaving waits for the calls that run."""
 
-    testing: use a temporary ledger unless `database_url` is set, show tracebacks in results, and report to no Sentry.
-    """
+    _testing = False
 
     def __init__(
         self,
@@ -46,7 +44,6 @@ class Embedded:
         lifespan: Callable[[], Any] | None,
         observers: Sequence[Observer],
         ledger: str | Path | None = None,
-        testing: bool = False,
         overrides: Mapping[Provider, Provider] | None = None,
         trace_propagators: Sequence[TracePropagator] = DEFAULT_PROPAGATORS,
     ) -> None:
@@ -56,11 +53,21 @@ class Embedded:
         self._lifespan = lifespan
         self._observers = observers
         self._ledger = ledger
-        self._testing = testing
         self._overrides = overrides or {}
         self._celery = current_celery.current_app()  # now, since `async with` starts the worker on another thread
+        self._worker: Worker | None = None
         self._running = contextlib.ExitStack()
         self._started_in = os.getpid()
+
+    @property
+    def has_started(self) -> bool:
+        """Whether its worker may have claimed a call."""
+        return self._worker is not None and self._worker.state is not WorkerState.STARTING
+
+    @property
+    def worker(self) -> Worker:
+        assert self._worker is not None, "There is no worker before `with`."
+        return self._worker
 
     def __enter__(self) -> Client:
         with contextlib.ExitStack() as stack:
@@ -83,7 +90,7 @@ class Embedded:
         registry, settings = stack.enter_context(self._builder.in_use()), self._settings
         database, broker = self._open_ledger(stack, registry.name), Broker.private(registry.name)
         stack.callback(database.close)
-        self.worker = worker = Worker(
+        self._worker = worker = Worker(
             registry, settings, database, broker, testing=self._testing, application_celery=self._celery
         )
         stack.enter_context(in_background(self._observers, worker.observers))
@@ -107,19 +114,17 @@ class Embedded:
             django.close_connections()  # a tool's validators and key function have run on this thread
 
         stack.callback(Listener(broker, broker.intake(), receive).close)
-        client = AsyncClient.on(broker, settings, self._propagators)
+        client = self._connect(broker)
         stack.callback(client.close_now)
         return client
+
+    def _connect(self, broker: Broker) -> AsyncClient:
+        return AsyncClient.on(broker, self._settings, self._propagators)
 
     def _open_ledger(self, stack: contextlib.ExitStack, fleet: str) -> Database:
         if self._settings.database_url and not self._ledger:
             return worker_database(self._settings.database_url, self._settings)
-        if self._testing:
-            # A `TemporaryDirectory` would be removed when a forked child exits.
-            path = Path(tempfile.mkdtemp(prefix="toolfleet-"), "ledger.db")
-            stack.callback(shutil.rmtree, path.parent, ignore_errors=True)
-        else:
-            path = Path(self._ledger or default_ledger(fleet))
-            with contextlib.suppress(OSError):  # opening the ledger then says what is wrong
-                path.parent.mkdir(parents=True, exist_ok=True)
+        path = Path(self._ledger or default_ledger(fleet))
+        with contextlib.suppress(OSError):  # opening the ledger then says what is wrong
+            path.parent.mkdir(parents=True, exist_ok=True)
         return worker_database(sqlite_url(path), self._settings)

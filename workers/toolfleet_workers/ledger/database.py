@@ -37,6 +37,9 @@ class Database:
     stall: how long the server lets this process sit on locks in silence, as it would if it were paused.
     """
 
+    #: The seconds by which its clock is ahead of the real one. Only a `MovableLedger` changes this.
+    ahead = 0.0
+
     def __init__(self, url: str | URL | None, patience: float = 300, stall: float = 30, codec: Codec = PLAIN) -> None:
         self._codec = codec
         self.url = urls.parse(url)

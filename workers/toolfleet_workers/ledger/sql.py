@@ -28,12 +28,14 @@ class Clock(FunctionElement[float]):
 
 
 POSTGRESQL_CLOCK = "date_part('epoch', statement_timestamp())"
+#: The Julian day on which 1970 began.
+EPOCH_DAY = 2440587.5
 
 
 @compiles(Clock)
 def _clock(element: Clock, compiler: SQLCompiler, **options: Any) -> str:
     on_sqlite = compiler.dialect.name == "sqlite"
-    return "((julianday('now') - 2440587.5) * 86400.0)" if on_sqlite else POSTGRESQL_CLOCK
+    return f"((julianday('now') - {EPOCH_DAY}) * 86400.0)" if on_sqlite else POSTGRESQL_CLOCK
 
 
 class _Elements(FunctionElement[Any]):

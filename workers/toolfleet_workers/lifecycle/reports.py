@@ -12,8 +12,8 @@ from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.messages import TurnReport
 from toolfleet_workers.lifecycle import approval, problems
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
-from toolfleet_workers.tools.cutting import cut
 from toolfleet_workers.tools.completion_tokens import without_token
+from toolfleet_workers.tools.cutting import cut
 from toolfleet_workers.tools.masking import Secrets
 
 # All of a turn's results must fit in one broker message, even after being JSON-escaped twice.

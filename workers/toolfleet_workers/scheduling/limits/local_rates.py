@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from aiolimiter import AsyncLimiter
 
+from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.scheduling.claims import Grant, Rate
 from toolfleet_workers.scheduling.limits.rate_stores import GRACE, HORIZON, Reservation, Wanted
@@ -43,13 +44,24 @@ class _Paced:
         return time.monotonic() > self._not_after
 
 
+class _LedgerTimeLoop(asyncio.SelectorEventLoop):
+    """aiolimiter reads its loop's clock, and this one moves when a test moves the ledger's."""
+
+    def __init__(self, database: Database) -> None:
+        super().__init__()
+        self._database = database
+
+    def time(self) -> float:
+        return super().time() + self._database.ahead
+
+
 class LocalRates:
     """aiolimiter needs an event loop, so this runs one that no handler can block."""
 
-    def __init__(self) -> None:
+    def __init__(self, database: Database) -> None:
         self._buckets: dict[Rate, _Bucket] = {}
         self._tidy_at = 1000
-        self._loop = asyncio.new_event_loop()
+        self._loop = _LedgerTimeLoop(database)
         self._thread = threading.Thread(target=self._loop.run_forever, name="toolfleet-rates", daemon=True)
         self._thread.start()
 
@@ -65,7 +77,7 @@ class LocalRates:
         self._loop.close()
 
     async def _reserve(self, rates: Sequence[Rate], count: int) -> Reservation:
-        now = time.monotonic()
+        now = self._loop.time()
         if len(self._buckets) > self._tidy_at:
             self._buckets = {rate: bucket for rate, bucket in self._buckets.items() if bucket.idle_at > now - 1}
             self._tidy_at = 2 * len(self._buckets) + 1000

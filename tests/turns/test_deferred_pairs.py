@@ -158,3 +158,20 @@ def test_a_call_with_a_huge_job_and_no_end_can_still_be_shown(start, fleet):
     client = start()
     view = client.call(one(client, call("wait")).ref, actor=USER)
     assert view.pending_until.year > 2100 and view.job and len(view.job_json) < 20_000
+
+
+def test_a_failure_that_is_contradicted_takes_its_key_back(start, fleet):
+    tokens = []
+
+    @fleet.tool(key="{order}")
+    def book(ctx: Context, order: str):
+        """Book."""
+        tokens.append(ctx.completion_token)
+        raise Deferred(within=60)
+
+    client = start()
+    one(client, call("book", order="a"))
+    client.fail(tokens[0], "DECLINED", "No.")
+    client.complete(tokens[0], "booked")
+    again = one(client, call("book", order="a"))
+    assert (again.duplicate, again.contradicted, len(tokens)) == (True, True, 1)

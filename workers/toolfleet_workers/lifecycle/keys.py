@@ -15,11 +15,13 @@ class KeyChanges(NamedTuple):
     expiring: list[tuple[str, str, float]]
     #: The keys whose duplicates should look at their original again.
     changed: set[str]
+    #: The keys of calls that had ended without effect, and may have had one after all. Each has its turn's identity.
+    retaken: dict[str, str]
 
 
 def changes(turns: Iterable[TurnRecord], now: float) -> KeyChanges:
     """Works out what a transaction's changes to these turns mean for their keys."""
-    found = KeyChanges([], [], set())
+    found = KeyChanges([], [], set(), {})
     for turn in turns:
         found.changed.update(call.key for call in turn.to_follow if call.key and not call.duplicate_of)
         # Until an all_or_nothing turn ends, any of its calls may yet be undone.
@@ -31,5 +33,7 @@ def changes(turns: Iterable[TurnRecord], now: float) -> KeyChanges:
             if not any(each.holds_key for each in standing_of(turn).with_key(key)):
                 found.freed.append((key, turn.identity))
             elif call.state in FINAL and "key_ttl" in call.policy and not call.unknown_items:
+                if call.contradicted:
+                    found.retaken[key] = turn.identity
                 found.expiring.append((key, turn.identity, (call.settled_at or now) + call.policy["key_ttl"]))
     return found

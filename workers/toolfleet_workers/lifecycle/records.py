@@ -86,7 +86,7 @@ class CallRecord(Deferring, BulkItems, Approval, Result, Attempts, Scheduling, A
             return False
         if self.state is State.SUCCEEDED:
             return self.unknown_items > 0 or ("key_ttl" in self.policy and self.undo != "done")
-        return self.state not in FINAL
+        return self.state not in FINAL or (bool(self.contradicted) and "key_ttl" in self.policy)
 
 
 @dataclass(slots=True, eq=False)

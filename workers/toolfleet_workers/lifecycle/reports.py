@@ -126,7 +126,7 @@ def _shown_job(job: str, ref: str, call: CallRecord) -> str:
     if call.masked:
         job = to_json(Secrets.of_call(frozenset(), call.arguments, call.masked).mask(json.loads(job))).decode()
     job = without_token(job, ref)
-    return beginning(job, _JOB_BUDGET) if size_of(job) > _JOB_BUDGET else job
+    return cut(job.encode(), _JOB_BUDGET).text if size_of(job) > _JOB_BUDGET else job
 
 
 def moment(seconds: float) -> datetime:

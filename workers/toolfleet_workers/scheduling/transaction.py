@@ -292,6 +292,7 @@ class Transaction:
         """Frees keys and sets their expiry. Returns the keys whose duplicates should look again."""
         changes = key_rules.changes(saved, self.now)
         keys.free(self.tx, changes.freed)
+        keys.take(self.tx, changes.retaken)
         keys.keep_until(self.tx, changes.expiring)
         return changes.changed
 

@@ -4,6 +4,7 @@ It is not for web pages. Browsers send `Origin` with every POST and other hosts 
 refused. Comparing it with `Host` would not do: a page that rebinds its host name controls both.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from toolfleet_contracts import Actor, ConfigurationError
+from toolfleet_contracts import Actor, ConfigurationError, InvalidRequest
+from toolfleet_producers.async_client import Narrowing
 from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.server import bodies
 from toolfleet_workers.server.access import Access, backend_of
@@ -33,12 +35,22 @@ async def mcp(request: Request) -> Response:
     request.state.access = access
     if access.token.purpose != Purpose.MCP:
         raise forbidden(f"{PATH} takes a token made with --purpose mcp; this one is to {access.token.purpose}.")
-    app = await run_in_threadpool(_app_for, access)  # the first request imports the SDK, which is slow
+    app = await run_in_threadpool(
+        _app_for, access, _narrowing(request)
+    )  # the first request imports the SDK, which is slow
     received = await bodies.receive(request, "application/json", backend.settings.max_turn_bytes, "max_turn_bytes")
     return _Forwarded(app, received.content)
 
 
-def _app_for(access: Access) -> ASGIApp:
+def _narrowing(request: Request) -> Narrowing:
+    asked, limit = request.query_params, request.query_params.get("limit", "")
+    if limit and not re.fullmatch("[1-9][0-9]{0,5}", limit):
+        raise InvalidRequest("limit is a number from 1 to 999999.")
+    tags, only = asked.getlist("tag") or None, asked.getlist("only") or None
+    return Narrowing(tags=tags, only=only, query=asked.get("query"), limit=int(limit) if limit else None)
+
+
+def _app_for(access: Access, narrowing: Narrowing) -> ASGIApp:
     try:
         from toolfleet_workers.mcp.serving import server_for
         from toolfleet_workers.mcp.streamable_http import app_of
@@ -56,7 +68,7 @@ def _app_for(access: Access) -> ASGIApp:
 
     # Each holder has a conversation, so that two of them can give their calls the same name.
     conversation = f"mcp:{token.holder}"[:_LONGEST_CONVERSATION]
-    server = server_for(backend.client, actor, name=backend.registry.name, conversation=conversation)
+    server = server_for(backend.client, actor, name=backend.registry.name, conversation=conversation, **narrowing)
     server.get_tool_input_schema = schema_of  # or the SDK would ask a worker for the list of tools before each call
     return app_of(server, backend.settings.max_turn_bytes, backend.settings.log_exception_text)
 

@@ -32,6 +32,8 @@ FOLLOWER = "events-"
 
 MAX_METADATA_BYTES = 8192
 MAX_TRACE_ENTRIES = 8
+MAX_PRIORITY = 1000
+Priority = Annotated[int, Field(strict=True, ge=-MAX_PRIORITY, le=MAX_PRIORITY)]
 TraceValue = Annotated[str, StringConstraints(max_length=8192, pattern=r"^[^\x00-\x1f]*$")]
 
 
@@ -90,6 +92,8 @@ class Submit(AboutTurn):
     confirm: bool = False
     #: The application's own data about the turn. It is no part of the turn's identity.
     metadata: Metadata | None = None
+    #: Among the tenant's calls, higher goes first. It is no part of the turn's identity either.
+    priority: Priority = 0
 
 
 class Watch(AboutTurn):
@@ -129,6 +133,26 @@ class Decide(AboutCall):
     kind: Literal["decide"] = "decide"
     approve: bool
     reason: str = Field(default="", max_length=2000)
+    #: The version of the arguments that the person saw. If they have been edited since, a yes is refused.
+    version: int | None = None
+
+
+class Edit(AboutCall):
+    """Approve a call with some of its arguments changed."""
+
+    kind: Literal["edit"] = "edit"
+    arguments_json: str
+    reason: str = Field(default="", max_length=2000)
+    version: int | None = None
+
+
+class Confirm(AboutCall):
+    """The answer of a call's own actor."""
+
+    kind: Literal["confirm"] = "confirm"
+    yes: bool
+    reason: str = Field(default="", max_length=2000)
+    version: int | None = None
 
 
 class Resolve(AboutCall):
@@ -183,6 +207,8 @@ Request = (
     | ListTools
     | ListApprovals
     | Decide
+    | Edit
+    | Confirm
     | Resolve
     | Complete
     | GetEvents

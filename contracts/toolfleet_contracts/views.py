@@ -2,13 +2,28 @@
 
 import json
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from toolfleet_contracts.actor import Actor
 from toolfleet_contracts.results import Result
 from toolfleet_contracts.states import Effect, State
+
+Reason = Literal[
+    "approval", "backoff", "batch", "breaker", "budget", "confirmation", "deferred", "earlier_call", "items", "limit",
+    "no_worker", "original", "pause", "resource", "retry", "worker",
+]  # fmt: skip
+
+
+class Wait(BaseModel):
+    """Why a call has not started, or not ended."""
+
+    reason: Reason
+    #: Which limit, budget, queue or paused tool; or the ref of the call that it waits for.
+    name: str | None = None
+    #: When that ends by itself, if that is known.
+    until: datetime | None = None
 
 
 class CallView(BaseModel):
@@ -30,6 +45,13 @@ class CallView(BaseModel):
     approver_roles: list[str] = []
     approval_expires_at: datetime | None = None
     approver: str | None = None
+    #: Who has approved it as it is now, and how many must.
+    approved_by: list[str] = []
+    approvals_needed: int = 0
+    #: If an approver has edited it: the arguments of each earlier version, as JSON text. Their number is its `version`.
+    earlier_arguments: list[str] = []
+    priority: int = 0
+    waiting: Wait | None = None
     duplicate_of: str | None = None
     evidence_json: str | None = None
     #: What the application passed with the turn. It is empty once the turn has been purged.
@@ -43,6 +65,10 @@ class CallView(BaseModel):
     @property
     def arguments(self) -> Any:
         return None if self.arguments_json is None else json.loads(self.arguments_json)
+
+    @property
+    def version(self) -> int:
+        return len(self.earlier_arguments)
 
     @property
     def job(self) -> Any:

@@ -7,7 +7,7 @@ only `RpcChannel.request` and each other.
 import asyncio
 import contextlib
 import warnings
-from collections.abc import AsyncGenerator, Collection, Sequence
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
@@ -60,6 +60,8 @@ class TurnOptions(TypedDict, total=False):
     reply_queue: str | None
     #: The application's own small JSON for the turn, which tools get as `ctx.metadata` and the model never sees.
     metadata: dict[str, Any] | None
+    #: Among the tenant's waiting calls, higher goes first. The default is 0.
+    priority: int
 
 
 class Narrowing(TypedDict, total=False):
@@ -226,12 +228,34 @@ class AsyncClient:
         )
         return value_or_raise(reply, reply.calls)
 
-    async def approve(self, ref: str, *, approver: Actor, reason: str = "") -> CallView:
-        return await self._decide(ref, approver, True, reason)
+    async def approve(
+        self,
+        ref: str,
+        *,
+        approver: Actor,
+        reason: str = "",
+        arguments: Mapping[str, Any] | None = None,
+        version: int | None = None,
+    ) -> CallView:
+        """arguments: those to change, if the tool is `editable`. version: the `version` of the call that was shown."""
+        fields = {"actor": approver, "ref": ref, "reason": reason, "version": version}
+        if arguments is None:
+            return await self._one_call(self._new_request(wire.Decide, approve=True, **fields))
+        return await self._one_call(self._new_request(wire.Edit, arguments_json=output_as_json(arguments), **fields))
+
+    async def confirm(self, ref: str, *, actor: Actor, version: int | None = None) -> CallView:
+        """Pass on the yes of the call's own actor. Take it from your own interface, and never from the model."""
+        return await self._one_call(self._new_request(wire.Confirm, actor=actor, ref=ref, yes=True, version=version))
+
+    async def decline(self, ref: str, *, actor: Actor, reason: str = "") -> CallView:
+        """Pass on the no of the call's own actor. The model is shown the reason."""
+        return await self._one_call(self._new_request(wire.Confirm, actor=actor, ref=ref, yes=False, reason=reason))
 
     async def deny(self, ref: str, *, approver: Actor, reason: str = "") -> CallView:
         """The model is shown the reason."""
-        return await self._decide(ref, approver, False, reason)
+        return await self._one_call(
+            self._new_request(wire.Decide, actor=approver, ref=ref, approve=False, reason=reason)
+        )
 
     async def resolve(
         self, ref: str, *, approver: Actor, succeeded: bool, output: Any = None, note: str = ""
@@ -317,11 +341,6 @@ class AsyncClient:
         schemas = self._schemas.get(request.actor.roles, {})
         request.calls += propose(sent, request.conversation, request.turn, after, schemas, self._settings)
         return sent, request
-
-    async def _decide(self, ref: str, approver: Actor, approve: bool, reason: str) -> CallView:
-        return await self._one_call(
-            self._new_request(wire.Decide, actor=approver, ref=ref, approve=approve, reason=reason)
-        )
 
     async def _one_call(self, request: wire.Request) -> CallView:
         reply = await self._channel().request(request)

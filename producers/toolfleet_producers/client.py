@@ -119,6 +119,8 @@ class Client:
     call = _blocking(AsyncClient.call)
     approvals = _blocking(AsyncClient.approvals)
     approve = _blocking(AsyncClient.approve)
+    confirm = _blocking(AsyncClient.confirm)
+    decline = _blocking(AsyncClient.decline)
     deny = _blocking(AsyncClient.deny)
     resolve = _blocking(AsyncClient.resolve)
     complete = _blocking(AsyncClient.complete)

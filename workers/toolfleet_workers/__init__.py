@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 __all__ = [
     "Batch",
     "BatchItem",
+    "Breaker",
+    "Budget",
     "CallEvent",
     "Context",
     "Deferred",
@@ -33,10 +35,11 @@ if TYPE_CHECKING:
     from toolfleet_workers.fleet import Fleet
     from toolfleet_workers.observer import CallEvent, ObservedAttempt, ObservedCall, Observer, Place, TurnEvent
     from toolfleet_workers.tools.batch import Batch, BatchItem
+    from toolfleet_workers.tools.budget import Budget
     from toolfleet_workers.tools.context import Context
     from toolfleet_workers.tools.dependencies import Depends
     from toolfleet_workers.tools.layers import Proceed, WrappedCall
-    from toolfleet_workers.tools.limit import Limit
+    from toolfleet_workers.tools.limit import Breaker, Limit
     from toolfleet_workers.tools.signals import Deferred, Retry, ToolError, retry_after
     from toolfleet_workers.tools.tool import Tool
     from toolfleet_workers.toolset import Toolset
@@ -46,6 +49,7 @@ else:
         "tools.batch",
         "tools.context",
         "tools.limit",
+        "tools.budget",
         "tools.dependencies",
         "tools.layers",
         "tools.tool",

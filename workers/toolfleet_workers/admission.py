@@ -6,7 +6,6 @@ Duplicates and approval need the ledger, and follow when the turn is recorded.
 
 import asyncio
 import copy
-import inspect
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -25,6 +24,7 @@ from toolfleet_workers.hooks.room import Room
 from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.hooks.threads import contained
 from toolfleet_workers.lifecycle import admitting, policies, problems
+from toolfleet_workers.lifecycle.attempts import Verdict
 from toolfleet_workers.lifecycle.call_fields import Policy
 from toolfleet_workers.observer import Place
 from toolfleet_workers.settings import Settings
@@ -59,7 +59,7 @@ class Admission:
     def __init__(self, registry: Registry, settings: Settings, hooks: Hooks, peers: Peers) -> None:
         self._peers = peers
         self._registry = registry
-        self._settings = settings
+        self.settings = settings
         self._hooks = hooks
         self.validation = Validation(registry, hooks)
 
@@ -69,7 +69,7 @@ class Admission:
         inherited: given only for a page of a bulk call's items.
         """
         if not inherited:
-            self._settings.check_turn(request.calls)
+            self.settings.check_turn(request.calls)
         Merge.parse(request.merge)
         if any(after := [call.after for call in request.calls]):
             run_order(after)
@@ -102,7 +102,7 @@ class Admission:
             tool = call.tool
             if tool and (
                 any(hook.needs_tool_loop for hook in tool.hooks.get("authorize", ()))
-                or inspect.iscoroutinefunction(tool.options.approval)
+                or any(rule.is_async for rule in tool.rules.values())
             ):
                 return self._hooks.tool_loop
         return self._hooks.worker_loop
@@ -128,6 +128,17 @@ class Admission:
             for task in tasks:
                 task.cancel()
 
+    async def verdict(self, request: Submit, position: int, needs_approval: bool = False) -> Verdict:
+        """Admits the request's one call, which the ledger already has at this position of its turn."""
+        validation = self.validation
+        draft = validation.at_once(request, self.validate) or await validation.in_thread(request, self.validate)
+        (call,), draft.first_position = draft.calls, position
+        call.must_ask = needs_approval
+        call.may_need_approval |= needs_approval
+        await self.run_hooks(draft)
+        effect = call.tool.options.effect if call.tool else Effect.READ
+        return Verdict(call.digest, call.policy, call.key, call.text, call.masked, call.preview, effect, call.refusal)
+
     def _validate_call(
         self, request: Submit, proposed: ProposedCall, inherited: Inherited | None, budget: Budget
     ) -> tuple[DraftCall, str, str]:
@@ -139,7 +150,7 @@ class Admission:
         text = proposed.arguments
         parsed: dict[str, Any] | None
         try:
-            parsed, refusal = arguments.parse(proposed.arguments, self._settings), None
+            parsed, refusal = arguments.parse(proposed.arguments, self.settings), None
             sent_digest = digest(arguments.canonical(parsed))
         except Refused as refused:
             parsed, refusal, sent_digest = None, refused.problem, digest(proposed.arguments)
@@ -148,13 +159,16 @@ class Admission:
         call.refusal = refusal
         if theirs := proposed.refusal:
             call.refusal = Problem(storable(theirs.code, 64), storable(theirs.message, 8000), theirs.next_step)
-        if listing and listing.visible_to(request.actor):
+        is_off = self._registry.controls.disables(
+            tool.name if tool else listing.spec.name if listing else "", request.actor
+        )
+        if listing and listing.visible_to(request.actor) and not is_off:
             call.listing, call.name = listing, listing.spec.name
             if parsed is not None and not call.refusal:
                 call.text = arguments.without_quotes(text) if parsed else "{}"
                 call.masked = _all_masked(parsed) if listing.secrets else None
                 return call, sent_digest, text
-        elif tool is None or not tool.visible_to(request.actor):
+        elif tool is None or is_off or not tool.visible_to(request.actor):
             if not (theirs and theirs.code == Code.INCOMPLETE_CALL):
                 call.refusal = problems.not_available(call.name, self._registry.nearest(call.name, request.actor))
         else:
@@ -194,7 +208,7 @@ class Admission:
             try:
                 if (text := tool.signature.read(sent, parsed, budget)) is not sent and parsed:
                     call.digest = digest(arguments.canonical(parsed))
-                    arguments.parse(text, self._settings)  # what came out of quotes is within the limits too
+                    arguments.parse(text, self.settings)  # what came out of quotes is within the limits too
             finally:  # a refusal's message is masked too
                 if parsed and (tool.secrets or inherited):
                     _find_secrets(call, tool, text, parsed, inherited, budget)
@@ -237,7 +251,7 @@ class Admission:
             call.refusal = await self._hooks.refusal(tool, ("authorize",), ctx, loaded, call.secrets)
             if call.refusal or not call.may_need_approval:
                 return
-            asked = await self._hooks.approval(tool, ctx, loaded, call.secrets)
+            asked = await self._hooks.approval(tool, ctx, loaded, call.secrets, call.must_ask)
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # also from the validators and serializers that a preview runs

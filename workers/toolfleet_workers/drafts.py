@@ -38,6 +38,8 @@ class DraftCall:
     secrets: Secrets = NO_SECRETS
     key: str | None = None
     may_need_approval: bool = False
+    #: Whether it needs an approval whatever its tool's options say.
+    must_ask: bool = False
     preview: str | None = None
     refusal: Problem | None = None
 
@@ -87,6 +89,7 @@ class Draft:
         for position, draft in enumerate(self.calls):
             call = CallRecord(position, draft.call_id, draft.name, draft.digest, draft.policy.copy())
             call.arguments, call.masked, call.preview = draft.text, draft.masked, draft.preview
+            call.priority = request.priority
             if tool := draft.tool or draft.listing:
                 call.effect, call.queue = tool.options.effect, tool.options.queue
             if not call.digest:
@@ -118,6 +121,8 @@ class Draft:
                 sent = None
             if stored.arguments is None:
                 same = turn.purged or sent is None or bool(call.refusal)
+            elif stored.versions:  # an approver has changed them, so only its id is left to go by
+                same = stored.call_id == call.call_id
             else:
                 same = _fits(sent, defaults.as_sent(stored.arguments, stored.policy.get("defaults", ())))
             # Where arguments can no longer be compared, a new id is the sign of a new response.

@@ -35,7 +35,9 @@ def longest_attempt(tool: Tool[..., Any], settings: Settings, calls: int | None 
         hooks.add("preview")
     # After a deploy, an approval's predicate is asked again.
     hook_rounds = (
-        sum(len(each) for name, each in tool.hooks.items() if name in hooks) + callable(options.approval)
+        sum(len(each) for name, each in tool.hooks.items() if name in hooks)
+        + len(tool.rules)
+        + sum(bool(each.cost) for each in options.budgets)
     ) * math.ceil(calls / HOOKS_AT_ONCE)
     # A dry run has its preview in the handler's place.
     seconds = max(options.timeout, settings.hook_timeout_seconds if "preview" in tool.hooks else 0)

@@ -1,6 +1,6 @@
 """A worker's settings: keyword arguments first, then `TOOLFLEET_*` variables."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 from pydantic_settings import PydanticBaseSettingsSource
@@ -20,6 +20,8 @@ class Settings(ClientSettings):
     team: Slug | None = None
     #: How many handlers one worker runs at once.
     concurrency: PositiveInt = 100
+    #: How many turns each of these tenants gets for every one that another tenant does.
+    tenant_weights: dict[str, Annotated[int, Field(ge=1, le=100)]] = Field(default_factory=dict)
     lease_seconds: float = Field(default=15, ge=0.5, le=3600)
     #: How long a stopping worker waits for its calls. By default, until their timeouts have passed.
     grace_seconds: float | None = Field(default=None, ge=0)

@@ -123,4 +123,9 @@ class Validation:
 
 
 def _runs_code(tool: Tool[..., Any]) -> bool:
-    return tool.signature.runs_code or any(template and template.function for template in (tool.key, tool.resource))
+    has_costs = any(limit.cost for limit in tool.options.limits)
+    return (
+        tool.signature.runs_code
+        or has_costs
+        or any(template and template.function for template in (tool.key, tool.resource))
+    )

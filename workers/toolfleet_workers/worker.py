@@ -27,7 +27,7 @@ from toolfleet_workers.hooks import django
 from toolfleet_workers.hooks.loop import Loop
 from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.intake.router import RequestRouter
-from toolfleet_workers.ledger import fleet_secrets, migrations
+from toolfleet_workers.ledger import controls, fleet_secrets, migrations
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.maintenance.cleaner import keep_cleaning
@@ -51,6 +51,7 @@ from toolfleet_workers.scheduling.scheduler import Scheduler
 from toolfleet_workers.scheduling.transaction import Transaction
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools.catalog import KnownCatalog
+from toolfleet_workers.tools.controls import Controls
 from toolfleet_workers.tools.dependencies import Provider
 from toolfleet_workers.tools.registry import Registry
 
@@ -82,7 +83,7 @@ class Worker:
     ) -> None:
         if unknown := set(queues or ()) - registry.queues - {"default"}:
             raise ConfigurationError(f"No tool names the queue {min(unknown)!r}; they name {sorted(registry.queues)}.")
-        self.registry = registry = replace(registry, known=KnownCatalog())
+        self.registry = registry = replace(registry, known=KnownCatalog(), controls=Controls())
         self.settings = settings
         self.database = database
         self.broker = broker
@@ -93,7 +94,7 @@ class Worker:
         self.observers.add(LogObserver(settings.log_exception_text))
         self._release = OwnRelease(registry, database, settings.team, lasting=broker.scheme != "memory")
         self.lease = Lease(registry, settings, database, self.observers, self.name, self.queues, self._release)
-        self.lanes = Lanes(registry, self.queues, settings.concurrency)
+        self.lanes = Lanes(registry, self.queues, settings.concurrency, settings.tenant_weights)
         self._testing = testing
         self._application_celery = application_celery
         self._running = contextlib.ExitStack()
@@ -190,6 +191,7 @@ class Worker:
         stack.callback(loop.stop, children.close)
         hooks.deps = tool_loop.enter(lifespan)
         self._release.publish()
+        database.query(controls.refresh, registry)
 
         # A call passes through these in turn: the router, the scheduler, the runner, and the scheduler again.
         admission, tokens = (
@@ -216,7 +218,9 @@ class Worker:
             Step.ADMIT_PAGES: BulkPages(database, admission, scheduler.submit).gather,
         }
         pacing, slots = Pacing(rates, database, hooks, loop), Slots(self.lanes, scheduler.submit)
-        new_attempt = partial(Attempt, hooks, self.lease, pacing, slots, admission.validation, tokens, scheduler.submit)
+        new_attempt = partial(
+            Attempt, registry, hooks, self.lease, pacing, slots, admission.validation, tokens, scheduler.submit
+        )
         self.runner = Runners(registry, tool_loop, loop, lambda each: Runner(each, steps, new_attempt, observers))
         self.outbox = OutboxRelay(registry, database, hooks, replies, observers, settings.lease_seconds)
 
@@ -226,7 +230,8 @@ class Worker:
         if url := self.settings.rate_store_url:
             return RedisRates(url)
         if self.broker.scheme == "memory":
-            return LocalRates(self.database) if self._testing else LedgerRates(self.database)
+            is_weighted = any(limit.cost for limit in self.registry.limits.values())  # which aiolimiter cannot count
+            return LocalRates(self.database) if self._testing and not is_weighted else LedgerRates(self.database)
         raise ConfigurationError("Rate limits across workers are counted in Redis: set TOOLFLEET_REDIS_URL.")
 
 

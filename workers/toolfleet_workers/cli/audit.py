@@ -52,7 +52,7 @@ def calls(
         for found in islice(
             all_pages(lambda after: queries.search(wanted, after, min(limit or 999, 999))), limit or None
         ):
-            call, count = view_of(*found), count + 1
+            call, count = queries.views([found])[0] if as_json else view_of(*found), count + 1
             if as_json:
                 print_json(call.to_dict())
                 continue
@@ -82,7 +82,7 @@ def show(
         turn, record = queries.call(ref)
         history = queries.history(turn, record)
         progress = queries.progress(ref) if record.frozen else None
-    call = view_of(turn, record)
+        call = queries.view(turn, record)
     result = call.result
     if as_json:
         events = [{"at": entry.at.isoformat(), "what": entry.what, **entry.detail} for entry in history]
@@ -99,8 +99,11 @@ def show(
             turn=f"{call.turn}, call {call.position + 1}, id {call.call_id}{', dry run' if turn.dry_run else ''}",
             item_of=turn.parent,
             arguments="(purged)" if turn.purged else call.arguments_json,
+            edited_from=" then ".join(call.earlier_arguments),
+            waits_for=call.waiting and ", ".join(map(str, call.waiting.model_dump(exclude_none=True).values())),
+            priority=call.priority or None,
             preview=call.preview,
-            approver=call.approver,
+            approver=", ".join(call.approved_by) or call.approver,
             duplicate_of=call.duplicate_of,
             attempts=record.attempts,
             waited=waited,

@@ -20,7 +20,7 @@ from toolfleet_producers import AsyncClient
 from toolfleet_workers.cli.acting import Roles, actor_of, client_of
 from toolfleet_workers.cli.bars import Bars
 from toolfleet_workers.cli.common import App, Exit, Ledger, complain, err, load_fleet, start_logging
-from toolfleet_workers.cli.turn_files import TurnLine, read_turns
+from toolfleet_workers.cli.turn_files import BATCH_PRIORITY, TurnLine, read_turns
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.hosting.signals import shutdown_signals
 
@@ -186,9 +186,10 @@ class _Job:
         return task
 
     async def _run_turn(self, client: AsyncClient, line: TurnLine) -> Turn:
+        options: dict[str, Any] = {"priority": BATCH_PRIORITY} | line.options
         if not self._shows_bar():
-            return await client.run(line.response, **line.options)
-        handle = await client.submit(line.response, **line.options)
+            return await client.run(line.response, **options)
+        handle = await client.submit(line.response, **options)
         following = asyncio.create_task(self._bars.follow(handle))
         try:
             return await handle.result()

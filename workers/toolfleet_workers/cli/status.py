@@ -18,7 +18,7 @@ from toolfleet_workers.cli.common import (
     table,
 )
 from toolfleet_workers.fleet import Fleet
-from toolfleet_workers.ledger import audit, leases
+from toolfleet_workers.ledger import audit, controls, leases
 from toolfleet_workers.ledger import status as ledger_status
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.telemetry.servers import intake_length
@@ -49,11 +49,13 @@ def status(
 
 def _gather(tx: Tx, fleet: Fleet) -> dict[str, Any]:
     found = ledger_status.read(tx, fleet.name)
+    changes = {each.subject: each for each in controls.in_force(tx, fleet.name) if each.kind == "limit"}
     catalog, limits = fleet.registry.catalog, {}
     tools = catalog.tools | {name: Listing.of(tool) for name, tool in fleet.tools.items()}
     for name, limit in {name: limit for tool in tools.values() for name, limit in tool.limits.items()}.items():
         limits[name] = {
             **limit,
+            **{what: value for what in ("rate", "concurrency") if (value := getattr(changes.get(name), what, None))},
             **ledger_status.limit_use(tx, fleet.name, name)._asdict(),
             "held": sum(found.held.get(each, 0) for each, tool in tools.items() if name in tool.limits),
         }
@@ -71,6 +73,8 @@ def _gather(tx: Tx, fleet: Fleet) -> dict[str, Any]:
         "set_aside": audit.count_dead_letters(tx, fleet.name),
         "differing_tools": catalog.conflicts,
         "tools_without_workers": sorted(catalog.tools.keys() - served),
+        "switches": [each._asdict() for each in controls.in_force(tx, fleet.name) if each.kind != "limit"],
+        "breakers_open": ledger_status.open_breakers(tx, fleet.name),
         "intake": None,
         "broker_away": False,
     }
@@ -112,6 +116,11 @@ def _chores(report: dict[str, Any]) -> list[tuple[object, ...]]:
     for name, queue in report["queues"].items():
         if not queue["workers"] and (count := queue["ready"] + queue["held"]):
             chores.append((f"no worker: {name}", count, _span(queue["age"]), f"toolfleet worker --queue {name}"))
+    for each in report["switches"]:
+        chores.append((f"{each['kind']}d: {each['subject'] or 'every tool'}", "", "", "toolfleet limits"))
+    chores += [
+        (f"breaker open: {name}", count, "", "toolfleet limits") for name, count in report["breakers_open"].items()
+    ]
     if tools := report["differing_tools"]:
         chores.append((f"workers differ in: {tools}", "", "", "toolfleet doctor"))
     if report["broker_away"]:

@@ -11,6 +11,9 @@ from toolfleet_workers.cli.batch_apis import as_turn
 from toolfleet_workers.cli.json_records import read_records
 from toolfleet_workers.server import exact_json
 
+#: A file's turns give way to those for which someone is waiting.
+BATCH_PRIORITY = -1
+
 
 class _PlainCall(BaseModel):
     model_config = ConfigDict(extra="forbid")
@@ -32,6 +35,7 @@ class _Line(BaseModel):
     merge: str = "collect"
     deadline: float | None = None
     dry_run: StrictBool = False
+    priority: StrictInt = BATCH_PRIORITY
 
 
 @dataclass(slots=True)

@@ -36,6 +36,7 @@ from toolfleet_workers.tools.lazy import awaited, unrolled
 from toolfleet_workers.tools.limit import Limit
 from toolfleet_workers.tools.masking import MASK, Secrets
 from toolfleet_workers.tools.output_json import write
+from toolfleet_workers.tools.registry import Registry
 from toolfleet_workers.tools.signals import Deferred, Retry, ToolError, lineage
 from toolfleet_workers.tools.signatures import Arguments
 from toolfleet_workers.validation import Validation
@@ -59,6 +60,7 @@ class Attempt:
 
     def __init__(
         self,
+        registry: Registry,
         hooks: Hooks,
         lease: Lease,
         pacing: Pacing,
@@ -68,6 +70,7 @@ class Attempt:
         submit: Callable[[Operation], None],
         claim: Claim,
     ) -> None:
+        self.registry = registry
         self.hooks = hooks
         self.claim = claim
         self._lease = lease
@@ -75,7 +78,7 @@ class Attempt:
         self._slots = slots
         self._validation = validation
         self.tokens = tokens
-        self._submit = submit
+        self.submit = submit
         self._loop = asyncio.get_running_loop()
         self._progress: ProgressReports | None = None
         #: The calls that still need a result.
@@ -239,7 +242,7 @@ class Attempt:
         """Takes some calls out of a batch, and waits until their results are committed."""
         committed: Future[None] = Future()
         committed.set_running_or_notify_cancel()
-        self._submit(Settle(self.claim, results, exited=False, done=committed))
+        self.submit(Settle(self.claim, results, exited=False, done=committed))
         for claimed, result in results:
             claimed.result = result
         self.calls = [claimed for claimed in self.calls if claimed.result is None]
@@ -258,7 +261,7 @@ class Attempt:
 
     def record(self) -> None:
         """Hands the results to the scheduler, which also frees the step's slot and its holds."""
-        self._submit(Settle(self.claim, self._results, exited=True, pauses=self._pauses))
+        self.submit(Settle(self.claim, self._results, exited=True, pauses=self._pauses))
 
     def _enter_if_allowed(self, call: Callable[[], Any]) -> Any:
         """Checks the lease at the last moment: nothing stands between this check and the handler's first line."""
@@ -280,7 +283,7 @@ class Attempt:
         return self.secrets.safe_text(text, limit)
 
     def _store_progress(self, progress: str) -> None:
-        self._submit(ReportProgress(self.calls, progress))
+        self.submit(ReportProgress(self.calls, progress))
 
     def _pause(self, retry: Retry, claimed: ClaimedCall) -> None:
         pauses = errors.pauses(retry, self.claim.limits)
@@ -304,5 +307,5 @@ class Attempt:
             results = at_timeout(timed_out)
         else:  # the handler still waits for a thread, and will now never be entered
             results = self.for_all(AttemptResult(AttemptOutcome.RETRY, problems.BUSY))
-        self._submit(Settle(self.claim, results, exited=False))
+        self.submit(Settle(self.claim, results, exited=False))
         self.interrupt()

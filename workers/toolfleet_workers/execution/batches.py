@@ -105,11 +105,11 @@ def _result_of(attempt: Attempt, claimed: ClaimedCall, ctx: Context, value: Any)
 
 async def _pre_check_all(attempt: Attempt) -> Results:
     """Returns the calls that may not run, with their results."""
-    calls = attempt.calls
+    calls, may_wait = attempt.calls, attempt.claim.tool.hooks or attempt.claim.tool.options.budgets
     results: list[AttemptResult | None] = []
     for start in range(0, len(calls), HOOKS_AT_ONCE):
         checks = [pre_check(attempt, each, attempt.context(each)) for each in calls[start : start + HOOKS_AT_ONCE]]
-        results += await asyncio.gather(*checks) if attempt.claim.tool.hooks else [await check for check in checks]
+        results += await asyncio.gather(*checks) if may_wait else [await check for check in checks]
     return [(claimed, result) for claimed, result in zip(calls, results, strict=True) if result]
 
 

@@ -11,7 +11,7 @@ from functools import partial
 
 from toolfleet_contracts import Code
 from toolfleet_contracts.calls import ProposedCall
-from toolfleet_contracts.messages import Submit
+from toolfleet_contracts.messages import MAX_PRIORITY, Submit
 from toolfleet_contracts.text import digest
 from toolfleet_workers.admission import Admission, Inherited
 from toolfleet_workers.drafts import Draft
@@ -66,6 +66,7 @@ class BulkPages:
                 for n, item in enumerate(items, first)
             ],
             merge=rule.merge,
+            priority=max(claimed.priority - 1, -MAX_PRIORITY),
             trace=dict(claimed.trace),
             metadata=json.loads(claimed.metadata or "null"),
         )

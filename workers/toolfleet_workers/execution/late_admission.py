@@ -6,11 +6,11 @@ from toolfleet_contracts.calls import ProposedCall
 from toolfleet_contracts.messages import Submit
 from toolfleet_workers.admission import Admission
 from toolfleet_workers.execution.attempt import Attempt, Results
-from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult, Verdict
+from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 
 
 async def admit(admission: Admission, attempt: Attempt) -> Results:
-    claimed, tool, validation = attempt.calls[0], attempt.claim.tool, admission.validation
+    claimed, tool = attempt.calls[0], attempt.claim.tool
     request = Submit.model_construct(
         id="admit",
         actor=claimed.actor,
@@ -22,10 +22,5 @@ async def admit(admission: Admission, attempt: Attempt) -> Results:
         metadata=json.loads(claimed.metadata or "null"),
     )
     with attempt.in_hook():
-        validate = admission.validate
-        draft = validation.at_once(request, validate) or await validation.in_thread(request, validate)
-        draft.first_position = claimed.position
-        await admission.run_hooks(draft)
-    (call,), effect = draft.calls, tool.options.effect
-    verdict = Verdict(call.digest, call.policy, call.key, call.text, call.masked, call.preview, effect, call.refusal)
+        verdict = await admission.verdict(request, claimed.position)
     return attempt.for_all(AttemptResult(AttemptOutcome.ADMITTED, verdict=verdict))

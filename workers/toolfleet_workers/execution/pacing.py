@@ -40,7 +40,7 @@ class Pacing:
         limits = [(limit, name) for limit, name in claim.limits if only is None or limit.name == only.name]
         if only and not limits:
             raise ValueError(f"{only.name!r} is not among the limits of {claim.tool.name!r}.")
-        rates = [Rate(name, limit.interval, limit.burst) for limit, name in limits if limit.interval]
+        rates = [Rate.of(limit, name) for limit, name in limits if limit.interval]
         while limits:
             wait = await self._hooks.in_thread(self._paused_for, [name for _, name in limits])
             if not wait and not (rates and self._rates):

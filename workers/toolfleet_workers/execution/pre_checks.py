@@ -2,7 +2,9 @@
 
 from toolfleet_contracts import Code
 from toolfleet_contracts.codes import Problem, Refused
+from toolfleet_workers.execution import budgets
 from toolfleet_workers.execution.attempt import Attempt
+from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.lifecycle import approval, deploys, problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.scheduling.claims import ClaimedCall
@@ -14,6 +16,8 @@ from toolfleet_workers.tools.signatures import Arguments
 async def pre_check(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> AttemptResult | None:
     """Returns the call's result if its handler may not be entered, and else None."""
     tool, hooks = attempt.claim.tool, attempt.hooks
+    if attempt.registry.controls.disables(tool.name, claimed.actor):
+        return _refused(problems.not_available(tool.name))
     if problem := deploys.refusal(tool, claimed.actor, claimed.in_doubt, claimed.effect, "receipt" in claimed.policy):
         return _refused(problem)
     try:
@@ -29,14 +33,19 @@ async def pre_check(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> Att
         except Exception as error:
             return _refused(hooks.hook_failed(error, "approval", tool, ctx, claimed.secrets))
     # `check` is not run again after an attempt in doubt, which may itself have changed what it looks at.
-    if claimed.checked or not tool.hooks:
-        return None
     names: tuple[HookName, ...] = ("authorize", "check") if claimed.approved else ("check",)
-    if tool.hooks.keys().isdisjoint(names):
+    if tool.hooks and not claimed.checked and not tool.hooks.keys().isdisjoint(names):
+        with attempt.in_hook():
+            if problem := await hooks.refusal(tool, names, ctx, loaded, claimed.secrets):
+                return _refused(problem)
+    if not tool.options.budgets or tool.bulk or claimed.in_doubt or "spent" in claimed.policy:
         return None
-    with attempt.in_hook():
-        problem = await hooks.refusal(tool, names, ctx, loaded, claimed.secrets)
-    return _refused(problem) if problem else None
+    try:
+        return await budgets.reserve(attempt, claimed, ctx)
+    except LedgerUnavailable:
+        return AttemptResult(AttemptOutcome.NOT_ENTERED)
+    except Exception as error:
+        return _refused(hooks.hook_failed(error, "cost", tool, ctx, claimed.secrets))
 
 
 def _refused(problem: Problem) -> AttemptResult:
@@ -62,4 +71,8 @@ async def _check_approval(
         return None
     with attempt.in_hook():
         asked = await attempt.hooks.approval(tool, ctx, loaded, claimed.secrets)
-    return AttemptResult(AttemptOutcome.UNAPPROVED, approval=asked) if asked else None
+    if not asked or (
+        (claimed.approved or claimed.covered) and approval.covers(claimed.policy, asked.policy, tool.options)
+    ):
+        return None
+    return AttemptResult(AttemptOutcome.UNAPPROVED, approval=asked)

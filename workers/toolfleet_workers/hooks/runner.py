@@ -25,6 +25,7 @@ from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.hooks import Hook, HookName
 from toolfleet_workers.tools.lazy import awaited, unrolled
 from toolfleet_workers.tools.masking import NO_SECRETS, Secrets
+from toolfleet_workers.tools.options import MOST_APPROVALS
 from toolfleet_workers.tools.outputs import Output, encode
 from toolfleet_workers.tools.signals import Retry, ToolError
 from toolfleet_workers.tools.signatures import Arguments
@@ -152,17 +153,33 @@ class Hooks:
         return None
 
     async def approval(
-        self, tool: Tool[..., Any], ctx: Context, loaded: Arguments, secrets: Secrets
+        self, tool: Tool[..., Any], ctx: Context, loaded: Arguments, secrets: Secrets, in_any_case: bool = False
     ) -> ApprovalRequest | None:
-        """Returns what to show an approver, or None if the call needs no approval. The tool's hooks may raise here."""
+        """Returns what to show a person, or None if nobody need be asked. The tool's hooks may raise here.
+
+        in_any_case: it needs an approval, whatever the tool's options say.
+        """
         options = tool.options
-        if callable(options.approval) and not options.destructive:
-            # Only a plain "no" waives approval: a predicate that forgot to return does not.
-            needed = await self.call(_place("approval", tool, ctx), options.approval, loaded.args)
-            if needed is not None and not needed:
-                return None
+
+        async def ask(name: str) -> Any:
+            if not (rule := tool.rules.get(name)):
+                return getattr(options, name)
+            return await self.call(_place("approval", tool, ctx), rule.function, *rule.given(ctx, loaded.args))
+
+        # Only a plain "no" waives the asking: a predicate that forgot to return does not.
+        approves = in_any_case or options.destructive or (said := await ask("approval")) is None or bool(said)
+        confirms = (said := await ask("confirm")) is None or bool(said)
+        if not (approves or confirms):
+            return None
         frozen = defaults.freeze(tool.signature, loaded, tool.secrets)
         policy = Policy(approval_ttl=options.approval_ttl, approvers=sorted(options.approvers or ()), all_defaults=True)
+        needed = await ask("approvals_needed") if approves else 0
+        if approves and (type(needed) is not int or not 1 <= needed <= MOST_APPROVALS):
+            raise ValueError(f"approvals_needed must return a whole number from 1 to {MOST_APPROVALS}.")
+        if needed != 1:
+            policy["approvals_needed"] = needed
+        if confirms:
+            policy["confirmed"] = False
         # A bulk call's preview is made with its list of items, and a dry run's when the call would have run.
         preview = None if tool.bulk or ctx.dry_run else await self.preview(tool, ctx, loaded, secrets)
         return ApprovalRequest(policy, frozen, secrets.mask_arguments(json.loads(frozen.text)), preview)

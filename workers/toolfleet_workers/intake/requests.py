@@ -21,7 +21,7 @@ from toolfleet_workers.tools.registry import Registry
 
 T = TypeVar("T")
 
-Command = wire.Watch | wire.Cancel | wire.Decide | wire.Resolve
+Command = wire.Watch | wire.Cancel | wire.Decide | wire.Confirm | wire.Resolve
 Query = wire.ListApprovals | wire.GetCall | wire.GetProgress | wire.ListItems
 
 
@@ -29,7 +29,10 @@ def operation_for(fleet: str, request: Command, reply_to: str | None, done: Done
     """Returns the operation that carries out a command. `done` gets the reply once it is committed."""
     caller = Caller.of_actor(request.actor)
     if isinstance(request, wire.Decide):
-        decision = commands.decide(caller, request.ref, request.approve, request.reason)
+        decision = commands.decide(caller, request.ref, request.approve, request.reason, request.version)
+        return _replying(decision, lambda view: Reply(id=request.id, calls=[view]), done)
+    if isinstance(request, wire.Confirm):
+        decision = commands.confirm(request.actor, request.ref, request.yes, request.reason, request.version)
         return _replying(decision, lambda view: Reply(id=request.id, calls=[view]), done)
     if isinstance(request, wire.Resolve):
         output = commands.parse_output(request.output_json or "null") if request.succeeded else None

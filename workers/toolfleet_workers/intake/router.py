@@ -18,6 +18,7 @@ from toolfleet_workers.fault_points import FaultPoint, reach
 from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.intake import requests
 from toolfleet_workers.intake.admission_hooks import AdmissionHooks
+from toolfleet_workers.intake.edits import Edits
 from toolfleet_workers.intake.in_flight import Countdown, InFlightLimit
 from toolfleet_workers.ledger import audit, notices, releases
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
@@ -64,6 +65,7 @@ class RequestRouter:
         self._observers = observers
         self._query_threads = ThreadPoolExecutor(4, "toolfleet-query")
         self._in_flight = InFlightLimit(observers)
+        self._edits = Edits(registry, admission.settings, database, hooks, admission, scheduler.submit)
         self._admission_hooks = AdmissionHooks(hooks, admission, scheduler.submit)
 
     def held_for(self) -> float:
@@ -129,10 +131,12 @@ class RequestRouter:
     def _serve(self, header: Header, request: wire.Request, done: Done) -> Operation | None:
         registry, database = self._registry, self._database
         match request:
-            case wire.Watch() | wire.Cancel() | wire.Decide() | wire.Resolve():
+            case wire.Watch() | wire.Cancel() | wire.Decide() | wire.Confirm() | wire.Resolve():
                 return requests.operation_for(registry.name, request, header.reply_to, done)
             case wire.ListApprovals() | wire.GetCall() | wire.GetProgress() | wire.ListItems():
                 self._in_thread(partial(requests.answer, database, registry, request), done)
+            case wire.Edit():
+                self._loop.submit(self._edit(header, request, done))
             case wire.Complete():
                 return requests.completion(self._tokens, request, done)
             case wire.GetEvents():
@@ -173,6 +177,17 @@ class RequestRouter:
             self._forward(header, [payload], None, lambda: done(None))
         elif operation := self._admit(header, request, done):
             self._scheduler.submit(operation)
+
+    async def _edit(self, header: Header, request: wire.Edit, done: Done) -> None:
+        try:
+            view = await self._edits.approve(request)
+        except Exception as error:
+            done(error)
+        else:
+            if view:
+                done(Reply(id=request.id, calls=[view]))
+            else:
+                self._forward(header, [request.model_dump_json()], None, lambda: done(None))
 
     def _list_tools(self, request: wire.ListTools) -> Reply:
         if not self._registry.known.is_fresh(_CATALOG_AGE) and not self._scheduler.failing:

@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import Text, bindparam, func, literal, null, select, union_all
+from sqlalchemy import Text, bindparam, func, literal, literal_column, null, select, text, union_all
 
+from toolfleet_workers.ledger.controls import VERSION
 from toolfleet_workers.ledger.schema import calls, notices, turns
 from toolfleet_workers.ledger.sql import Clock, PerRow, among, given
 from toolfleet_workers.ledger.turns import NOT_AVOIDED, Locked
@@ -28,6 +29,10 @@ class Outlook(NamedTuple):
     next_parked: float | None
     next_timer: float | None
     next_notice: float | None
+    #: The id of operators' newest change, or 0.
+    controls_version: int
+    #: Whether any waiting call has another priority than the default.
+    has_priorities: bool
 
 
 class Picked(NamedTuple):
@@ -59,11 +64,15 @@ def _outlook(kinds: tuple[str, ...]) -> Any:
     fleet = bindparam("of_fleet", type_=Text)
     timer = select(func.min(turns.c.wake_at)).where(turns.c.fleet == fleet, turns.c.wake_at.is_not(None))
     owed = [select(func.min(notices.c.due_at)).where(notices.c.fleet == fleet, notices.c.kind == k) for k in kinds]
+    in_fleet = (calls.c.lane > fleet.concat("|"), calls.c.lane < bindparam("last"))
+    with_priority = select(calls.c.due_at).where(_DUE, text("priority <> 0"), *in_fleet).order_by(calls.c.lane)
     return union_all(
         select(literal("now"), null().cast(Text), Clock()),
         select(literal("backlog"), hops.c.stem, null()).where(hops.c.stem.is_not(None)),
         select(literal("parked"), null(), _first_due(fleet)),
         select(literal("timer"), null(), timer.scalar_subquery()),
+        select(literal("controls"), null(), VERSION.scalar_subquery()),
+        select(literal("priorities"), null(), with_priority.limit(1).scalar_subquery()),
         *(select(literal("notice"), null(), first.scalar_subquery()) for first in owed),
     )
 
@@ -101,6 +110,18 @@ _PICK_FILLING = PerRow(
     {"lane": calls.c.lane, "count": calls.c.position},
     lambda lane, count: _picking(calls.c.waits_for == lane, [calls.c.tool], count),
 )
+_PICK_ABOVE = PerRow(
+    {"lane": calls.c.lane, "name": calls.c.waits_for, "above": calls.c.priority, "count": calls.c.position},
+    lambda lane, name, above, count: _picking(
+        (calls.c.lane == lane)
+        & (func.coalesce(calls.c.waits_for, literal_column("''")) == name)
+        & (calls.c.priority > above)
+        & _DUE
+        & ((name != "") | (calls.c.due_at + 0 <= bindparam("now"))),
+        [calls.c.priority.desc()],
+        count,
+    ),
+)
 _given_place = given(calls.c.lane)["lane"]
 _NEXT_DUE = select(_given_place, _first_due(_given_place).correlate_except(calls))
 _BATCH_SIZES = select(calls.c.batch, func.count()).where(among(calls.c.batch)).group_by(calls.c.batch)
@@ -116,7 +137,10 @@ def look(tx: Tx, fleet: str, after: str | None, notice_kinds: tuple[str, ...]) -
             backlogs.append(f"{stem}|")
         elif at is not None:
             found[what] = min(at, found.get(what, at))
-    return Outlook(found["now"], backlogs, found.get("parked"), found.get("timer"), found.get("notice"))
+    times = [found.get(what) for what in ("parked", "timer", "notice")]
+    return Outlook(
+        found["now"], backlogs, times[0], times[1], times[2], int(found.get("controls", 0)), "priorities" in found
+    )
 
 
 def lanes_after(tx: Tx, cursors: Mapping[str, str], count: int) -> dict[str, list[str]]:
@@ -138,6 +162,15 @@ def pick(tx: Tx, counts: Mapping[str, int], avoid: str, filling: bool = False) -
     filling: pick the calls that wait for their batch to fill instead.
     """
     found = tx.run_each(_PICK_FILLING if filling else _PICK, list(counts.items()), now=tx.now, avoid=avoid)
+    return [Picked(lane, position, Locked(*turn)) for lane, position, *turn in found]
+
+
+def pick_above(tx: Tx, wanted: Sequence[tuple[str, str, int, int]], avoid: str) -> list[Picked]:
+    """Like `pick`, but for the calls of highest priority.
+
+    wanted: a lane, the name of the line or else nothing for its due calls, the priority to exceed, and how many.
+    """
+    found = tx.run_each(_PICK_ABOVE, wanted, now=tx.now, avoid=avoid)
     return [Picked(lane, position, Locked(*turn)) for lane, position, *turn in found]
 
 

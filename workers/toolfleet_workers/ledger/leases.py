@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from sqlalchemy import delete, exists, insert, select, text, update
+from sqlalchemy import delete, exists, func, insert, select, text, update
 
 from toolfleet_workers.ledger.holds import Hold
 from toolfleet_workers.ledger.schema import calls, holds, turns, workers
@@ -75,6 +75,15 @@ def peers(tx: Tx, fleet: str) -> list[Peer]:
         workers.c.fleet == fleet, workers.c.expires_at > Clock(), ~workers.c.draining
     )
     return [Peer(*row) for row in tx.run(live)]
+
+
+def load_of(tx: Tx, fleet: str) -> tuple[float, set[str], bool]:
+    """Returns the time, the backlogs that workers have found held by a limit, and whether any has room to spare."""
+    claims = select(func.count(calls.c.token.distinct())).where(calls.c.worker == workers.c.id).scalar_subquery()
+    live = select(workers.c.held_lanes, 2 * claims < workers.c.concurrency)
+    found = tx.run(live.where(workers.c.fleet == fleet, workers.c.expires_at > Clock())).all()
+    now = tx.run(select(Clock())).scalar_one()
+    return now, {backlog for held, _ in found for backlog in held}, any(is_free for _, is_free in found)
 
 
 def claims_to_check(tx: Tx, fleet: str, me: str) -> list[OpenClaim]:

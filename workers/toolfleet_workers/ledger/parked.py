@@ -99,6 +99,20 @@ def lines(tx: Tx, names: Collection[str]) -> list[Line]:
     return [Line(*row) for row in tx.run_rows(_LINES, [(name,) for name in names], now=tx.now)]
 
 
+def lines_starting(tx: Tx, prefix: str) -> list[Line]:
+    """Returns the lines whose names start so. It reads all of their calls, so it is only for an operator's change."""
+    found = select(calls.c.waits_for, calls.c.tool).where(calls.c.waits_for >= prefix, calls.c.waits_for < f"{prefix}~")
+    return [Line(*row) for row in tx.run(found.distinct())]
+
+
+def unpause(tx: Tx, name: str, count: int) -> int:
+    """Moves up to `count` calls that wait for a pause to their lanes, and returns how many."""
+    found = select(calls.c.turn_id, calls.c.position).where(calls.c.waits_for == name)
+    first = found.order_by(calls.c.tool, calls.c.turn_id, calls.c.position).limit(count)
+    locked = first.with_for_update(skip_locked=True).subquery("found")
+    return len(tx.run(_updating(locked, due_at=tx.now, parked_in=null(), waits_for=null())).all())
+
+
 def lines_of_due(tx: Tx, lanes: Collection[str], most: int) -> Counter[Line]:
     """Counts the first due calls of these lanes by the line from which they were woken. It locks none."""
     found = tx.run_each(_LINES_OF_DUE, [(lane, most) for lane in lanes], now=tx.now)

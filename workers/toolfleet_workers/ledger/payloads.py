@@ -4,7 +4,7 @@ from typing import Protocol
 
 #: The columns of a call that hold text from a model, a tool or a person. The other payloads are a call's `images`,
 #: a turn's `metadata`, and the `body` of the tables `outputs`, `pages` and `progress`.
-CALL_TEXTS = ("arguments", "masked", "message", "output", "unmasked", "evidence", "preview", "job")
+CALL_TEXTS = ("arguments", "masked", "message", "output", "unmasked", "evidence", "preview", "job", "versions")
 
 
 class Codec(Protocol):

@@ -8,6 +8,8 @@ from sqlalchemy import Column, Table, delete, select, text, tuple_, update
 from toolfleet_workers.ledger.payloads import CALL_TEXTS
 from toolfleet_workers.ledger.schema import (
     bad_messages,
+    breakers,
+    budgets,
     cache,
     calls,
     failure_counts,
@@ -53,6 +55,8 @@ def purge(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
         _drop_keys(tx),
         _drop(tx, failure_counts, failure_counts.c.expires_at < tx.now),
         _drop(tx, cache, cache.c.expires_at < tx.now),
+        _drop(tx, budgets, budgets.c.renews_at < tx.now - 86400),
+        _drop(tx, breakers, breakers.c.changed_at < tx.now - 7 * 86400),
         _drop(tx, pauses, pauses.c.until < tx.now),
         _drop(tx, rates, rates.c.idle_at < tx.now),
         _drop(tx, limit_requests, limit_requests.c.until < tx.now),

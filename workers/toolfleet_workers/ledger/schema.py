@@ -12,6 +12,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    TextClause,
     text,
 )
 
@@ -23,7 +24,7 @@ Serial = BigInteger().with_variant(Integer, "sqlite")
 Name = Text().with_variant(Text(collation="C"), "postgresql")
 
 
-def _partial(name: str, where: str, *columns: str) -> Index:
+def _partial(name: str, where: str, *columns: str | TextClause) -> Index:
     """Return a partial index that covers only live work, so that it does not grow with history."""
     return Index(f"toolfleet_{name}", *columns, postgresql_where=text(where), sqlite_where=text(where))
 
@@ -126,6 +127,8 @@ calls = Table(
     Column("contradicted", Boolean),
     Column("deferral", Json),
     Column("job", Text),
+    Column("priority", Integer, nullable=False, server_default="0"),
+    Column("versions", Text),
     # A call with a step to take is either due or claimed, never both or neither, so no call can be forgotten.
     CheckConstraint(
         "(step IS NULL AND due_at IS NULL AND worker IS NULL)"
@@ -141,6 +144,12 @@ calls = Table(
         postgresql_where=text("due_at IS NOT NULL"),
         sqlite_where=text("due_at IS NOT NULL"),
     ),
+    _partial(
+        "calls_by_priority",
+        "due_at IS NOT NULL",
+        *("lane", text("coalesce(waits_for, '')"), text("priority DESC"), "turn_id", "position"),
+    ),
+    _partial("calls_with_priority", "due_at IS NOT NULL AND priority <> 0", "lane"),
     _partial("calls_claimed", "worker IS NOT NULL", "worker"),
     _partial("calls_in_line", "waits_for IS NOT NULL", "waits_for", "tool", "turn_id", "position"),
     _partial("calls_of_batch", "batch IS NOT NULL", "batch"),
@@ -276,6 +285,50 @@ rates = Table(
     metadata,
     Column("name", Name, primary_key=True),
     Column("idle_at", Double, nullable=False),
+)
+
+#: What has been spent of each count of a budget, in each window. The amounts are decimals, as text.
+budgets = Table(
+    "toolfleet_budgets",
+    metadata,
+    Column("name", Name, primary_key=True),
+    Column("spent", Text, nullable=False),
+    Column("cap", Text, nullable=False),
+    Column("renews_at", Double, index=True),
+)
+
+#: The counts of limits whose last attempts have failed. `lifecycle.breakers` explains the columns.
+breakers = Table(
+    "toolfleet_breakers",
+    metadata,
+    Column("name", Name, primary_key=True),
+    Column("failures", Integer, nullable=False),
+    Column("until", Double),
+    Column("probe", Text),
+    Column("changed_at", Double, nullable=False, index=True),
+)
+
+#: The audit trail of what operators have done. Its newest id tells a worker whether the controls have changed.
+operations = Table(
+    "toolfleet_operations",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    Column("fleet", Name, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("person", Text, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("detail", Json, nullable=False),
+    Index("toolfleet_operations_of_fleet", "fleet", "id"),
+)
+
+#: The switches and changed limits that are in force. `tools.controls` explains the columns.
+controls = Table(
+    "toolfleet_controls",
+    metadata,
+    *(Column(name, Name, primary_key=True) for name in ("fleet", "kind", "subject", "tenant", "actor")),
+    Column("operation", BigInteger, nullable=False),
+    Column("rate", Text),
+    Column("concurrency", Integer),
 )
 
 #: How often the same call has failed in a conversation.

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sqlalchemy import TextClause, func, select
+from sqlalchemy import TextClause, func, select, union
 
 from toolfleet_contracts import State
 from toolfleet_workers.ledger.audit import FOR_PEOPLE, PENDING
-from toolfleet_workers.ledger.schema import calls, holds, notices, pauses, turns, workers
+from toolfleet_workers.ledger.schema import breakers, calls, holds, notices, pauses, turns, workers
 from toolfleet_workers.ledger.sql import Clock
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.steps import Lane
@@ -134,6 +134,29 @@ def limit_use(tx: Tx, fleet: str, limit: str) -> LimitUse:
     slots = select(func.count()).where(holds.c.name >= first, holds.c.name < last)
     paused = select(func.max(pauses.c.until) - Clock()).where(pauses.c.name >= first, pauses.c.name < last)
     return LimitUse(tx.run(slots).scalar_one(), max(tx.run(paused).scalar() or 0.0, 0.0))
+
+
+def open_breakers(tx: Tx, fleet: str) -> Counter[str]:
+    """Counts, by limit, the breakers that are open."""
+    found = select(breakers.c.name).where(breakers.c.name > f"{fleet}:", breakers.c.name < f"{fleet};")
+    return Counter(name.split(":")[1] for (name,) in tx.run(found.where(breakers.c.until.is_not(None))))
+
+
+def open_turns(tx: Tx, fleet: str, tenant: str | None, actor: str | None, conversation: str | None) -> list[str]:
+    """Returns the identities of the turns in which a call may be waiting."""
+    ids = union(
+        *(
+            select(calls.c.turn_id).where(is_open)
+            for is_open in (calls.c.due_at.is_not(None), calls.c.worker.is_not(None), FOR_PEOPLE, PENDING)
+        )
+    )
+    wanted = {turns.c.tenant: tenant, turns.c.actor_id: actor, turns.c.conversation: conversation}
+    found = select(turns.c.identity).where(turns.c.id.in_(ids), turns.c.fleet.concat("") == fleet)
+    return list(
+        tx.run(
+            found.where(*(column == value for column, value in wanted.items() if value)).order_by(turns.c.id.desc())
+        ).scalars()
+    )
 
 
 def undelivered(tx: Tx, fleet: str) -> dict[str, int]:

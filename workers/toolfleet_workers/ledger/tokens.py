@@ -24,6 +24,8 @@ class Purpose(StrEnum):
     VIEW = "view"
     #: Use `/mcp` and nothing else, as the one actor that the holder, the tenant and the roles make up.
     MCP = "mcp"
+    #: Use switches, change limits and cancel waiting calls, and read no call.
+    OPERATE = "operate"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +49,9 @@ class Token:
 _ALL = select(*(tokens.c[field.name] for field in fields(Token)))
 _LIVE = _ALL.where(tokens.c.revoked_at.is_(None), or_(tokens.c.expires_at.is_(None), tokens.c.expires_at > Clock()))
 _CONFLICTING_PURPOSE = {Purpose.SUBMIT: Purpose.APPROVE, Purpose.APPROVE: Purpose.SUBMIT}
-#: Goes before an MCP token's digest. A server of 0.1.0 lets a token of any purpose read, and so must not find these.
-_MCP_MARK = "mcp:"
+#: Goes before the digest of a token that may not read.
+#: A server of 0.1.0 lets a token of any purpose read, and so must not find these.
+_MARK = "narrow:"
 
 
 def issue(
@@ -84,7 +87,7 @@ def issue(
     )
     secret = f"tf_{token.id}_{secrets.token_hex(32)}"
     row = {field.name: getattr(token, field.name) for field in fields(Token)}
-    mark = _MCP_MARK if purpose is Purpose.MCP else ""
+    mark = _MARK if purpose in (Purpose.MCP, Purpose.OPERATE) else ""
     tx.run(insert(tokens), digest=mark + _digest(secret), fleet=fleet, **row)
     return token, secret
 
@@ -92,7 +95,7 @@ def issue(
 def find(tx: Tx, fleet: str, secret: str) -> Token | None:
     """The token with this secret, unless it is revoked or has expired."""
     digest = _digest(secret)
-    matches = or_(tokens.c.digest == digest, tokens.c.digest == _MCP_MARK + digest)
+    matches = or_(tokens.c.digest == digest, tokens.c.digest == _MARK + digest)
     row = tx.run(_LIVE.where(tokens.c.fleet == fleet, matches)).first()
     return Token(*row) if row else None
 

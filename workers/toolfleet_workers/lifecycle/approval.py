@@ -4,6 +4,8 @@
 the policy that was stored with the call, both must be met.
 """
 
+from typing import cast
+
 from toolfleet_contracts import Actor, NotAllowed, State
 from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.text import storable
@@ -15,6 +17,8 @@ from toolfleet_workers.tools.options import Options
 
 #: What an approver needs if the tool names no `approvers`.
 DEFAULT_ROLE = "approver"
+#: What a policy says of who was asked and has answered.
+_ANSWERS = ("approvals", "approvals_needed", "confirmed", "over_budget")
 
 
 class Forbidden(NotAllowed):
@@ -27,7 +31,7 @@ def request(turn: TurnRecord, call: CallRecord, now: float) -> None:
 
 
 def request_late(turn: TurnRecord, call: CallRecord, asked: ApprovalRequest, now: float) -> None:
-    """Asks for approval of a call that was about to start, because a deploy has made its tool need one."""
+    """Asks for approval of a call that was about to start, because a budget or a deploy has made it need one."""
     if turn.parent or Merge.parse(turn.merge).atomic:  # these have all their approvals before anything starts
         turn.end(call, State.REJECTED, problems.NOW_NEEDS_APPROVAL, now)
         return
@@ -38,6 +42,11 @@ def request_late(turn: TurnRecord, call: CallRecord, asked: ApprovalRequest, now
         asked.policy["approval_ttl"],
         approvers or asked.policy["approvers"],
     )
+    was_confirmed = call.policy.get("confirmed")
+    kept = {name: value for name, value in call.policy.items() if name not in _ANSWERS}
+    call.policy = cast("Policy", kept | {name: value for name, value in asked.policy.items() if name in _ANSWERS})
+    if was_confirmed:
+        call.policy["confirmed"] = True
     call.approver, call.preview, call.batch, call.frozen = None, asked.preview, None, None
     turn.amend(call)
     turn.unplan(call)
@@ -55,12 +64,46 @@ def required_roles(policy: Policy, options: Options | None) -> list[list[str]]:
     return sorted(sorted(roles) for roles in named if not any(other < roles for other in named))
 
 
+def awaits_confirmation(call: CallRecord) -> bool:
+    return call.state is State.PENDING_APPROVAL and call.policy.get("confirmed") is False
+
+
+def approvals_needed(policy: Policy, options: Options | None) -> int:
+    needed = policy.get("approvals_needed", 1) if "approval_ttl" in policy else 0
+    return (
+        max(needed, options.approvals_needed)
+        if needed and options and isinstance(options.approvals_needed, int)
+        else needed
+    )
+
+
 def still_stands(policy: Policy, options: Options) -> bool:
-    """Whether an approval that was given is from someone whom the tool, as it is now, lets approve."""
+    """Whether the answers that were given certainly satisfy the tool as it is now."""
+    if options.confirm is True and not policy.get("confirmed"):
+        return False
+    if not (given := _given(policy)):
+        return options.approval is False and not options.destructive
+    return _by_approvers(policy, options) and (callable(options.approvals_needed) or given >= options.approvals_needed)
+
+
+def covers(policy: Policy, asked: Policy, options: Options) -> bool:
+    """Whether the answers that were given are all that the tool would ask for now."""
+    needed, is_confirmed = asked.get("approvals_needed", 1), "confirmed" not in asked or policy.get("confirmed", False)
+    return is_confirmed and (not needed or (_given(policy) >= needed and _by_approvers(policy, options)))
+
+
+def _given(policy: Policy) -> int:
+    """Returns how many have approved a call that is approved, or covered by its bulk call."""
+    return len(policy["approvals"]) if "approvals" in policy else min(policy.get("approvals_needed", 1), 1)
+
+
+def _by_approvers(policy: Policy, options: Options) -> bool:
     if options.approvers is None:
         return True
     if "approved_as" in policy:
-        return not options.approvers.isdisjoint(policy["approved_as"])
+        return not any(
+            map(options.approvers.isdisjoint, [policy["approved_as"], *policy.get("approvals", {}).values()])
+        )
     return options.approvers.issuperset(policy.get("approvers") or [DEFAULT_ROLE])
 
 
@@ -80,8 +123,55 @@ def decide(
     """Approves or denies a call. The same decision by the same person again changes nothing, and is no error."""
     if why := objection(approver, turn, call, options):
         raise Forbidden(why)
-    if call.approver == approver.id and approve == (call.code != problems.denied("").code):
+    is_denied = call.code == problems.denied("").code
+    if approve and approver.id in call.policy.get("approvals", ()) and not is_denied:
         return
+    if call.approver == approver.id and approve != is_denied:
+        return
+    require_open(call, now)
+    if awaits_confirmation(call):
+        raise NotAllowed("This call's own user has not confirmed it yet.")
+    reason = storable(reason, 2000)
+    if approve:
+        add_approval(turn, call, options, approver, reason)
+    else:
+        call.approver = approver.id
+        turn.end(call, State.REJECTED, problems.denied(reason), now, by=approver.id, reason=reason or None)
+
+
+def add_approval(turn: TurnRecord, call: CallRecord, options: Options | None, approver: Actor, reason: str) -> None:
+    call.policy["approved_as"] = roles = sorted(approver.roles)
+    call.policy["approvals"] = given = call.policy.get("approvals", {}) | {approver.id: roles}
+    turn.amend(call)
+    if len(given) < approvals_needed(call.policy, options) or awaits_confirmation(call):
+        turn.note(call, "approval_given", by=approver.id, reason=reason or None)
+    else:
+        call.approver = approver.id
+        turn.move(call, State.APPROVED, by=approver.id, reason=reason or None)
+
+
+def confirm(turn: TurnRecord, call: CallRecord, options: Options | None, yes: bool, reason: str, now: float) -> None:
+    """Takes the answer of the call's own actor. The same answer again changes nothing."""
+    if call.policy.get("confirmed") if yes else call.approver == turn.actor_id and call.state is State.REJECTED:
+        return
+    require_open(call, now)
+    if not awaits_confirmation(call):
+        raise NotAllowed("This call does not await its user's confirmation.")
+    if not yes:
+        call.approver, reason = turn.actor_id, storable(reason, 2000)
+        turn.end(call, State.REJECTED, problems.declined(reason), now, by=turn.actor_id, reason=reason or None)
+        return
+    call.policy["confirmed"] = True
+    turn.amend(call)
+    turn.note(call, "confirmed", by=turn.actor_id)
+    if len(given := call.policy.get("approvals", {})) < approvals_needed(call.policy, options):
+        call.approval_expires_at = now + call.policy["approval_ttl"]
+    else:
+        call.approver = next(reversed(given), turn.actor_id)
+        turn.move(call, State.APPROVED, by=call.approver)
+
+
+def require_open(call: CallRecord, now: float) -> None:
     if call.duplicate_of:
         raise NotAllowed(f"This call repeats {call.duplicate_of}; decide on that one.")
     if call.state is not State.PENDING_APPROVAL:
@@ -89,13 +179,6 @@ def decide(
         raise NotAllowed(f"This call does not await approval: it is {call.state}{decided}.")
     if call.approval_expires_at is not None and call.approval_expires_at <= now:
         raise NotAllowed("The time to approve this call has run out.")
-    call.approver, reason = approver.id, storable(reason, 2000)
-    if approve:
-        call.policy["approved_as"] = sorted(approver.roles)
-        turn.amend(call)
-        turn.move(call, State.APPROVED, by=approver.id, reason=reason or None)
-    else:
-        turn.end(call, State.REJECTED, problems.denied(reason), now, by=approver.id, reason=reason or None)
 
 
 def resolve(

@@ -18,6 +18,13 @@ class Policy(TypedDict, total=False):
     scopes: dict[str, str]
     #: The limits among those whose counts are named by a secret.
     secret_scopes: list[str]
+    #: By limit, how much of its rate the call uses, if that is not simply 1.
+    costs: dict[str, float]
+    #: By the name of a budget's count, what was reserved for the call; and whether that has been given back.
+    spent: dict[str, str]
+    refunded: bool
+    #: The budgets that the call was put to approvers for exceeding.
+    over_budget: list[str]
     #: Present only if the tool declares a key.
     key_ttl: float
     repeatable: bool
@@ -29,7 +36,12 @@ class Policy(TypedDict, total=False):
     approval_ttl: float
     #: The roles that may approve. It is empty if the tool named none.
     approvers: list[str]
-    #: The roles of the person who approved.
+    #: How many people must approve, if not 1, and the roles of each who has.
+    approvals_needed: int
+    approvals: dict[str, list[str]]
+    #: Present if the call's own actor must say yes. It is True once they have.
+    confirmed: bool
+    #: The roles of the person who approved last.
     approved_as: list[str]
     #: Who resolved the call or its undo, and whether they found the effect.
     resolved: list[str | bool]
@@ -80,6 +92,8 @@ class Admitted:
     arguments: str | None = None
     #: The arguments with their secrets hidden, if they have any.
     masked: str | None = None
+    #: Among a tenant's calls, a higher one goes first.
+    priority: int = 0
 
 
 @dataclass(eq=False)
@@ -157,6 +171,8 @@ class Approval:
     preview: str | None = None
     approver: str | None = None
     approval_expires_at: float | None = None
+    #: If an approver has edited the arguments: a JSON list of the text of each version, with its secrets masked.
+    versions: str | None = None
 
 
 @dataclass(eq=False)

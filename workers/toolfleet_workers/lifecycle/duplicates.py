@@ -115,6 +115,9 @@ def follow(
     `patience` is how many seconds it waits for an original that has started, before it reports `unknown`.
     `is_still` says that the original cannot change before this check commits, so its next change wakes this call.
     """
+    if original.versions and original.key and call.key != original.key:  # an approver's edit has changed it
+        call.key = original.key
+        turn.amend(call)
     # The time that an original is pending does not count: it may be verified afterwards, or its turn may still run.
     since = max(turn.created_at, (original.settled_at if original.deferral else original.started_at) or now)
     if original_turn.identity != turn.identity:
@@ -228,7 +231,7 @@ def _follow_success(turn: TurnRecord, call: CallRecord, original: CallRecord, un
 
 def _copy_output(call: CallRecord, original: CallRecord) -> None:
     call.output, call.truncated, call.images = original.output, original.truncated, original.images
-    call.contradicted = original.contradicted
+    call.contradicted, call.versions = original.contradicted, original.versions
     if original.truncated and not original.code:
         call.message = original.message
     call.request_id, call.mixed, call.unknown_items = original.request_id, original.mixed, original.unknown_items

@@ -43,7 +43,9 @@ def owed(turn: TurnRecord) -> Iterator[Owed]:
     if approval:
         for position, what, _ in turn.events:
             call = turn.calls[position]
-            if what == call.state == State.PENDING_APPROVAL and not call.duplicate_of:
+            # Approvers are told once its own actor has confirmed it, and again after an edit.
+            asks = call.state is State.PENDING_APPROVAL and call.policy.get("confirmed", True) and not call.duplicate_of
+            if asks and what in (State.PENDING_APPROVAL, "confirmed", "edited"):
                 yield from (Owed(kind, turn.ref(call)) for kind in approval)
 
 

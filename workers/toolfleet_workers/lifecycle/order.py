@@ -8,6 +8,8 @@ from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.standing import Standing
 from toolfleet_workers.lifecycle.steps import Step
 
+#: The audit trail notes a wait for earlier calls if it is longer than this, in seconds.
+_NOTED_WAIT = 0.1
 _HELD_AS = {APPROVAL: State.PENDING_APPROVAL, PENDING: State.PENDING}
 
 
@@ -68,6 +70,8 @@ def _release(turn: TurnRecord, call: CallRecord, barriers: Barriers, now: float,
     if barrier := max(barrier, of_dependencies):
         return barrier
     if not call.duplicate_of:
+        if now > turn.created_at + _NOTED_WAIT and call.position not in turn.changed:
+            turn.note(call, "waited", reason="earlier_call", seconds=round(now - turn.created_at, 3))
         turn.plan(call, _first_step(turn, call), now)
     return BUSY
 

@@ -63,7 +63,7 @@ def item_policy(bulk_policy: Policy, approved: bool) -> Policy:
     """Returns what each item inherits from its bulk call. That call's approval stands for all of its items."""
     policy = Policy(covered=approved)
     if approved:
-        for name in ("approvers", "approved_as", "all_defaults"):
+        for name in ("approvers", "approved_as", "approvals", "approvals_needed", "confirmed", "all_defaults"):
             if name in bulk_policy:
                 policy[name] = bulk_policy[name]
     return policy

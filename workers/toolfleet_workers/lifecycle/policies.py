@@ -8,6 +8,7 @@ from toolfleet_workers.lifecycle.call_fields import Policy
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.registry import Registry
+from toolfleet_workers.tools.rules import as_cost
 from toolfleet_workers.tools.signatures import Arguments
 from toolfleet_workers.tools.tool import Tool
 
@@ -18,9 +19,13 @@ def of_call(registry: Registry, tool: Tool[..., Any], ctx: Context, loaded: Argu
     if tool.resource:
         policy["resource"] = digest(fleet, actor.tenant, tool.resource.render(ctx, loaded.values, loaded.args))
     if options.limits and (narrow := [limit for limit in options.limits if limit.narrow]):
-        policy["scopes"] = {limit.name: limit.scope_of_call(actor, loaded.values) for limit in narrow}
+        policy["scopes"] = {limit.name: limit.scope_of_call(actor, loaded.values, ctx.conversation) for limit in narrow}
         if secret := [each.name for each in narrow if any(tool.secrets.intersection(t.fields) for t in each.templates)]:
             policy["secret_scopes"] = secret
+    for limit in options.limits:
+        if limit.cost:
+            cost = as_cost(limit.cost.function(*limit.cost.given(ctx, loaded.args)), limit.name)
+            policy.setdefault("costs", {})[limit.name] = float(cost)
     if options.repeatable:
         policy["repeatable"] = True
     if tool.key:

@@ -25,6 +25,13 @@ PENDING = Problem(
     "Do not send it again. Tell the user that it is awaiting approval.",
     NextStep.DO_NOT_RETRY,
 )
+UNCONFIRMED = Problem(
+    Code.CONFIRMATION_PENDING,
+    "This call has not run: it waits for the user to confirm it in the application, which you cannot do for them. "
+    "Do not send it again. Tell the user that it needs their confirmation.",
+    NextStep.DO_NOT_RETRY,
+)
+CALLED_OFF = Problem(Code.CANCELLED, "An operator cancelled this call. It did not run.", NextStep.ASK_USER)
 HELD = Problem(
     Code.APPROVAL_PENDING,
     "This call has not run: it waits for another call in the same turn, which needs a person's approval. "
@@ -169,3 +176,13 @@ def repeated(count: int, message: str | None, identical: bool) -> str:
     if identical:
         return f"{message} This same call has now failed {count} times. Stop sending it, and tell the user."
     return f"{message} Calls like this one have now failed {count} times. Stop sending them, and tell the user."
+
+
+def breaker_open(limit: str) -> Problem:
+    message = f"The service behind this tool ({limit}) is failing, so this call was not sent. Nothing changed."
+    return Problem(Code.BREAKER_OPEN, message, NextStep.RETRY_LATER)
+
+
+def declined(reason: str) -> Problem:
+    message = "The user declined this call. It did not run." + (f" Their reason: {reason}" if reason else "")
+    return Problem(Code.APPROVAL_DENIED, message, NextStep.DO_NOT_RETRY)

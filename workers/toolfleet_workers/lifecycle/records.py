@@ -17,7 +17,7 @@ from toolfleet_workers.lifecycle.call_fields import (
     Result,
     Scheduling,
 )
-from toolfleet_workers.lifecycle.steps import SUSPECT, SUSPECT_AFTER, Step
+from toolfleet_workers.lifecycle.steps import PAUSED, SUSPECT, SUSPECT_AFTER, Step
 from toolfleet_workers.tools.outputs import Whole
 
 #: How many requests may wait for one turn's results. Beyond that, the oldest find out by asking again.
@@ -30,6 +30,7 @@ CALLED_OFF = (Code.CANCELLED, Code.DEADLINE_PASSED)
 
 #: What the audit trail records besides the states that a call reaches.
 Note = Literal[
+    "approval_given", "confirmed", "edited", "waited", "waiting",
     "admitted", "completed", "contradicted", "deferred", "duplicate", "followed", "handler_stopped", "held",
     "items_settled", "late_success", "moved", "not_cancelled", "read_back", "repeated", "undo_done",
     "undo_failed", "undo_retried", "undo_started", "undo_unknown",
@@ -59,7 +60,8 @@ class CallRecord(Deferring, BulkItems, Approval, Result, Attempts, Scheduling, A
     @property
     def in_line(self) -> bool:
         """Whether it waits for a limit or a resource, in line with the other calls of its tool that do."""
-        return self.waits_for not in (None, self.lane) and self.step not in (Step.FOLLOW, Step.ADMIT_PAGES)
+        waits = self.waits_for not in (None, self.lane) and self.step not in (Step.FOLLOW, Step.ADMIT_PAGES)
+        return waits and not (self.waits_for or "").startswith(PAUSED)
 
     @property
     def in_doubt(self) -> bool:

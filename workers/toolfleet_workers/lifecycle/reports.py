@@ -10,7 +10,7 @@ from toolfleet_contracts import CallView, Outcome, Result, State
 from toolfleet_contracts.input_limits import MIB, size_of
 from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.messages import TurnReport
-from toolfleet_workers.lifecycle import approval, problems
+from toolfleet_workers.lifecycle import approval, edits, problems, waits
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.tools.completion_tokens import without_token
 from toolfleet_workers.tools.cutting import cut
@@ -67,7 +67,8 @@ def _result(turn: TurnRecord, call: CallRecord) -> dict[str, Any]:
     if call.started_at and call.settled_at:
         result["duration"] = call.settled_at - call.started_at
     if call.reported is State.PENDING_APPROVAL:
-        result |= (problems.PENDING if call.state is call.reported else problems.HELD)._asdict()
+        problem = problems.UNCONFIRMED if approval.awaits_confirmation(call) else problems.PENDING
+        result |= (problem if call.state is call.reported else problems.HELD)._asdict()
     elif call.reported is State.PENDING:
         problem = problems.STARTED if call.state is call.reported else problems.BEHIND_STARTED
         result |= (problems.ORIGINAL_PENDING if call.duplicate_of else problem)._asdict()
@@ -76,6 +77,9 @@ def _result(turn: TurnRecord, call: CallRecord) -> dict[str, Any]:
         result |= {"code": call.code, "message": _PURGED if turn.purged else call.message, "next_step": call.next_step}
     if call.truncated and call.reported is State.SUCCEEDED:
         result["message"] = _cut_mark(turn, call, call.message)
+    if call.versions:
+        edited = f"An approver changed this call's arguments to: {cut(edits.versions(call)[-1].encode(), 8000).text}."
+        result["message"] = f"{edited} {result.get('message') or ''}".rstrip()
     if "cached_from" in call.policy:
         result["cached"] = True
     if call.images or call.truncated or call.duplicate_of or call.undo or call.request_id or call.contradicted:
@@ -113,6 +117,11 @@ def view_of(turn: TurnRecord, call: CallRecord) -> CallView:
         approver_roles=[role for roles in approval.required_roles(call.policy, None) for role in roles],
         approval_expires_at=None if call.approval_expires_at is None else moment(call.approval_expires_at),
         approver=call.approver,
+        approved_by=list(call.policy.get("approvals", ())),
+        approvals_needed=approval.approvals_needed(call.policy, None),
+        earlier_arguments=[] if call.duplicate_of else edits.versions(call)[:-1],
+        priority=call.priority,
+        waiting=waits.of_call(turn, call),
         duplicate_of=call.duplicate_of,
         evidence_json=call.evidence,
         metadata=json.loads(turn.metadata) if turn.metadata else {},

@@ -22,6 +22,8 @@ class Step(StrEnum):
 #: After this many lost workers a call is a suspect, and no worker runs two suspects at once.
 SUSPECT_AFTER = 2
 SUSPECT = "suspect"
+#: How the name starts for which a call waits while an operator has paused it.
+PAUSED = "paused|"
 
 
 class Lane(NamedTuple):

@@ -19,14 +19,16 @@ from toolfleet_workers.scheduling.limits.base import Candidate, TurnAndCall
 from toolfleet_workers.scheduling.limits.chain import Limits
 from toolfleet_workers.scheduling.limits.rate_stores import HORIZON
 from toolfleet_workers.scheduling.picker import Picker
+from toolfleet_workers.scheduling.priorities import Priorities, in_turn
 from toolfleet_workers.scheduling.routes import Route
 from toolfleet_workers.scheduling.transaction import Transaction
-from toolfleet_workers.tools.limit import count_name
 
 #: The most calls that one transaction follows, moves or gives up. No slots bound these steps.
 _CALLS_WITHOUT_SLOTS = 100
 _CALLS_PER_LANE = 1000
 _WHOLE_BATCH = 10_000
+#: The audit trail notes a due call's wait if it is longer than this, in seconds.
+_NOTED_WAIT, _NOTED_WAIT_FOR_WORKER = 0.02, 1.0
 
 CallsByLane = Mapping[str, list[TurnAndCall]]
 
@@ -39,12 +41,15 @@ class Claimer:
         self._limits = limits
         self._worker = worker
         self._now = transaction.now
+        self._priorities = Priorities(transaction.registry, lanes, self._now)
 
     def claim(self, stranded: Mapping[str, str | None]) -> list[Claim]:
         """Returns the new claims. `stranded` are the backlogs that no worker serves, as `Poller` found them."""
         transaction, lanes = self._transaction, self._lanes
         for hold in transaction.released:
             lanes.unblock(hold.name)
+        for name in transaction.breakers.passable:
+            lanes.reopen(name)
         load = lanes.load(transaction.exited)
         self._picker.release_parked()
         backlogs = lanes.open_backlogs((), load, self._now)
@@ -59,13 +64,18 @@ class Claimer:
             self._follow(following, fresh)
             fresh = self._fresh()
         candidates = []
-        for row in zip_longest(*self._candidates_by_lane(fresh, load)):
-            for candidate in filter(None, row):
-                route = lanes.route(candidate.claim.lane)
-                if load.admits(candidate.claim.lane, route):
-                    load.add(candidate.claim.lane, route)
-                    candidates.append(candidate)
-        return [self._start(candidate) for candidate in self._limits.admit(transaction, candidates)]
+        for candidate in self._in_order(self._due_by_lane(fresh, load), load):
+            route = lanes.route(candidate.claim.lane)
+            if load.admits(candidate.claim.lane, route):
+                load.add(candidate.claim.lane, route)
+                candidates.append(candidate)
+        admitted = self._limits.admit(transaction, candidates)
+        claims = [self._start(candidate) for candidate in admitted]
+        if lanes.passed_since:
+            self._priorities.started(admitted)
+        if transaction.to_advance:
+            transaction.advance(transaction.to_advance)
+        return claims
 
     def _fresh(self) -> CallsByLane:
         """Returns the calls that this transaction has made due."""
@@ -113,30 +123,55 @@ class Claimer:
         }
         return lanes.in_turn(most, fresh_lanes, load, self._now)[:room]
 
-    def _candidates_by_lane(self, fresh: CallsByLane, load: Load) -> Iterator[list[Candidate]]:
+    def _due_by_lane(self, fresh: CallsByLane, load: Load) -> dict[str, list[TurnAndCall]]:
+        """Returns the first calls of the lanes whose turn it is."""
         lanes, picker = self._lanes, self._picker
         if not (routes := {lane: lanes.route(lane) for lane in self._lanes_in_turn(fresh, load)}):
-            return
+            return {}
         share = math.ceil(load.room / len(routes))
         due = [lane for lane, route in routes.items() if route.batch or lanes.is_due(lane, self._now)]
-        picked = picker.pick({lane: _calls_to_pick(routes[lane], share) for lane in due})
+        shares = {lane: share * lanes.weights.get(routes[lane].tenant, 1) for lane in due}
+        picked = picker.pick({lane: _calls_to_pick(routes[lane], shares[lane]) for lane in due})
         sizes = {lane: route.batch_size for lane, route in routes.items() if route.batch_size > 1 and not route.batch}
         filling = picker.pick({lane: max(size, _CALLS_PER_LANE // len(sizes)) for lane, size in sizes.items()}, True)
-        whole = backlog.batch_sizes(self._transaction.tx, [route.batch for route in routes.values() if route.batch])
-        for lane, route in routes.items():
-            calls = fresh.get(lane, [])
+        by_lane = {}
+        for lane in routes:
+            by_lane[lane] = fresh.get(lane, [])
             if picked or filling:  # reading a turn may have ended some of its calls, by its deadline
-                found = _once_each(filling.get(lane, ()), picked.get(lane, ()), calls)
-                calls = [(turn, call) for turn, call in found if call.lane == lane]
-            if route.batch:
-                if calls and len(calls) >= whole.get(route.batch, 0):
-                    yield [self._candidate(lane, route, calls, route.batch)]
-            elif _takes_batches(route):
-                if lane in filling:
-                    calls.sort(key=lambda pair: (pair[0].id, pair[1].position))
-                yield list(self._batches(lane, route, calls))
-            else:
-                yield [self._candidate(lane, route, [pair]) for pair in calls[: load.room]]
+                found = _once_each(filling.get(lane, ()), picked.get(lane, ()), by_lane[lane])
+                by_lane[lane] = [(turn, call) for turn, call in found if call.lane == lane]
+            if lane in filling:
+                by_lane[lane].sort(key=lambda pair: (pair[0].id, pair[1].position))
+        return by_lane
+
+    def _in_order(self, due: dict[str, list[TurnAndCall]], load: Load) -> Iterable[Candidate]:
+        lanes, transaction = self._lanes, self._transaction
+        batches = [batch for lane in due if (batch := lanes.route(lane).batch)]
+        whole = backlog.batch_sizes(transaction.tx, batches)
+        lanes.has_priorities |= any(call.priority for calls in due.values() for _, call in calls)
+        if not lanes.has_priorities:
+            return in_turn([self._candidates(lane, calls, whole, load) for lane, calls in due.items()], lanes.weights)
+        urgent, places, more = self._picker.pick_above(self._priorities.rivals(due)), [], []
+        for lane in {**due, **urgent}:
+            calls = [pair for pair in _once_each(due.get(lane, ()), urgent.get(lane, ())) if pair[1].lane == lane]
+            if (size := lanes.route(lane).batch_size) > 1 and not lanes.route(lane).batch:
+                calls.sort(key=lambda pair: -pair[1].priority)
+            found, count = self._candidates(lane, calls, whole, None), math.ceil(len(due.get(lane, ())) / size)
+            places.append(found[:count])
+            more += found[count:]
+        return self._priorities.reordered(list(in_turn(places, lanes.weights)), more)
+
+    def _candidates(
+        self, lane: str, calls: list[TurnAndCall], whole: Mapping[str, int], load: Load | None
+    ) -> list[Candidate]:
+        """whole: the size of each batch in doubt. load: if given, no more are made than it has room for."""
+        route = self._lanes.route(lane)
+        if route.batch:
+            is_whole = calls and len(calls) >= whole.get(route.batch, 0)
+            return [self._candidate(lane, route, calls, route.batch)] if is_whole else []
+        if _takes_batches(route):
+            return list(self._batches(lane, route, calls))
+        return [self._candidate(lane, route, [pair]) for pair in calls[: load.room if load else None]]
 
     def _batches(self, lane: str, route: Route, due: Sequence[TurnAndCall]) -> Iterator[Candidate]:
         """Groups calls into batches. Those of a batch that is neither full nor overdue are parked until it is."""
@@ -158,14 +193,7 @@ class Claimer:
 
     def _candidate(self, lane: str, route: Route, calls: list[TurnAndCall], batch: str | None = None) -> Candidate:
         assert route.tool is not None
-        limits = route.shared
-        if route.scoped:
-            # A limit added since the call was admitted counts it with the rest of its tenant's.
-            scopes, fleet = calls[0][1].policy.get("scopes", {}), self._transaction.registry.name
-            limits += tuple(
-                (limit, count_name(fleet, limit.name, scopes.get(limit.name) or limit.scope_of_tenant(route.tenant)))
-                for limit in route.scoped
-            )
+        limits = route.limits_of(self._transaction.registry.name, calls[0][1])
         claim = Claim(random_hex(12), self._worker, lane, route.tenant, route.tool, route.step, limits)
         claim.batch = batch
         return Candidate(claim, calls, whole=route.batch is not None)
@@ -173,6 +201,10 @@ class Claimer:
     def _start(self, candidate: Candidate) -> Claim:
         claim = candidate.claim
         for turn, call in candidate.calls:
+            if (seconds := self._now - (call.due_at or self._now)) > _NOTED_WAIT:
+                reason, name = self._lanes.held_up_by(self._lanes.route(claim.lane))
+                if name or seconds > _NOTED_WAIT_FOR_WORKER:
+                    turn.note(call, "waited", reason=reason, name=name, seconds=round(seconds, 3))
             token = settling.start(turn, call, claim.tool.options.effect, claim.token, claim.worker, self._now)
             if "receipt" in call.policy and claim.step is Step.RUN and not claim.tool.has_receipts:
                 deploys.drop_receipt(turn, call)

@@ -24,6 +24,14 @@ class Rate(NamedTuple):
     name: str
     interval: float
     burst: int
+    #: How many entries this one counts as.
+    cost: float = 1
+    #: Tells a rate that an operator has set from the code's own.
+    version: str = ""
+
+    @classmethod
+    def of(cls, limit: Limit, name: str, cost: float = 1) -> "Rate":
+        return cls(name, limit.interval, limit.burst, cost, limit.version)
 
 
 class Grant(Protocol):
@@ -41,8 +49,9 @@ class ClaimedCall:
 
     __slots__ = (
         "actor", "approved", "call_id", "checked", "conversation", "covered", "digest", "dry_run", "effect", "frozen",
-        "has_admission_arguments", "identity", "in_doubt", "job", "loaded", "merge", "metadata", "output", "policy",
-        "position", "ref", "result", "secrets", "stop", "stored", "token", "trace", "truncated", "turn",
+        "has_admission_arguments", "identity", "in_doubt", "is_item", "job", "loaded", "merge", "metadata",
+        "output", "policy", "position", "priority", "ref", "result", "secrets", "stop", "stored",
+        "token", "trace", "truncated", "turn",
     )  # fmt: skip
 
     def __init__(self, turn: TurnRecord, call: CallRecord, token: ClaimToken, tool: Tool[..., Any]) -> None:
@@ -67,7 +76,7 @@ class ClaimedCall:
             call.uncertain_attempts > 0,
         )
         self.output, self.truncated = call.unmasked or call.output, call.truncated and not call.unmasked
-        self.job, self.effect = call.job, call.effect
+        self.job, self.effect, self.priority, self.is_item = call.job, call.effect, call.priority, bool(turn.parent)
         self.frozen, self.digest, self.policy = call.frozen, call.digest, call.policy.copy()
         #: Whether it is an item of a bulk call, and is covered by that call's approval.
         self.covered = turn.parent is not None and call.policy.get("covered", True)
@@ -102,6 +111,8 @@ class Claim:
     holds: list[Hold] = field(default_factory=list)
     grant: Grant | None = None
     batch: str | None = None
+    #: By limit, how much of its rate the claim uses, for those with a cost.
+    costs: Mapping[str, float] | None = None
     #: Whether the step has ended, so that only recording its results is left.
     ended: bool = False
     #: Whether it has ended with an output.
@@ -118,7 +129,8 @@ class Claim:
 
     @property
     def rates(self) -> tuple[Rate, ...]:
-        return tuple(Rate(name, limit.interval, limit.burst) for limit, name in self.limits if limit.interval)
+        costs = self.costs or {}
+        return tuple(Rate.of(limit, name, costs.get(limit.name, 1)) for limit, name in self.limits if limit.interval)
 
     @property
     def interruptible(self) -> bool:

@@ -12,6 +12,7 @@ from functools import lru_cache, partial
 from itertools import islice
 
 from toolfleet_contracts.input_limits import MIB
+from toolfleet_contracts.views import Reason
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.scheduling.claims import Claim
 from toolfleet_workers.scheduling.routes import Route
@@ -39,8 +40,17 @@ class _Window:
 
 
 class Lanes:
-    def __init__(self, registry: Registry, queues: Collection[str], capacity: int) -> None:
+    def __init__(self, registry: Registry, queues: Collection[str], capacity: int, weights: Mapping[str, int]) -> None:
         self.queues = queues
+        #: How many turns some tenants get for each of another's.
+        self.weights = weights
+        #: Whether waiting calls differ in their priority, and since when each tenant's oldest have been passed.
+        self.has_priorities = False
+        self.passed_since: dict[str, float] = {}
+        #: The claims that each lane of a tenant with a weight has had in its current turn.
+        self._turns_had: Counter[str] = Counter()
+        #: What last blocked each count, for the audit trail.
+        self.blocked_for: dict[str, Reason] = {}
         self.capacity = capacity
         #: Slots kept for lanes with nothing running, so that a backlog of slow calls cannot take them all.
         self.reserve = capacity // 10
@@ -60,6 +70,7 @@ class Lanes:
         self._may_open: set[str] = set()
         #: For the backlog of a batch in doubt: the count that it last waited for.
         self._blocked_by: dict[str, str] = {}
+        self._polled_at = 0.0
         self._served_at: dict[str, float] = {}
         self.route = lru_cache(maxsize=4096)(partial(Route.of, registry))
 
@@ -77,6 +88,7 @@ class Lanes:
 
     def polled(self, backlogs: Collection[str], complete: bool, now: float) -> None:
         """Takes note of the backlogs that have due calls. If that list is `complete`, the others are forgotten."""
+        self._polled_at = now
         for backlog in backlogs:
             self._window(backlog).stale = True
         if complete:
@@ -85,6 +97,8 @@ class Lanes:
             self._blocked[name] = min(now, self._blocked.get(name, 0))
         self._may_open = set()
         self._blocked = {name: until for name, until in self._blocked.items() if until > now - 5}
+        self.blocked_for = {name: reason for name, reason in self.blocked_for.items() if name in self._blocked}
+        self.passed_since = {tenant: at for tenant, at in self.passed_since.items() if at > now - 600}
         self._blocked_by = {backlog: name for backlog, name in self._blocked_by.items() if name in self._blocked}
         self._served_at = {backlog: at for backlog, at in self._served_at.items() if at > now - 60}
         self.contended = {name: at for name, at in self.contended.items() if at > now - 60}
@@ -105,6 +119,10 @@ class Lanes:
     def looked_at(self, lane: str, again_at: float | None, had_turn: bool) -> None:
         """Notes when to look at a lane again, or None if it is empty. One that had its turn goes behind the others."""
         window = self._window(self.route(lane).backlog)
+        if had_turn and lane in self._turns_had:
+            had_turn = again_at is None or self._turns_had[lane] >= self.weights[self.route(lane).tenant]
+            if had_turn:
+                del self._turns_had[lane]
         if had_turn or again_at is None:
             window.lanes.pop(lane, None)
         if again_at is not None and (lane in window.lanes or not window.partial):
@@ -129,10 +147,28 @@ class Lanes:
 
     def served(self, route: Route, now: float) -> None:
         self._served_at[route.backlog] = now
+        if route.tenant in self.weights:
+            self._turns_had[route.backlog + route.tenant] += 1
+
+    def start_afresh(self) -> None:
+        """Forgets what it has learnt of limits, since an operator may have changed them."""
+        self.route.cache_clear()
+        self._blocked, self._may_open = {}, set()
+
+    def held_up_by(self, route: Route) -> tuple[Reason, str | None]:
+        """Returns why a due call of this route is likely to have waited."""
+        if not (
+            blocked := [
+                (self._blocked[name], name, limit.name) for limit, name in route.shared if name in self._blocked
+            ]
+        ):
+            return "worker", None
+        _, name, limit = max(blocked)
+        return self.blocked_for.get(name, "limit"), limit
 
     def block(self, route: Route, name: str, until: float, may_open: bool = False) -> None:
         """Holds up the route's whole backlog, and every other that shares the count `name` among all tenants."""
-        self._blocked[name] = until
+        self._blocked[name], self.blocked_for[name] = until, "limit"
         if may_open:
             self._may_open.add(name)
         if route.batch:
@@ -141,9 +177,12 @@ class Lanes:
     def blocked_until(self, name: str) -> float:
         return self._blocked.get(name, 0.0)
 
+    def reopen(self, name: str) -> None:
+        self._blocked[name] = min(self._blocked.get(name, 0.0), self._polled_at)
+
     def unblock(self, name: str) -> None:
         if name in self._may_open:
-            self._blocked.pop(name, None)
+            self.reopen(name)
 
     def serves(self, route: Route) -> bool:
         if route.step is Step.FOLLOW:  # it runs none of the tool's code
@@ -208,7 +247,9 @@ class Lanes:
             route, served_at = self.route(backlog), self._served_at.get(backlog, 0.0)
             known = islice(self.due_lanes(backlog, now), count + len(load.by_lane))
             lanes = [lane for lane in dict.fromkeys([*known, *fresh.get(backlog, ())]) if load.admits(lane, route)]
-            running = [(load.by_tenant[lane[len(backlog) :]], place, lane) for place, lane in enumerate(lanes)]
+            tenants = [lane[len(backlog) :] for lane in lanes]
+            shares = [load.by_tenant[tenant] // self.weights.get(tenant, 1) for tenant in tenants]
+            running = list(zip(shares, range(len(lanes)), lanes, strict=True))
             ranked += [(busy, turn, served_at, lane) for turn, (busy, _, lane) in enumerate(sorted(running)[:count])]
         return [lane for *_, lane in sorted(ranked)]
 

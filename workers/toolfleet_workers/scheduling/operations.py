@@ -16,6 +16,7 @@ from toolfleet_workers.ledger.leases import OpenClaim
 from toolfleet_workers.lifecycle import events, settling
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.lifecycle.records import TurnRecord
+from toolfleet_workers.scheduling import spending
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
 from toolfleet_workers.scheduling.transaction import Operation, Transaction
 from toolfleet_workers.tools.outputs import Output, Whole
@@ -58,6 +59,9 @@ class Settle(Operation):
 
     def apply(self, transaction: Transaction) -> None:
         kept = set()
+        if self.claim.limits and any(limit.breaker for limit, _ in self.claim.limits):
+            current = [result for claimed, result in self.results if _is_current(transaction, claimed)]
+            transaction.breakers.note(self.claim, [result.outcome for result in current])
         for claimed, result in self.results:
             if turn := transaction.turns.get(claimed.identity):
                 call = turn.calls[claimed.position]
@@ -125,6 +129,11 @@ class Settle(Operation):
         return AttemptResult(result.outcome, result.problem, result.output and _UNSTORABLE, started=started)
 
 
+def _is_current(transaction: Transaction, claimed: ClaimedCall) -> bool:
+    turn = transaction.turns.get(claimed.identity)
+    return turn is not None and turn.calls[claimed.position].token == claimed.token.value
+
+
 def _only_shown(result: AttemptResult) -> AttemptResult:
     if not (output := result.output):
         return result
@@ -147,6 +156,35 @@ class ReportProgress(Operation):
             turn = transaction.turns.get(claimed.identity)
             if turn and (call := turn.calls[claimed.position]).token == claimed.token.value:
                 turn.progress[call.position] = events.progress_record(call, self._progress)
+
+
+class Reserve(Operation):
+    """Reserves a claimed call's costs. `outcome` gets what does not fit, or None if the claim is no longer open."""
+
+    is_result = True
+
+    def __init__(self, claimed: ClaimedCall, costs: Sequence[spending.Cost]) -> None:
+        self._claimed = claimed
+        self._costs = costs
+        self._shortfalls: list[spending.Shortfall] | None = None
+        self.identities = [claimed.identity]
+        self.outcome: Future[list[spending.Shortfall] | None] = Future()
+        self.outcome.set_running_or_notify_cancel()
+
+    def apply(self, transaction: Transaction) -> None:
+        turn = transaction.turns[self._claimed.identity]
+        call, self._shortfalls = turn.calls[self._claimed.position], None
+        if call.token == self._claimed.token.value:
+            self._shortfalls = []
+            if "spent" not in call.policy:
+                transaction.spending.requests.append(spending.Request(turn, call, self._costs, self._shortfalls))
+
+    def committed(self, transaction: Transaction) -> None:
+        self.outcome.set_result(self._shortfalls)
+
+    def failed(self, error: Exception) -> None:
+        if not self.outcome.done():
+            self.outcome.set_exception(error)
 
 
 class Recover(Operation):

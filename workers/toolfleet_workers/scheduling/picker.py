@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from toolfleet_workers.ledger import backlog, parked, turns
 from toolfleet_workers.ledger.parked import Wake
@@ -78,6 +78,23 @@ class Picker:
                 asked[lane] = count if self._lanes.route(lane).batch else min(count, left)
                 left -= asked[lane]
         picked = backlog.pick(transaction.tx, asked, self._allowance.avoid, filling)
+        found = self._load(picked, filling)
+        if not filling:
+            got = Counter(each.lane for each in picked)
+            self._read.update(asked)
+            self.drained.update(lane for lane, count in asked.items() if got[lane] < count)
+            self._had_turn.update(lane for lane in asked if not got[lane])
+            self._found |= found
+        return found
+
+    def pick_above(self, wanted: Sequence[tuple[str, str, int, int]]) -> dict[str, list[TurnAndCall]]:
+        """Returns the calls that outrank some others, by lane. `wanted` is as `backlog.pick_above` takes it."""
+        if self._allowance.left <= 0:
+            return {}
+        return self._load(backlog.pick_above(self._transaction.tx, wanted, self._allowance.avoid), filling=False)
+
+    def _load(self, picked: Sequence[backlog.Picked], filling: bool) -> dict[str, list[TurnAndCall]]:
+        transaction = self._transaction
         self._allowance.spend((each.turn.identity, each.position) for each in picked)
         # A batch in doubt runs whole or not at all, so all of its turns are loaded, however large they are.
         needed = {each.turn.identity for each in picked if self._lanes.route(each.lane).batch}
@@ -95,12 +112,6 @@ class Picker:
                 call.due_at = min(call.due_at, self._now)  # it was woken in the ledger, and not in a cached record
             if filling or call.due_at <= self._now:
                 found[lane].append((turn, call))
-        if not filling:
-            got = Counter(each.lane for each in picked)
-            self._read.update(asked)
-            self.drained.update(lane for lane, count in asked.items() if got[lane] < count)
-            self._had_turn.update(lane for lane in asked if not got[lane])
-            self._found |= found
         return found
 
     def next_due(self) -> dict[str, float | None]:

@@ -7,6 +7,7 @@ from toolfleet_workers.ledger import backlog
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.lifecycle import deploys, notices
 from toolfleet_workers.lifecycle.steps import Step
+from toolfleet_workers.scheduling.control_watch import ControlWatch
 from toolfleet_workers.scheduling.lanes import Lanes
 from toolfleet_workers.scheduling.lease import Lease
 from toolfleet_workers.tools.registry import Registry
@@ -23,6 +24,7 @@ class Poller:
         self._lease = lease
         self._lanes = lanes
         self._notice_kinds = notices.kinds(notices.for_team(kind, registry.known.team) for kind in registry.listeners)
+        self._controls = ControlWatch(registry, lanes)
         #: The last backlog of the last poll, if there were more than one poll reads.
         self._cursor: str | None = None
         #: Since when each backlog has been due while the fleet has not had its tool.
@@ -40,6 +42,9 @@ class Poller:
         self.due_at = time.monotonic() + POLL_EVERY
         with self._database.direct() as tx:
             found = backlog.look(tx, self._registry.name, self._cursor, self._notice_kinds)
+            if self._controls.catch_up(tx, found.controls_version, found.now):
+                self.poll_soon(POLL_EVERY / 25)
+        self._lanes.has_priorities = found.has_priorities
         lanes, more = self._lanes, len(found.backlogs) == backlog.BACKLOGS_A_LOOK
         lanes.polled(found.backlogs, not (more or self._cursor), found.now)
         lanes.parked_due_at = math.inf if found.next_parked is None else found.next_parked

@@ -4,19 +4,22 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from toolfleet_contracts import NotAllowed
 from toolfleet_contracts.identity import split_ref
 from toolfleet_workers.ledger import bulk, holds, keys, notices, parked, turns
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.ledger.parked import Line, Wake
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle import admitting, duplicates, erasure, late_admission, repeated_failures
+from toolfleet_workers.lifecycle import admitting, duplicates, erasure, late_admission, pausing, repeated_failures
 from toolfleet_workers.lifecycle import keys as key_rules
 from toolfleet_workers.lifecycle import notices as notice_rules
 from toolfleet_workers.lifecycle.advance import advance
 from toolfleet_workers.lifecycle.bulk import sum_up, wait_for_items
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.scheduling.breaker_news import BreakerNews
 from toolfleet_workers.scheduling.cache import TurnCache
 from toolfleet_workers.scheduling.result_cache import ResultCache
+from toolfleet_workers.scheduling.spending import Spending
 from toolfleet_workers.settings import Settings
 from toolfleet_workers.tools.limit import count_name
 from toolfleet_workers.tools.registry import Registry
@@ -86,6 +89,9 @@ class Transaction:
         self.put_off: list[Operation] = []
         #: Set by `save`: the kinds of notice that it added.
         self.notice_kinds: set[str] = set()
+        self.spending, self.breakers = Spending(tx), BreakerNews(tx)
+        #: The turns in which a limit's check has ended a call.
+        self.to_advance: dict[TurnRecord, None] = {}
         self._has_cache, self._results = registry.catalog.has_cache, ResultCache(tx, self.find)
         self._duplicates_to_wake: Counter[str] = Counter()
         self._loaded_weight = self._announced_releases = 0
@@ -109,6 +115,8 @@ class Transaction:
                 self.put_off.append(operation)
             else:
                 operation.apply(self)
+        self.breakers.save()
+        self.spending.settle(self.turns.values())
         if self._has_cache:
             self._results.outdate(self.turns.values())
         self.advance(self.turns.values(), self.created)
@@ -123,7 +131,9 @@ class Transaction:
                 advance(turn, self.now)
                 if turn.resources_left:
                     self._release_resources(turn)
-            changed = self._results.serve(changed) if self._has_cache else ()
+            advanced, changed = changed, self._results.serve(changed) if self._has_cache else ()
+            if (controls := self.registry.controls).in_force:  # so that they never count as work for an autoscaler
+                pausing.hold_new(controls, advanced, self.now)
 
     def adopt(self, locked: Iterable[turns.Locked], needed: Collection[str] = ()) -> set[str]:
         """Adds turns that have just been locked, from the cache or else from the ledger.
@@ -189,6 +199,17 @@ class Transaction:
                 sum_up(turn, call, counted.get(turn.ref(call)), self.now, self.settings.max_shown_bytes)
         self.advance(followed)
 
+    def change_key(self, turn: TurnRecord, call: CallRecord, key: str | None) -> None:
+        """Takes a call's new key, and frees its old one. Raises `NotAllowed` if another call has the new one."""
+        if key == call.key:
+            return
+        if key and keys.take(self.tx, {key: turn.identity}):
+            raise NotAllowed("With these arguments it would repeat another call.")
+        if call.key:
+            self._duplicates_to_wake[call.key] = _DUPLICATES_WOKEN
+            if not any(each.holds_key for each in turn.calls if each.key == call.key and each is not call):
+                keys.free(self.tx, [(call.key, turn.identity)])
+
     def wake_waiters(self, names: Mapping[str, int] | None = None, wakes: Mapping[Line, Wake] | None = None) -> None:
         """Wakes one claim's worth of calls for each slot that has been released since this was last called.
 
@@ -211,6 +232,7 @@ class Transaction:
 
     def save(self, worker: str = "") -> list[TurnRecord]:
         """Write every change. Returns the turns that changed."""
+        self.spending.settle(self.turns.values())
         created, changed, rewritten = [], [], []
         for identity, turn in self.turns.items():
             moved = turns.mutable_state(turn) != self._as_locked[identity]
@@ -235,6 +257,7 @@ class Transaction:
         holds.drop_pauses(tx, secret_counts)
         bulk.drop_lists(tx, [turn.ref(call) for turn in closed for call in turn.calls if "bulk" in call.policy])
         self._save_notices(saved)
+        to_wake |= dict.fromkeys(self.breakers.passable, 1)
         to_wake |= {
             turn.parent: 1 for turn in changed if turn.parent and turn.new_results and (turn.ready or turn.stop)
         }
@@ -248,6 +271,7 @@ class Transaction:
 
     def close(self) -> None:
         """Puts the open turns back in the cache. Call it last, after the commit has been acted on."""
+        self.breakers.log()
         for turn in self.turns.values():
             if not turn.ready:
                 self._cache.put(turn)

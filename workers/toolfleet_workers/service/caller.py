@@ -38,6 +38,11 @@ class Caller:
         """Someone at the command line, who has the ledger's own credentials. To decide, they must give their id."""
         return cls(person or "", frozenset(roles), frozenset({Purpose.APPROVE if person else Purpose.VIEW}), None)
 
+    @classmethod
+    def operating(cls, person: str) -> "Caller":
+        """Someone at the command line who uses the fleet's controls."""
+        return cls(person, frozenset(), frozenset({Purpose.OPERATE}), None)
+
     def require(self, *purposes: Purpose) -> None:
         if self.purposes.isdisjoint(purposes):
             raise Forbidden(f"This takes a token to {' or '.join(purposes)}; this one is to {min(self.purposes)}.")

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from toolfleet_contracts import CallView, Code, InvalidRequest, NotAllowed, NotFound
+from toolfleet_contracts import Actor, CallView, Code, InvalidRequest, NotAllowed, NotFound
 from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.messages import TurnReport
@@ -15,8 +15,8 @@ from toolfleet_workers.ledger import notices, releases
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.ledger.turns import no_such_call
-from toolfleet_workers.lifecycle import advance, approval, deferrals
-from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
+from toolfleet_workers.lifecycle import advance, approval, deferrals, edits
+from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult, Verdict
 from toolfleet_workers.lifecycle.notices import outside_change
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import report_of, view_of
@@ -33,12 +33,49 @@ from toolfleet_workers.tools.registry import Registry
 T = TypeVar("T")
 
 
-def decide(caller: Caller, ref: str, approve: bool, reason: str) -> Change[CallView]:
-    """Approves or denies a call that waits for approval."""
+def decide(caller: Caller, ref: str, approve: bool, reason: str, version: int | None = None) -> Change[CallView]:
+    """Approves or denies a call that waits for approval. `version` is that of the arguments that the caller saw."""
 
     def change(transaction: Transaction, turn: TurnRecord, call: CallRecord) -> None:
         options = transaction.registry.options_of(call.tool)
+        edits.require_version(call, version if approve else None)
         approval.decide(turn, call, options, caller.as_person_of(turn), approve, reason, transaction.now)
+
+    return _decision_on(caller, ref, change)
+
+
+def edit(
+    caller: Caller, ref: str, versions: str | None, verdict: Verdict, reason: str, version: int | None
+) -> Change[CallView]:
+    """Approves a call with the arguments of `verdict`, which were made from the call when it had these `versions`."""
+
+    def change(transaction: Transaction, turn: TurnRecord, call: CallRecord) -> None:
+        options, person, now = transaction.registry.tools[call.tool].options, caller.as_person_of(turn), transaction.now
+        if (verdict.arguments, verdict.digest) == (call.arguments, call.digest) or (
+            call.versions and call.writes and verdict.digest == call.digest
+        ):
+            return approval.decide(turn, call, options, person, True, reason, now)  # the request has come twice
+        approval.require_open(call, now)
+        edits.require_version(call, version if call.versions == versions else -1)
+        if approval.awaits_confirmation(call) or len(edits.versions(call)) > edits.MOST_EDITS:
+            raise NotAllowed(
+                "This call cannot be edited now: it awaits its user's confirmation, or has had too many edits."
+            )
+        transaction.change_key(turn, call, verdict.key)
+        return edits.apply(turn, call, options, verdict, person, reason, now)
+
+    return _decision_on(caller, ref, change)
+
+
+def confirm(actor: Actor, ref: str, yes: bool, reason: str, version: int | None) -> Change[CallView]:
+    """Takes the answer of a call's own actor."""
+    caller = Caller.of_actor(actor)
+
+    def change(transaction: Transaction, turn: TurnRecord, call: CallRecord) -> None:
+        if not caller.sees(turn):
+            raise no_such_call(ref)
+        edits.require_version(call, version if yes else None)
+        approval.confirm(turn, call, transaction.registry.options_of(call.tool), yes, reason, transaction.now)
 
     return _decision_on(caller, ref, change)
 

@@ -1,6 +1,6 @@
 """The queries about turns and calls, each limited to what its caller may see. Every method blocks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -11,8 +11,10 @@ from toolfleet_workers.ledger import audit, bulk, event_pages, releases, turns
 from toolfleet_workers.ledger.audit import Entry, Filter, Found
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tokens import Purpose
+from toolfleet_workers.lifecycle import approval
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of
+from toolfleet_workers.service import explaining
 from toolfleet_workers.service.caller import Caller
 from toolfleet_workers.tools.registry import Registry
 
@@ -59,9 +61,17 @@ class Queries:
             raise turns.no_such_call(ref)
         return turn, call
 
+    def view(self, turn: TurnRecord, call: CallRecord) -> CallView:
+        """Returns a view of the call that says exactly why it waits, if it does."""
+        view = view_of(turn, call)
+        return self._database.query(explaining.view, self._registry, (turn, call)) if view.waiting else view
+
+    def views(self, found: Sequence[Found]) -> list[CallView]:
+        return self._database.query(explaining.views, self._registry, found)
+
     def with_whole_output(self, turn: TurnRecord, call: CallRecord) -> CallView:
         """Returns a view of the call with as much of its output as the ledger keeps."""
-        view = view_of(turn, call)
+        view = self.view(turn, call)
         if view.result and call.truncated:
             kept = self._database.query(
                 turns.whole_output, call.duplicate_of or call.policy.get("cached_from") or view.ref
@@ -112,7 +122,8 @@ class Queries:
         only_views = Purpose.APPROVE not in self._caller.purposes
 
         def keep(turn: TurnRecord, call: CallRecord) -> bool:
-            return not call.duplicate_of and (only_views or not self.objection(turn, call))
+            is_done = approval.awaits_confirmation(call) or self._caller.id in call.policy.get("approvals", ())
+            return not call.duplicate_of and (only_views or not (is_done or self.objection(turn, call)))
 
         return self._page(Filter(tenant=tenant, state=State.PENDING_APPROVAL), after, limit, True, keep)
 

@@ -8,7 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, field_validator, 
 from toolfleet_contracts import Effect
 from toolfleet_contracts.text import Label, Slug
 from toolfleet_workers.tools.batch import Batch
+from toolfleet_workers.tools.budget import Budget
 from toolfleet_workers.tools.limit import Limit
+
+MOST_APPROVALS = 20
 
 Exceptions = type[BaseException] | Sequence[type[BaseException]]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -22,13 +25,16 @@ class ToolOptions(TypedDict, total=False):
     key_ttl: float
     repeatable: bool
     resource: str | Callable[..., object] | None
-    limits: Sequence[Limit]
+    limits: Sequence[Limit | Budget]
     timeout: float
     retries: int
     retry_on: Exceptions
     fail_on: Exceptions
     lands_within: float | None
-    approval: bool | Callable[[Any], Any]
+    approval: bool | Callable[..., Any]
+    approvals_needed: int | Callable[..., Any]
+    confirm: bool | Callable[..., Any]
+    editable: bool | Collection[str]
     approvers: Collection[str] | None
     approval_ttl: float
     destructive: bool
@@ -55,12 +61,17 @@ class Options(BaseModel):
     repeatable: bool = False
     resource: str | Callable[..., object] | None = None
     limits: tuple[InstanceOf[Limit], ...] = ()
+    #: Those that were given among the limits.
+    budgets: tuple[InstanceOf[Budget], ...] = ()
     timeout: Seconds = 30
     retries: int = Field(default=5, ge=0)
     retry_on: tuple[type[BaseException], ...] = ()
     fail_on: tuple[type[BaseException], ...] = ()
     lands_within: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
-    approval: Annotated[bool, Field(strict=True)] | Callable[[Any], Any] = False
+    approval: Annotated[bool, Field(strict=True)] | Callable[..., Any] = False
+    approvals_needed: Annotated[int, Field(strict=True, ge=1, le=MOST_APPROVALS)] | Callable[..., Any] = 1
+    confirm: Annotated[bool, Field(strict=True)] | Callable[..., Any] = False
+    editable: Annotated[bool, Field(strict=True)] | frozenset[str] = False
     approvers: Roles | None = None
     approval_ttl: Seconds = 24 * 3600
     destructive: bool = False
@@ -86,6 +97,16 @@ class Options(BaseModel):
         is_write = given.get("database") is not None and given.get("effect", Effect.WRITE) == Effect.WRITE
         return given | {"effect": Effect.IDEMPOTENT} if is_write else given
 
+    @model_validator(mode="before")
+    @classmethod
+    def _budgets_apart(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if "budgets" in given:
+            raise ValueError("a budget goes in limits=")
+        if not isinstance(named := given.get("limits"), list | tuple | set | frozenset):
+            return given
+        budgets = [each for each in named if isinstance(each, Budget)]
+        return given | {"limits": [each for each in named if each not in budgets], "budgets": budgets}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.effect is Effect.READ and (self.key or self.destructive):
@@ -94,18 +115,25 @@ class Options(BaseModel):
             raise ValueError("only a read can have a cache")
         if self.repeatable and self.key:
             raise ValueError("a key says that a repeat is the same action, so it cannot be repeatable too")
-        if self.approvers and not self.may_need_approval:
-            raise ValueError("approvers= needs approval= or destructive=True")
+        has_approvers = self.destructive or self.approval or any(budget.asks_approval for budget in self.budgets)
+        for name, default in (("approvers", None), ("approvals_needed", 1), ("editable", False)):
+            if getattr(self, name) != default and not has_approvers:
+                raise ValueError(f"{name}= needs approval= or destructive=True")
         if self.isolation and self.batch:
             raise ValueError("a batch handler cannot be isolated")
         if self.database is not None and (self.batch or self.isolation or self.lands_within is not None):
             raise ValueError("a tool with a database takes neither batch, isolation nor lands_within")
         if not self.isolation and {"memory_mb", "env"} & self.model_fields_set:
             raise ValueError('memory_mb= and env= need isolation="process"')
-        if len({limit.name for limit in self.limits}) < len(self.limits):
+        if len({limit.name for limit in self.counts}) < len(self.counts):
             raise ValueError("it names a limit twice")
         return self
 
     @property
     def may_need_approval(self) -> bool:
-        return self.destructive or self.approval is not False
+        """Whether a person may be asked at admission: an approver, or the call's own actor."""
+        return self.destructive or self.approval is not False or self.confirm is not False
+
+    @property
+    def counts(self) -> tuple[Limit | Budget, ...]:
+        return *self.limits, *self.budgets

@@ -9,9 +9,10 @@ from types import MappingProxyType
 from typing import Any
 
 from toolfleet_contracts import Actor, ConfigurationError, ToolSpec
-from toolfleet_workers.tools.catalog import Catalog, KnownCatalog
+from toolfleet_workers.tools.catalog import Catalog, KnownCatalog, Listing
+from toolfleet_workers.tools.controls import Controls
 from toolfleet_workers.tools.hooks import Hook
-from toolfleet_workers.tools.limit import Limit
+from toolfleet_workers.tools.limit import Limit, Scoped
 from toolfleet_workers.tools.options import Options
 from toolfleet_workers.tools.search import ToolIndex
 from toolfleet_workers.tools.similar_names import SimilarNames
@@ -39,6 +40,7 @@ class Registry:
     #: The application, as `--app` named it.
     app: str = ""
     known: KnownCatalog = field(default_factory=KnownCatalog)
+    controls: Controls = field(default_factory=Controls)
 
     @property
     def catalog(self) -> Catalog:
@@ -53,7 +55,7 @@ class Registry:
         """Returns the names, of tools that this actor may use, that are most like one which it cannot."""
         catalog = self.catalog
         similar = self._similar_names(catalog)
-        return similar.nearest(unknown, lambda name: (self.find(name) or catalog.tools[name]).visible_to(actor))
+        return similar.nearest(unknown, lambda name: self._offers(self.find(name) or catalog.tools[name], name, actor))
 
     def specs_for(
         self,
@@ -70,7 +72,11 @@ class Registry:
         for name in specs if query is None else self._index(catalog).ranked(query):
             tool = self.tools.get(name) or catalog.tools[name]
             is_named = named is None or name in named or tool.given_name in named
-            if is_named and (tags is None or not set(specs[name].tags).isdisjoint(tags)) and tool.visible_to(actor):
+            if (
+                is_named
+                and (tags is None or not set(specs[name].tags).isdisjoint(tags))
+                and self._offers(tool, name, actor)
+            ):
                 found.append(specs[name])
         return found[: limit or (None if query is None else _BEST_MATCHES)]
 
@@ -88,9 +94,18 @@ class Registry:
     def limits(self) -> Mapping[str, Limit]:
         return {limit.name: limit for tool in self.tools.values() for limit in tool.options.limits}
 
+    @cached_property
+    def sharing_limits(self) -> Mapping[str, Sequence[Tool[..., Any]]]:
+        """For each tool: itself, and the tools that share a limit with it."""
+        names = {tool: {limit.name for limit in tool.options.limits} for tool in self.tools.values()}
+        return {one.name: [other for other in names if other is one or names[one] & names[other]] for one in names}
+
     @property
     def uses_rates(self) -> bool:
         return any(limit.rate for limit in self.limits.values())
+
+    def _offers(self, tool: Tool[..., Any] | Listing, name: str, actor: Actor) -> bool:
+        return tool.visible_to(actor) and not self.controls.disables(name, actor)
 
     @cached_property
     def _similar_names(self) -> Callable[[Catalog], SimilarNames]:
@@ -121,7 +136,7 @@ class RegistryBuilder:
         self._name = name
         self._app = ""
         self._tools: dict[str, Tool[..., Any]] = {}
-        self._limits: dict[str, Limit] = {}
+        self._limits: dict[str, Scoped] = {}
         self._listeners: dict[str, tuple[Hook, ...]] = {}
         self._built: Registry | None = None
         self._running_workers = 0
@@ -132,11 +147,11 @@ class RegistryBuilder:
         with self._changing(f"the tool {tool.given_name!r}"):
             if other := self._tools.get(tool.name):
                 raise name_taken(tool, other)
-            for limit in tool.options.limits:
+            for limit in tool.options.counts:
                 if repr(self._limits.get(limit.name, limit)) != repr(limit):
                     raise ValueError(f"another tool has a different limit named {limit.name!r}")
             self._tools[tool.name] = tool
-            self._limits |= {limit.name: limit for limit in tool.options.limits}
+            self._limits |= {limit.name: limit for limit in tool.options.counts}
 
     def add_listener(self, kind: str, function: Callable[..., Any]) -> None:
         listener = Hook(function, ("call",))

@@ -1,6 +1,5 @@
 """Names made from a call's arguments, such as `order:{order_id}`."""
 
-import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from operator import attrgetter
@@ -9,6 +8,7 @@ from typing import Any, Protocol
 
 from toolfleet_contracts import Actor
 from toolfleet_workers.tools.canonical import canonical, normalize
+from toolfleet_workers.tools.rules import takes_context
 
 _OF_ACTOR: dict[str, Callable[[Actor], str]] = {"actor.id": attrgetter("id"), "actor.tenant": attrgetter("tenant")}
 
@@ -24,7 +24,9 @@ class Template:
 
     def __init__(self, source: str | Callable[..., object]) -> None:
         self.function = source if callable(source) else None
-        self._takes_context = callable(source) and _takes_context(source)
+        if inspect.iscoroutinefunction(source):
+            raise ValueError("a key or resource function cannot be async")
+        self._takes_context = callable(source) and takes_context(source, "a key or resource function")
         parts = [] if callable(source) else list(Formatter().parse(source))
         if any(spec or conversion for _, _, spec, conversion in parts):
             raise ValueError(f"{source!r}: a template holds argument names only; for more, pass a function.")
@@ -51,20 +53,6 @@ class Template:
 
     def identify_fields(self, actor: Actor, values: Mapping[str, Any]) -> str:
         return canonical([_field(name, actor, values) for name in self.fields])
-
-
-def _takes_context(function: Callable[..., object]) -> bool:
-    if inspect.iscoroutinefunction(function):
-        raise ValueError("a key or resource function cannot be async")
-    try:
-        signature = inspect.signature(function)
-    except ValueError:  # built in, such as `str` or an `attrgetter`
-        return False
-    for shape in (["args"], ["ctx", "args"]):
-        with contextlib.suppress(TypeError):
-            signature.bind(*shape)
-            return len(shape) == 2
-    raise ValueError("a key or resource function takes (args) or (ctx, args)")
 
 
 def _field(name: str, actor: Actor, values: Mapping[str, Any]) -> str:

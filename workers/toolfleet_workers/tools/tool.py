@@ -15,6 +15,7 @@ from toolfleet_workers.tools.dependencies import Need
 from toolfleet_workers.tools.hooks import STACKING, Hook, HookName
 from toolfleet_workers.tools.layers import Layer, Middleware
 from toolfleet_workers.tools.options import Options
+from toolfleet_workers.tools.rules import Rule
 from toolfleet_workers.tools.signatures import PlainSignature
 from toolfleet_workers.tools.templates import Template
 
@@ -82,6 +83,12 @@ class Tool(Generic[P, R]):
         self.secrets = frozenset(signature.secrets(options.secret))
         self.key = None if options.key is None else Template(options.key)
         self.resource = None if options.resource is None else Template(options.resource)
+        #: Those of its options about people that are functions.
+        self.rules = {
+            name: Rule(given, name)
+            for name in ("approval", "approvals_needed", "confirm")
+            if callable(given := getattr(options, name))
+        }
         self._check_definition()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -200,10 +207,17 @@ class Tool(Generic[P, R]):
             self.handler, "ctx", "arguments", named=provided
         ):
             raise ValueError("the handler of a JSON Schema tool takes (ctx, arguments)")
-        if callable(self.options.approval) and not functions.takes(self.options.approval, "args"):
-            raise ValueError("an approval predicate takes (args); a rule about the actor belongs in `authorize`")
-        templates = [self.key, self.resource, *(t for limit in self.options.limits for t in limit.templates)]
+        templates = [self.key, self.resource, *(t for limit in self.options.counts for t in limit.templates)]
         used = {name for template in templates if template for name in template.arguments}
+        if isinstance(self.options.editable, frozenset) and (known := self.signature.names) is not None:
+            for name in sorted(self.options.editable - known):
+                raise ValueError(f"editable names {name!r}, which is not one of its arguments")
+        if self.bulk and (
+            self.options.editable or not set(self.options.budgets) <= set(self.bulk.child.options.budgets)
+        ):
+            raise ValueError("a bulk tool cannot be edited, and its items are what spend: give budgets to its child")
+        if any(self.secrets.intersection(t.arguments) for budget in self.options.budgets for t in budget.templates):
+            raise ValueError("a budget's per names a secret, which could be guessed from the stored count")
         if (known := self.signature.names) is not None and (unknown := used - known):
             raise ValueError(f"a template names {min(unknown)!r}, which is not one of its arguments")
         if self.key and isinstance(self.options.key, str) and not self.key.fields:

@@ -25,18 +25,20 @@ class LedgerRates(SharedRates):
 
 
 def _count(tx: Tx, stage: str, wanted: Sequence[Wanted], horizon: float) -> list[Counted]:
-    stored = limit_counts.lock_rates(tx, {f"{stage}.{rate.name}" for rates, _ in wanted for rate in rates})
+    stored = limit_counts.lock_rates(
+        tx, {f"{stage}.{rate.name}{rate.version}" for rates, _ in wanted for rate in rates}
+    )
     asked = time.monotonic()
     now, idle_at, counts = tx.now + asked - tx.began, dict(stored), []
     for rates, count in wanted:
-        named, offsets = {f"{stage}.{rate.name}": rate for rate in rates}, list[float]()
+        named, offsets = {f"{stage}.{rate.name}{rate.version}": rate for rate in rates}, list[float]()
         while True:
             allowed = [idle_at[name] - (rate.burst - 1) * rate.interval for name, rate in named.items()]
             at = max(now, *allowed)
             if len(offsets) == count or at - now > horizon:
                 break
             offsets.append(at - now)
-            idle_at |= {name: max(idle_at[name], at) + rate.interval for name, rate in named.items()}
+            idle_at |= {name: max(idle_at[name], at) + rate.interval * rate.cost for name, rate in named.items()}
         counts.append(Counted(offsets, at - now, allowed.index(max(allowed)), asked))
     limit_counts.save_rates(tx, {name: at for name, at in idle_at.items() if at != stored[name]})
     return counts

@@ -20,7 +20,7 @@ class PauseCheck(LimitCheck):
         for candidate in candidates:
             if stops := [(limit, name) for limit, name in candidate.claim.limits if name in paused]:
                 limit, name = stops[0]
-                self._waiting.until(transaction, candidate, limit.name, name, paused[name])
+                self._waiting.until(transaction, candidate, limit.name, name, paused[name], reason="backoff")
             else:
                 free.append(candidate)
         return free

@@ -85,8 +85,10 @@ class RedisRates(SharedRates):
         self._redis.close()
 
     def _count(self, stage: str, wanted: Sequence[Wanted], horizon: float) -> list[Counted]:
-        keys = [f"toolfleet.{stage}.{rate.name}" for rates, _ in wanted for rate in rates]
-        requests = [(count, [(r.interval, (r.burst - 1) * r.interval) for r in rates]) for rates, count in wanted]
+        keys = [f"toolfleet.{stage}.{rate.name}{rate.version}" for rates, _ in wanted for rate in rates]
+        requests = [
+            (count, [(r.interval * r.cost, (r.burst - 1) * r.interval) for r in rates]) for rates, count in wanted
+        ]
         asked = time.monotonic()
         with untraced():
             answers = self._reserve(keys, [horizon, orjson.dumps(requests)])

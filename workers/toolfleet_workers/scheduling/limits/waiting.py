@@ -8,12 +8,14 @@ When they leave it, the next ones get one, so no call has a fixed place that a c
 import math
 from collections.abc import Sequence
 
+from toolfleet_contracts.views import Reason
 from toolfleet_workers.ledger.parked import Line, Wake
 from toolfleet_workers.observing.observers import Observers
 from toolfleet_workers.scheduling.lanes import Lanes
 from toolfleet_workers.scheduling.lease import Lease
 from toolfleet_workers.scheduling.limits.base import Candidate, TurnAndCall
 from toolfleet_workers.scheduling.transaction import Transaction
+from toolfleet_workers.tools.limit import limit_of_count
 
 #: Releasing a slot wakes the calls that wait for it. These timers cover a wake-up that is missed.
 _BACKLOG_RECHECK = 0.25
@@ -43,15 +45,24 @@ class Waiting:
         transaction.wakes = self._rechecks | self._openings | self._refusals
 
     def until(
-        self, transaction: Transaction, candidate: Candidate, limit: str, name: str, at: float, claims: int = 1
+        self,
+        transaction: Transaction,
+        candidate: Candidate,
+        limit: str,
+        name: str,
+        at: float,
+        claims: int = 1,
+        reason: Reason = "limit",
     ) -> None:
         """Makes a candidate wait for the count `name`, which allows about so many `claims` at the time `at`.
 
         limit: the limit's name, for metrics.
         """
         self._observers.throttled(limit)
-        if not self._block(candidate, name, at):
-            self._turn_away(transaction, candidate, candidate.calls, name, Wake(at, claims))
+        if self._block(candidate, name, at):
+            self.lanes.blocked_for[name] = reason
+        else:
+            self._turn_away(transaction, candidate, candidate.calls, name, Wake(at, claims), reason)
 
     def for_slot(self, transaction: Transaction, candidate: Candidate, limit: str, name: str) -> None:
         """Makes a candidate wait until a slot of the count `name` is released."""
@@ -103,7 +114,13 @@ class Waiting:
         return whole
 
     def _turn_away(
-        self, transaction: Transaction, candidate: Candidate, calls: Sequence[TurnAndCall], name: str, wake: Wake
+        self,
+        transaction: Transaction,
+        candidate: Candidate,
+        calls: Sequence[TurnAndCall],
+        name: str,
+        wake: Wake,
+        reason: Reason = "limit",
     ) -> None:
         line = Line(name, candidate.claim.tool_name)
         self._refusals[line] = min(wake, self._refusals.get(line, wake))
@@ -111,13 +128,18 @@ class Waiting:
             # The rest of its old line would only be turned away too, and might then move back and forth as a whole.
             if call.waits_for not in (None, name) and call.in_line and _covers(candidate, name, call.waits_for):
                 self._rechecks[Line(call.waits_for, call.tool)] = Wake(transaction.now + _LINE_RECHECK, 1)
-        self._park(transaction, calls, name, wake.at)
+        self._park(transaction, calls, name, wake.at, reason)
 
-    def _park(self, transaction: Transaction, calls: Sequence[TurnAndCall], name: str, at: float) -> None:
+    def _park(
+        self, transaction: Transaction, calls: Sequence[TurnAndCall], name: str, at: float, reason: Reason = "limit"
+    ) -> None:
         # A worker of the previous release, which has no catalog, takes a line's first call without waking the next.
         least = _BACKSTOP if all(peer.catalog is not None for peer in self._lease.peers) else _LINE_RECHECK
         for turn, call in calls:
             assert call.step is not None
+            if call.waits_for != name:
+                limit = limit_of_count(name)
+                turn.note(call, "waiting", reason=reason if limit else "resource", name=limit)
             turn.plan(call, call.step, at + max(least, transaction.now - turn.created_at), waits_for=name)
 
 
@@ -128,4 +150,4 @@ def _covers(candidate: Candidate, name: str, other: str) -> bool:
         return False
     # A resource belongs to one tenant, and so does an actor.
     per, others = set(limits[name].per), set(limits[other].per) if other in limits else {"tenant"}
-    return per <= others or (per == {"tenant"} and "actor" in others)
+    return per <= others or (per == {"tenant"} and not others.isdisjoint(["actor", "conversation"]))

@@ -1,17 +1,22 @@
 """Finding calls, and deciding on them."""
 
+import json
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
+from fastapi.concurrency import run_in_threadpool
 
 from toolfleet_contracts import Progress, State
 from toolfleet_workers.ledger.audit import Filter
-from toolfleet_workers.lifecycle.reports import view_of
-from toolfleet_workers.server.access import Granted
+from toolfleet_workers.lifecycle.approval import Forbidden
+from toolfleet_workers.server import exact_json
+from toolfleet_workers.server.access import Access, Granted
 from toolfleet_workers.server.api.gate import Json, TokenRoute
 from toolfleet_workers.server.api.shapes import (
+    Approving,
     CallBody,
     CallPage,
+    Confirmation,
     Decision,
     History,
     ItemPage,
@@ -30,14 +35,14 @@ router = APIRouter(route_class=TokenRoute, tags=["calls"])
 @router.get("/approvals", response_model=CallPage)
 def list_approvals(access: Granted, query: Annotated[Paging, Query()]) -> Response:
     """The calls that the token's holder may decide on, oldest first. A token to view gets all that wait."""
-    return _listed(access.queries.inbox(query.after, query.limit))
+    return _listed(access, access.queries.inbox(query.after, query.limit))
 
 
 @router.get("/calls", response_model=CallPage)
 def search_calls(access: Granted, query: Annotated[Search, Query()]) -> Response:
     """Calls, newest first."""
     return _listed(
-        access.queries.search(Filter(**query.model_dump(exclude={"after", "limit"})), query.after, query.limit)
+        access, access.queries.search(Filter(**query.model_dump(exclude={"after", "limit"})), query.after, query.limit)
     )
 
 
@@ -75,9 +80,30 @@ def list_items(
 
 
 @router.post("/calls/{ref}/approve", response_model=CallBody)
-def approve_call(access: Granted, ref: Ref, body: Decision | None = None) -> Response:
+async def approve_call(access: Granted, ref: Ref, body: Approving | None = None) -> Response:
     """Let a call run. The approver is the token's holder. Sending it twice is safe."""
-    return Json(call_body(access.run(commands.decide(access.caller, ref, True, body.reason if body else ""))))
+    body = body or Approving()
+    decision = commands.decide(access.caller, ref, True, body.reason, body.version)
+    if body.arguments is None:
+        return Json(call_body(await run_in_threadpool(access.run, decision)))
+    # Only a worker has the code that checks the edited call.
+    turn, call = await run_in_threadpool(access.queries.call, ref)
+    if why := access.queries.objection(turn, call):
+        raise Forbidden(why)
+    changes, approver = json.loads(exact_json.dumps(body.arguments)), access.caller.as_person_of(turn)
+    client = access.backend.client
+    return Json(
+        call_body(
+            await client.approve(ref, approver=approver, reason=body.reason, arguments=changes, version=body.version)
+        )
+    )
+
+
+@router.post("/calls/{ref}/confirm", response_model=CallBody)
+def confirm_call(access: Granted, ref: Ref, body: Confirmation) -> Response:
+    """Pass on the yes or no of the call's own actor, with a token that submits."""
+    access.caller.require_to_act_for(body.actor)
+    return Json(call_body(access.run(commands.confirm(body.actor, ref, body.confirmed, body.reason, body.version))))
 
 
 @router.post("/calls/{ref}/deny", response_model=CallBody)
@@ -92,5 +118,5 @@ def resolve_call(access: Granted, ref: Ref, body: Resolution) -> Response:
     return Json(call_body(access.run(commands.resolve(access.caller, ref, body.succeeded, body.output, body.note))))
 
 
-def _listed(page: Page) -> Response:
-    return Json({"calls": [call_body(view_of(*found)) for found in page.found], "next": page.next})
+def _listed(access: Access, page: Page) -> Response:
+    return Json({"calls": list(map(call_body, access.queries.views(page.found))), "next": page.next})

@@ -16,6 +16,7 @@ from toolfleet_workers.server.access import Access, Backend, backend_of
 from toolfleet_workers.server.problems import PROBLEM_TYPE, Refusal, forbidden
 
 PREFIX = "/v1"
+OPERATING = "/operate"
 
 _SMALL_BODY = 1024 * 1024
 
@@ -46,6 +47,8 @@ class TokenRoute(APIRoute):
             request.state.access = access
             if access.token.purpose == Purpose.MCP:
                 raise forbidden("This token is only for /mcp.")
+            if access.token.purpose == Purpose.OPERATE and "operating" not in self.tags:
+                raise forbidden(f"This token is only for {PREFIX}{OPERATING}.")
             limit = (_SMALL_BODY, "the most for a token that does not submit")
             if access.token.purpose == Purpose.SUBMIT:
                 # Arguments come escaped, inside a response or a stream's events.

@@ -6,6 +6,7 @@ from fastapi import Path
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StrictBool, StrictInt, create_model, model_validator
 
 from toolfleet_contracts import Actor, CallView, Outcome, Result, State
+from toolfleet_contracts.messages import Priority
 from toolfleet_contracts.text import Label
 from toolfleet_workers.server.problems import PROBLEM_TYPE
 
@@ -52,6 +53,7 @@ class Submission(Strict):
         default=None, gt=0, allow_inf_nan=False, strict=True, description="Seconds until unstarted calls are cancelled."
     )
     dry_run: StrictBool = False
+    priority: Priority = Field(default=0, description="Among the tenant's waiting calls, higher goes first.")
     metadata: dict[str, Any] | None = Field(default=None, description="Your own small JSON, for tools' `ctx.metadata`.")
 
     @model_validator(mode="after")
@@ -63,6 +65,17 @@ class Submission(Strict):
 
 class Decision(Strict):
     reason: Words = Field(default="", description="Kept in the audit trail. The model is shown a denial's reason.")
+
+
+class Approving(Decision):
+    arguments: dict[str, Any] | None = Field(default=None, description="Those to change, if the tool is editable.")
+    version: StrictInt | None = Field(default=None, description="The number of `earlier_arguments` that you saw.")
+
+
+class Confirmation(Decision):
+    actor: Actor = Field(description="The call's own actor, from your login.")
+    confirmed: StrictBool = Field(description="Their answer, from your own interface and never from the model.")
+    version: StrictInt | None = Field(default=None, description="The number of `earlier_arguments` that they saw.")
 
 
 class Resolution(Strict):

@@ -98,6 +98,7 @@ async def post_turn(
             merge=body.merge,
             deadline=body.deadline,
             dry_run=body.dry_run,
+            priority=body.priority,
             after=after,
             metadata=json.loads(exact_json.dumps(body.metadata)),
             timeout=access.backend.settings.patience_seconds + 1,

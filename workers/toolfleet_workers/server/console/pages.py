@@ -106,11 +106,13 @@ def turn_page(request: Request, access: Granted, id: TurnId, start: Start = 0) -
 
 
 @router.post("/calls/{ref}/approve")
-def approve_form(access: Granted, ref: Ref, read: Annotated[bool, Form()] = False) -> Response:
+def approve_form(
+    access: Granted, ref: Ref, read: Annotated[bool, Form()] = False, version: Annotated[int, Form()] = 0
+) -> Response:
     # Someone who may not decide on this call is told that, by `decide`.
     if not read and not access.queries.objection(*access.queries.call(ref)):
         raise InvalidRequest('Go back and tick "I have read this": it keeps a stray tap from approving a call.')
-    access.run(commands.decide(access.caller, ref, True, ""))
+    access.run(commands.decide(access.caller, ref, True, "", version))
     return _decided(ref)
 
 

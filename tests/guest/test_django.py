@@ -109,3 +109,13 @@ def test_a_transactional_tool_changes_djangos_database_exactly_once(deploy, shop
     results = [one(client, call("add_order", id=id, then=then)) for id, then in endings]
     assert [result.output or result.status for result in results] == ["Added 10.", "failed", "Added 12.", "Added 13."]
     assert shop.execute("SELECT id FROM orders WHERE id >= 10 ORDER BY id").fetchall() == [(10,), (12,), (13,)]
+
+
+@pytest.mark.parametrize("default", ["", "shop_settings"])
+def test_a_command_says_when_djangos_settings_are_named_too_late(tmp_path, default):
+    (tmp_path / "shop_settings.py").write_text("")
+    setting = f"import os\nos.environ['DJANGO_SETTINGS_MODULE'] = {default!r}\n"
+    (tmp_path / "late.py").write_text(f"{setting}import tests.guest.djangoshop.models\n")
+    command = [sys.executable, "-m", "toolfleet_workers", "status", "--app", "late:fleet"]
+    ended = subprocess.run(command, env=environment(), cwd=tmp_path, text=True, capture_output=True)
+    assert f"export DJANGO_SETTINGS_MODULE={default}" in ended.stderr and "Traceback" not in ended.stderr

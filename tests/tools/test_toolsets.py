@@ -189,3 +189,18 @@ def test_an_applications_code_passes_strict_mypy(tmp_path):
     command = [sys.executable, "-m", "mypy", "--strict", tmp_path / "shop.py"]
     checked = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout
+
+
+def test_a_late_bulk_tool_of_a_toolset_that_is_included_twice_has_the_child_beside_it(fleet):
+    shared = Toolset("shared")
+    for region in ("eu", "us"):
+        outer = Toolset(region, queue=region)
+        outer.include(shared)
+        fleet.include(outer, prefix=f"{region}_")
+
+    @shared.bulk(shared.tool(name="tag", description="Tag.")(lambda: None))
+    def tag_all():
+        """Tag all."""
+        yield [{}]
+
+    assert [fleet.registry.tools[f"{each}_tag_all"].bulk.child.name for each in ("eu", "us")] == ["eu_tag", "us_tag"]

@@ -158,3 +158,14 @@ def test_a_cache_is_refused_where_it_would_be_unsafe(fleet, shop):
         shop.cached(effect="write")
     with pytest.raises(ValueError, match="secret"):
         fleet.tool(effect="read", cache=60)(balance)
+
+
+def test_what_a_handler_tells_a_dry_run_is_not_shared(start, fleet):
+    @fleet.tool(effect="read", cache=60)
+    def quote(ctx: Context):
+        """Quote."""
+        return "sample" if ctx.dry_run else "real"
+
+    client = start()
+    outputs = [one(client, call("quote"), dry_run=dry).output for dry in (True, False, True)]
+    assert outputs == ["sample", "real", "sample"]

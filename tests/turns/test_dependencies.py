@@ -159,3 +159,27 @@ def test_a_dependency_that_hangs_has_changed_nothing(start, fleet):
 def test_a_dependency_that_needs_a_request_is_refused_at_registration(fleet, provider, told):
     with pytest.raises(ValueError, match=told):
         fleet.tool(name="act", description="Act.")(lambda value=Depends(provider): None)
+
+
+@pytest.mark.parametrize("place", ["handler", "authorize"])
+def test_an_http_refusal_in_a_dependency_is_a_refusal_and_no_crash(start, fleet, caplog, place):
+    def guard(ctx: Context):
+        if status := ctx.metadata.get("status"):
+            raise fastapi.HTTPException(status, {"plan": "free"} if status == 402 else "Not yours.")
+
+    @fleet.tool
+    def pay(_=Depends(guard if place == "handler" else lambda: None)):
+        """Pay."""
+        raise fastapi.HTTPException(403)  # by now it may have changed something
+
+    pay.authorize(lambda ctx, args, _=Depends(guard if place == "authorize" else lambda: None): True)
+    client = start(max_repeated_failures=10)
+    results = [one(client, call("pay"), metadata={"status": status}) for status in (403, 402, 429)]
+    assert [(result.code, result.message, result.next_step) for result in results] == [
+        ("FORBIDDEN", "Not yours.", "do_not_retry"),
+        ("CHECK_FAILED", '{"plan": "free"}', "ask_user"),
+        ("CHECK_FAILED", "Not yours.", "retry_later"),
+    ]
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+    assert "Not yours" not in one(client, call("pay"), metadata={"status": 500}).message.partition("\n")[0]
+    assert one(client, call("pay")).status == "unknown"

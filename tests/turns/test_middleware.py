@@ -164,3 +164,31 @@ def test_each_item_of_a_batch_has_its_own_middleware(start, fleet):
     turn = run(start(), *(call("tag", n=n) for n in (1, 2, 3, 4)))
     assert (statuses(turn), batches) == (["failed", "succeeded", "succeeded", "unknown"], [[2, 3, 4]])
     assert [result.output for result in turn.results[1:3]] == [-2, -3]
+
+
+@pytest.mark.parametrize("change", ["in place", "long", "raises"])
+@pytest.mark.parametrize("batch", [None, Batch(2, 0)])
+def test_undo_gets_the_handlers_own_output(start, fleet, change, batch):
+    class Nothing(BaseModel):
+        pass
+
+    def book_all(ctx: Context, items: list[BatchItem[Nothing]]):
+        items[0].succeed({"id": 7})
+
+    undone = []
+    book = fleet.tool(name="book", description="Book.", batch=batch)(book_all if batch else lambda: {"id": 7})
+    book.undo(lambda ctx, args, output: undone.append(output))
+
+    @fleet.tool(effect="read")
+    def fail():
+        """Fail."""
+        raise ToolError("NO", "No.")
+
+    @fleet.middleware
+    async def redact(call, proceed):
+        output = await proceed()
+        del output["absent" if change == "raises" else "id"]
+        return "x" * 1000 if change == "long" else output
+
+    turn = run(start(max_shown_bytes=256), call("book"), call("fail"), after={1: [0]}, merge="all_or_nothing")
+    assert (undone, turn.results[0].output == {"id": 7}) == ([{"id": 7}], False)

@@ -163,3 +163,16 @@ def test_retiring_a_tool_refuses_its_calls_and_the_rest_of_their_turn_is_admitte
     turn = handle.result(30)
     assert (statuses(turn), turn.results[1].duplicate) == (["rejected", "succeeded", "pending_approval"], True)
     assert teams.done == [("reserve", "a")]
+
+
+def test_built_in_tools_do_not_make_two_teams_one(teams):
+    heard = []
+    for fleet in (teams.bank, teams.shop):
+        fleet.add_result_reader()
+    teams.bank.on_settled(lambda call: heard.append("bank"))
+    teams.shop.on_settled(lambda call: heard.append("shop"))
+    client = teams.with_bank_at_zero()
+    assert "pay" in [tool["function"]["name"] for tool in client.tools(USER)]
+    assert one(client, call("reserve", order="a")).ok
+    teams.start(teams.bank)
+    wait_until(lambda: sorted(heard) == ["bank", "shop"])

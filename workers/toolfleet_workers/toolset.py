@@ -46,6 +46,7 @@ class ToolGroup:
     def __init__(self, options: ToolOptions) -> None:
         self._layer = Layer(options)
         self._by_own_layer: dict[Layer, Tool[..., Any]] = {}
+        self._by_given_name: dict[str, Tool[..., Any]] = {}
 
     @overload
     def tool(self, handler: Callable[P, R], /) -> Tool[P, R]: ...
@@ -111,7 +112,7 @@ class ToolGroup:
         if toolset is self or (isinstance(self, Toolset) and self.is_within(toolset)):
             raise ValueError(f"The toolset {toolset.name!r} would include itself.")
         for definition in toolset.definitions:
-            self._add(replace(definition, name=prefix + definition.name))
+            self._add(definition, prefix)
         toolset.included_in.append((self, prefix))
 
     def middleware(self, middleware: M) -> M:
@@ -137,14 +138,19 @@ class ToolGroup:
         name = functions.name_of(handler) if name is None else name
         return cast("Tool[P, R]", self._add(_Definition(handler, name, description, plain, bulk, (Layer(given),))))
 
-    def _add(self, inner: _Definition) -> Tool[..., Any]:
-        bulk = inner.bulk and replace(inner.bulk, child=self._by_own_layer[inner.bulk.child.layers[-1]])
-        definition = replace(inner, layers=(self._layer, *inner.layers), bulk=bulk)
+    def _add(self, inner: _Definition, prefix: str = "") -> Tool[..., Any]:
+        bulk = inner.bulk and replace(inner.bulk, child=self._own_copy(inner.bulk.child, prefix))
+        definition = replace(inner, name=prefix + inner.name, layers=(self._layer, *inner.layers), bulk=bulk)
         with _explained(definition.name):
             tool = _make(definition)
             self._keep(tool, definition)
-        self._by_own_layer[definition.layers[-1]] = tool
+        self._by_own_layer[definition.layers[-1]] = self._by_given_name[definition.name] = tool
         return tool
+
+    def _own_copy(self, tool: Tool[..., Any], prefix: str) -> Tool[..., Any]:
+        """A toolset that is included twice gives two copies of each tool, and only their names tell them apart."""
+        named = self._by_given_name.get(prefix + tool.given_name)
+        return named if named and named.layers[-1] is tool.layers[-1] else self._by_own_layer[tool.layers[-1]]
 
 
 class Toolset(ToolGroup):
@@ -181,7 +187,7 @@ class Toolset(ToolGroup):
         if other := self.tools.get(tool.name):
             raise name_taken(tool, other)
         for group, prefix in self.included_in:
-            group._add(replace(definition, name=prefix + definition.name))
+            group._add(definition, prefix)
         self.tools[tool.name] = tool
         self.definitions.append(definition)
 
@@ -202,7 +208,7 @@ def _make(definition: _Definition) -> Tool[..., Any]:
     if options.database is not None:
         if plain and not isinstance(options.database, str):
             raise ValueError("only a typed function can be given a SQLAlchemy transaction")
-        binding = bind(options.database, handler, hidden)
+        binding = bind(options.database, handler, needs)
         hidden += filter(None, [binding.parameter])
     if plain:
         signature = plain()

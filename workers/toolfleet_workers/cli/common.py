@@ -84,6 +84,7 @@ def load_fleet(target: str, runs_tools: bool = False) -> Fleet:
     if not all(part.isidentifier() for part in module_name.replace("-", "_").split(".")):
         raise ConfigurationError(f"--app is module:attribute, such as shop:fleet; got {target!r}.")
     sys.path.insert(0, folder)
+    names_django_settings = bool(os.environ.get("DJANGO_SETTINGS_MODULE"))
     try:
         with contextlib.redirect_stdout(sys.stderr):
             django.set_up()  # first, so that the module can import models
@@ -92,6 +93,15 @@ def load_fleet(target: str, runs_tools: bool = False) -> Fleet:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
         raise ConfigurationError(f"There is no module {module_name!r} in {folder} or on the Python path.") from None
+    except Exception as error:
+        if names_django_settings or not _is_django_unready(error):
+            raise
+        settings = os.environ.get("DJANGO_SETTINGS_MODULE") or "yourproject.settings"
+        raise ConfigurationError(
+            f"The module {module_name!r} uses Django, which was not set up because DJANGO_SETTINGS_MODULE was not set "
+            f"when this command began. A default in celery.py or manage.py comes too late. "
+            f"Run: export DJANGO_SETTINGS_MODULE={settings}"
+        ) from None
     if not runs_tools:
         report_nothing()
     fleet = getattr(module, attribute or "fleet", None)
@@ -99,6 +109,14 @@ def load_fleet(target: str, runs_tools: bool = False) -> Fleet:
         raise ConfigurationError(f"The module {module_name!r} has no Fleet named {attribute or 'fleet'!r}.")
     fleet.builder.loaded_as(f"{module_name}:{attribute or 'fleet'}")
     return fleet
+
+
+def _is_django_unready(error: Exception) -> bool:
+    kinds = sys.modules.get("django.core.exceptions")
+    return kinds is not None and (
+        isinstance(error, kinds.AppRegistryNotReady)
+        or (isinstance(error, kinds.ImproperlyConfigured) and "DJANGO_SETTINGS_MODULE" in str(error))
+    )
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from toolfleet_workers.lifecycle.attempts import HARMLESS, AttemptOutcome, Attem
 from toolfleet_workers.scheduling.claims import ClaimedCall
 from toolfleet_workers.tools.batch import BatchItem
 from toolfleet_workers.tools.context import Context
+from toolfleet_workers.tools.outputs import Output
 from toolfleet_workers.tools.signals import Deferred, Retry, ToolError
 
 HOOKS_AT_ONCE = 16
@@ -99,7 +100,7 @@ def _results(attempt: Attempt, ctx: Context, returned: dict[ClaimedCall, Any]) -
 def _result_of(attempt: Attempt, claimed: ClaimedCall, ctx: Context, value: Any) -> AttemptResult:
     if isinstance(value, AttemptResult):
         return value
-    output = attempt.hooks.output(attempt.claim.tool, value, attempt.secrets)
+    output = value if isinstance(value, Output) else attempt.hooks.output(attempt.claim.tool, value, attempt.secrets)
     return result_of_output(attempt, claimed, ctx, output)
 
 

@@ -77,6 +77,9 @@ class Wrapping:
         self._asked: Future[None] = Future()
         self._answer: Future[Any] | None = None
         self._given: Any = None
+        #: The handler's own output, as JSON, if an `undo` hook may need it and a middleware may replace it.
+        self._for_undo: str | None = None
+        self._keeps_for_undo = bool(middleware) and "undo" in tool.hooks
         self._entered = self._proceeding = False
         #: Whether the dependencies have been told the handler's own outcome, and have cleaned up without a fault.
         self._cleaned_up = not self._needs
@@ -110,8 +113,10 @@ class Wrapping:
             self._given = returned.exception or _exception_for(returned)
             self._answer.set_exception(self._given if isinstance(self._given, Exception) else RuntimeError())
         else:
-            whole = isinstance(returned, Output) and (returned.whole.body if returned.whole else returned.shown)
-            self._given = json.loads(whole) if whole else returned
+            if self._keeps_for_undo:  # now, since a middleware may change the value in place
+                own = self._encoded(returned)
+                self._for_undo = own.unmasked or _kept(own)
+            self._given = json.loads(_kept(returned)) if isinstance(returned, Output) else returned
             self._answer.set_result(self._given)
 
     def result(self, returned: Any) -> Any:
@@ -136,15 +141,21 @@ class Wrapping:
             self._attempt.hooks.unexpected(error, self._place, self._claimed.secrets)
         if not self._cleaned_up and not (failed and failed.outcome in HARMLESS):
             return AttemptResult(AttemptOutcome.UNANSWERED, problems.CRASHED, error=CleanUpFailed.__name__)
-        return failed or (_WITHHELD if error else self._output(returned))
+        return failed or self._with_own_for_undo(_WITHHELD if error else self._output(returned))
 
     def _output(self, returned: Any) -> Any:
         value = self._task.result()
-        if isinstance(returned, Output) and value == json.loads(
-            returned.whole.body if returned.whole else returned.shown
-        ):
-            return returned
-        return value
+        return returned if isinstance(returned, Output) and value == json.loads(_kept(returned)) else value
+
+    def _with_own_for_undo(self, value: Any) -> Any:
+        if self._for_undo is None:
+            return value
+        output = self._encoded(value)
+        return output._replace(unmasked=None if self._for_undo == _kept(output) else self._for_undo)
+
+    def _encoded(self, value: Any) -> Output:
+        attempt = self._attempt
+        return value if isinstance(value, Output) else attempt.hooks.output(self._tool, value, attempt.secrets)
 
     def _harmless(self, error: BaseException) -> AttemptResult:
         """Returns the result for an exception that is known to have come with no effect."""
@@ -163,7 +174,8 @@ class Wrapping:
         try:
             if not self._needs:
                 return await self._enter({})
-            returned = await self._attempt.hooks.injector.provide(self._needs, self._ctx, self._enter)
+            check = self._tool.binding.check_provided if self._tool.binding else None
+            returned = await self._attempt.hooks.injector.provide(self._needs, self._ctx, self._enter, check)
         except Exception as error:
             self._cleaned_up |= not isinstance(error, CleanUpFailed)
             raise
@@ -193,3 +205,7 @@ class Wrapping:
                     await answer
             answer.add_done_callback(lambda done: done.cancelled() or done.exception())
             raise
+
+
+def _kept(output: Output) -> str:
+    return output.whole.body if output.whole else output.shown

@@ -3,17 +3,29 @@
 import asyncio
 import contextlib
 import inspect
+import json
+import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
+from toolfleet_contracts import Code, NextStep
 from toolfleet_workers.hooks.threads import one_thread
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.dependencies import Need, Provider, needs_of_provider
-from toolfleet_workers.tools.signals import Deferred
+from toolfleet_workers.tools.signals import Deferred, ToolError
 
 T = TypeVar("T")
 _Exit = Callable[[BaseException | None], Awaitable[object]]
+_Check = Callable[[Provider, Any], None]
+
+#: What the model is told for an HTTP status. Any other in the 400s is a rule of the application.
+_REFUSALS = {
+    401: (Code.FORBIDDEN, NextStep.DO_NOT_RETRY),
+    403: (Code.FORBIDDEN, NextStep.DO_NOT_RETRY),
+    408: (Code.CHECK_FAILED, NextStep.RETRY_LATER),
+    429: (Code.CHECK_FAILED, NextStep.RETRY_LATER),
+}
 
 
 class CleanUpFailed(Exception):
@@ -25,32 +37,47 @@ class Injector:
         self._in_thread = partial(in_thread, kind="handler")
         self.overrides: Mapping[Provider, Provider] = {}
 
-    async def provide(self, needs: Sequence[Need], ctx: Context, use: Callable[[dict[str, Any]], Awaitable[T]]) -> T:
-        """Calls `use` with the values, by name. Each dependency sees what `use` raises, and none can swallow it."""
+    async def provide(
+        self,
+        needs: Sequence[Need],
+        ctx: Context,
+        use: Callable[[dict[str, Any]], Awaitable[T]],
+        check: _Check | None = None,
+    ) -> T:
+        """Calls `use` with the values, by name. Each dependency sees what `use` raises, and none can swallow it.
+
+        check: gets each provider with its value, and raises if that may not be used.
+        """
+        values = None
         exits: list[_Exit] = []
         with one_thread():
             try:
-                values = await self._values(needs, ctx, {}, exits)
+                values = await self._values(needs, ctx, {}, exits, check)
                 returned = await use(values)
             except BaseException as error:
                 # A call that is deferred has done its part, so that is to be committed.
                 await _unwind(exits, None if isinstance(error, Deferred) else error)
+                if values is None and (refusal := _as_refusal(error)):
+                    raise refusal from error
                 raise
             await _unwind(exits, None)
         return returned
 
     async def _values(
-        self, needs: Sequence[Need], ctx: Context, made: dict[Provider, Any], exits: list[_Exit]
+        self, needs: Sequence[Need], ctx: Context, made: dict[Provider, Any], exits: list[_Exit], check: _Check | None
     ) -> dict[str, Any]:
         values: dict[str, Any] = {}
-        for name, provider, use_cache in needs:
+        for name, provider, use_cache, _ in needs:
             if provider is None:
                 values[name] = ctx
             elif use_cache and provider in made:
                 values[name] = made[provider]
             else:
                 chosen = self.overrides.get(provider, provider)
-                values[name] = await self._make(chosen, await self._values(_needs(chosen), ctx, made, exits), exits)
+                arguments = await self._values(_needs(chosen), ctx, made, exits, check)
+                values[name] = await self._make(chosen, arguments, exits)
+                if check:
+                    check(chosen, values[name])
                 made.setdefault(provider, values[name])
         return values
 
@@ -87,6 +114,16 @@ async def _unwind(exits: list[_Exit], error: BaseException | None) -> None:
             failure = failure or raised
     if failure:
         raise CleanUpFailed from failure
+
+
+def _as_refusal(error: BaseException) -> ToolError | None:
+    """A dependency written for FastAPI refuses with an `HTTPException`, whose detail is meant for the caller."""
+    starlette = sys.modules.get("starlette.exceptions")
+    if not (starlette and isinstance(error, starlette.HTTPException) and 400 <= error.status_code < 500):
+        return None
+    code, next_step = _REFUSALS.get(error.status_code, (Code.CHECK_FAILED, NextStep.ASK_USER))
+    detail = error.detail if isinstance(error.detail, str) else json.dumps(error.detail, default=str, skipkeys=True)
+    return ToolError(code, detail, next_step)
 
 
 def _info(error: BaseException | None) -> tuple[Any, Any, Any]:

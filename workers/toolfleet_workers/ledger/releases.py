@@ -40,13 +40,13 @@ def published(tx: Tx, fleet: str) -> list[Published]:
     return [Published(*row) for row in tx.run(_HEADS, of_fleet=fleet)]
 
 
-def publish(tx: Tx, fleet: str, new: Published, body: str) -> str:
+def publish(tx: Tx, fleet: str, new: Published, body: str, built_in: Collection[str] = ()) -> str:
     """Records a worker's release, and returns its team."""
     others = _locked(tx, fleet)
     if known := next((each for each in others if each.digest == new.digest), None):
         others.remove(new := known)
     else:
-        new.team = teams.team_of(new, others)
+        new.team = teams.team_of(new, others, built_in)
         row = {name: getattr(new, name) for name in Published.__slots__[:-1]}
         tx.run(insert(releases).values(**row, fleet=fleet, body=body))
     if new.lasting:

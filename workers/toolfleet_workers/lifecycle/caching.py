@@ -16,10 +16,10 @@ def actor_of(turn: TurnRecord) -> str:
     return digest(turn.fleet, turn.tenant, turn.actor_id)
 
 
-def asks(call: CallRecord, now: float) -> bool:
-    """Whether it has just become due, and could do without running."""
+def asks(turn: TurnRecord, call: CallRecord, now: float) -> bool:
+    """Whether it has just become due, and could do without running. A handler may answer a dry run differently."""
     is_due = call.step is Step.RUN and call.due_at is not None and call.due_at <= now
-    return is_due and "cache_key" in call.policy and not (call.attempts or call.waits_for)
+    return is_due and "cache_key" in call.policy and not (call.attempts or call.waits_for or turn.dry_run)
 
 
 def may_have_written(call: CallRecord) -> bool:

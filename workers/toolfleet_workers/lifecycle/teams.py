@@ -28,18 +28,18 @@ class Published:
     def counted(self) -> list[str]:
         return self.tools if self.has_workers else self.kept
 
-    def follows(self, earlier: "Published") -> bool:
-        """Whether this is another release of the same team's code."""
+    def follows(self, earlier: "Published", built_in: Collection[str] = ()) -> bool:
+        """Whether this is another release of the same team's code. Any team may have the `built_in` tools."""
         if self.named and earlier.named:
             return self.named == earlier.named
-        mine, theirs = set(self.tools), set(earlier.tools)
+        mine, theirs = set(self.tools).difference(built_in), set(earlier.tools).difference(built_in)
         return bool(theirs and mine >= theirs) or (self.app == earlier.app and (mine == theirs or bool(mine & theirs)))
 
 
-def team_of(new: Published, others: Sequence[Published]) -> str:
+def team_of(new: Published, others: Sequence[Published], built_in: Collection[str] = ()) -> str:
     """Returns the team of a release that is not in the ledger yet. `others` are oldest first."""
     for other in reversed(others):
-        if other.lasting and new.follows(other):
+        if other.lasting and new.follows(other, built_in):
             return other.team
     is_first = not any(other.lasting and other.counted and not other.team for other in others)
     return "" if is_first or not new.lasting else new.digest[:8]

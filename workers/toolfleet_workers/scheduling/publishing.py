@@ -15,6 +15,7 @@ from toolfleet_workers.tools.registry import Registry
 log = logging.getLogger("toolfleet")
 
 _WARN_EVERY = 60.0
+_BUILT_IN = "toolfleet_workers.builtin."
 
 
 class OwnRelease:
@@ -34,8 +35,9 @@ class OwnRelease:
     def publish(self) -> None:
         registry = self._registry
         new = Published(self.digest, self._team, registry.app, self._lasting, list(registry.tools), [])
+        built_in = [name for name, tool in registry.tools.items() if str(tool.__module__).startswith(_BUILT_IN)]
         with self._database.transaction() as tx:
-            registry.known.team = releases.publish(tx, registry.name, new, self._body)
+            registry.known.team = releases.publish(tx, registry.name, new, self._body, built_in)
 
     def keep_up(self, patience: float, draining: bool) -> None:
         with self._database.direct(patience=patience) as tx:

@@ -49,7 +49,7 @@ class ResultCache:
         now, asking = self._tx.now, []
         for turn in changed:
             for call in turn.changed.values():
-                if caching.asks(call, now) and call not in self._seen:
+                if caching.asks(turn, call, now) and call not in self._seen:
                     asking.append((turn, call))
                 elif not call.step and "cache_key" in call.policy and "cached_from" not in call.policy:
                     self.ended.add(call.policy["cache_key"])

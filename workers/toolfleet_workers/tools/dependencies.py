@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -32,6 +32,8 @@ class Need(NamedTuple):
     name: str
     provider: Provider | None
     use_cache: bool = True
+    #: The parameter's type, without its `Annotated`.
+    kind: Any = None
 
 
 def need_of(function: Callable[..., Any], parameter: inspect.Parameter) -> Need | None:
@@ -44,7 +46,7 @@ def need_of(function: Callable[..., Any], parameter: inspect.Parameter) -> Need 
         raise ValueError(f"{parameter.name!r} asks for OAuth scopes, which no call has. Use roles= instead")
     if not callable(provider := marker.dependency or kind) or provider is parameter.empty:
         raise ValueError(f"the dependency of {parameter.name!r} must be a function or a class")
-    return Need(parameter.name, provider, marker.use_cache)
+    return Need(parameter.name, provider, marker.use_cache, kind)
 
 
 def needs_of(function: Callable[..., Any]) -> tuple[Need, ...]:
@@ -78,6 +80,14 @@ def needs_of_provider(provider: Provider) -> Iterator[Need]:
                     f"the dependency {functions.name_of(provider) or provider} takes {parameter.name!r}, which nothing "
                     "fills. A dependency may take `ctx: Context` and other dependencies"
                 )
+
+
+def with_nested(needs: Iterable[Need]) -> Iterator[Need]:
+    """Yields these needs, and those of their providers at any depth."""
+    for need in needs:
+        yield need
+        if need.provider:
+            yield from with_nested(needs_of_provider(need.provider))
 
 
 def _check(provider: Provider | None, path: tuple[Provider, ...]) -> None:

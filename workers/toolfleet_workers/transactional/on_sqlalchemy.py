@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, NestedTransaction, StaticPool, text
+from sqlalchemy import URL, Connection, Engine, NestedTransaction, StaticPool, text
 from sqlalchemy.orm import Session
 from sqlalchemy.util import await_, greenlet_spawn
 
@@ -107,6 +108,21 @@ class SqlAlchemyStore(Store):
 
         return isinstance(kind, type) and (kind is AsyncConnection or issubclass(kind, AsyncSession))
 
+    def is_session(self, kind: object) -> bool:
+        """Whether this is a type of session or connection, sync or async."""
+        kinds: tuple[type, ...] = (Session, Connection)
+        if module := sys.modules.get("sqlalchemy.ext.asyncio"):
+            kinds += (module.AsyncSession, module.AsyncConnection)
+        return isinstance(kind, type) and issubclass(kind, kinds)
+
+    def is_used_by(self, value: Any) -> bool:
+        """Whether this is a session or a connection on this database, through any engine."""
+        if not self.is_session(type(value)):
+            return False
+        value = getattr(value, "sync_session", value)
+        binds = [value.bind, *value.binds.values()] if isinstance(value, Session) else [value]
+        return any(each and _place(each.engine.url) == _place(self._engine.url) for each in binds)
+
     def run(self, work: Callable[[], T]) -> T | Awaitable[T]:
         return greenlet_spawn(work) if self.is_async else work()
 
@@ -136,3 +152,7 @@ class SqlAlchemyStore(Store):
             yield
         finally:
             self._only_connection.release()
+
+
+def _place(url: URL) -> tuple[object, ...]:
+    return url.host, url.port, url.database

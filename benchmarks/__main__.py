@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import flow, neighbours, peers, recall, scale
+from benchmarks import flow, neighbours, openapi, peers, recall, scale
 from benchmarks.bad_tenants import NEIGHBOURS
 
 BENCHMARKS = {
@@ -20,6 +20,7 @@ BENCHMARKS = {
     "neighbours": lambda: neighbours.beside_each(options.neighbours),
     "far": neighbours.far,
     "recall": recall.report,
+    "openapi": openapi.mounting,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

@@ -1,15 +1,17 @@
 """`Toolset`, and the decorators that it shares with `Fleet`."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, ParamSpec, TypeVar, Unpack, cast, overload
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, Unpack, cast, overload
 
 from pydantic import PydanticUserError, ValidationError
 
 from toolfleet_workers.tools import functions
+from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.dependencies import needs_of
 from toolfleet_workers.tools.hooks import Hook
 from toolfleet_workers.tools.layers import Layer, Middleware, merged_options
@@ -18,6 +20,11 @@ from toolfleet_workers.tools.registry import name_taken
 from toolfleet_workers.tools.signatures import FunctionSignature, PlainSignature, batch_signature
 from toolfleet_workers.tools.tool import Bulk, Function, Tool
 from toolfleet_workers.transactional.binding import bind
+
+if TYPE_CHECKING:
+    import httpx
+
+    from toolfleet_workers.openapi.mounting import MountedApi
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -106,6 +113,55 @@ class ToolGroup:
             return self._register(handler, name, description, None, options, Bulk(child, merge))
 
         return register
+
+    def mount_openapi(
+        self,
+        document: str | PathLike[str] | Mapping[str, Any],
+        *,
+        base_url: str | None = None,
+        prefix: str = "",
+        only: Collection[str] | None = None,
+        tools: Mapping[str, Mapping[str, Any]] | None = None,
+        auth: Callable[[Context[Any]], Mapping[str, str] | Awaitable[Mapping[str, str]]] | None = None,
+        headers: Mapping[str, str] | None = None,
+        hidden: Collection[str] = (),
+        shown: Collection[str] = (),
+        idempotency_header: str | None = None,
+        transport: "Callable[[], httpx.AsyncBaseTransport] | None" = None,
+        max_response_bytes: int = 8 * 1024 * 1024,
+        max_schema_bytes: int = 24 * 1024,
+        **options: Unpack[ToolOptions],
+    ) -> "MountedApi":
+        """Register the operations of an OpenAPI 3.0 or 3.1 document, and return their tools by `operationId`.
+
+        document: the path of a JSON or YAML file, or its content as a dict.
+        tools: for single tools, options that beat `options`, and `description`.
+        auth: `auth(ctx)`, sync or async, returns a call's credentials by the names of their headers or parameters.
+        headers: sent with every request. They are not secret, and the model cannot set them.
+        hidden: further parameters that the model must not see, and that `auth` may fill.
+        shown: parameters that only sound like credentials, and are the model's to fill.
+        idempotency_header: what this API calls `Idempotency-Key`.
+        transport: makes the httpx transport, such as one with a client certificate.
+        """
+        from toolfleet_workers.openapi.mounting import MountSettings, mount
+
+        def add_tool(
+            name: str, signature: PlainSignature, handler: Any, description: str, **given: Unpack[ToolOptions]
+        ) -> Tool[..., Any]:
+            return self._register(handler, name, description or "", lambda: signature, given)
+
+        settings = MountSettings(
+            base_url,
+            auth,
+            headers or {},
+            hidden,
+            shown,
+            idempotency_header,
+            transport,
+            max_response_bytes,
+            max_schema_bytes,
+        )
+        return mount(add_tool, document, settings, prefix, only, tools or {}, options)
 
     def include(self, toolset: "Toolset", *, prefix: str = "") -> None:
         """Add a toolset's tools, and any that it gets later, with `prefix` before their names."""

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from toolfleet_contracts import Actor, ConfigurationError, formats
+from toolfleet_contracts import Actor, ConfigurationError, ToolSpec, formats
 from toolfleet_producers.broker import Broker
 from toolfleet_workers.cli.common import App, load_fleet, out, plain, table
 from toolfleet_workers.draining import needs
@@ -78,22 +78,30 @@ def tools(
     format: Annotated[str | None, typer.Option(help=f"Print declarations for one of: {formats.names()}.")] = None,
     strict: Annotated[bool, typer.Option(help="Declare them in the provider's strict mode.")] = False,
 ) -> None:
-    """List the fleet's tools."""
+    """List the fleet's tools, each with its effect and its rough size in tokens."""
     actor = Actor(tenant="-", id="-", roles=frozenset(role or ()))
     shown = [tool for tool in load_fleet(app).tools.values() if not role or tool.visible_to(actor)]
     if format:
         print(json.dumps(formats.named(format).declare([tool.spec() for tool in shown], strict), indent=2))
         return
-    listing = table("tool", "effect", "roles", "approval", "queue", "description")
+    listing = table("tool", "effect", "tokens", "roles", "approval", "queue", "description")
     listing.columns[0].no_wrap = True
-    for tool in shown:
+    sizes = [_rough_tokens(tool.spec()) for tool in shown]
+    for tool, size in zip(shown, sizes, strict=True):
         options = tool.options
         approval = "always" if options.destructive or options.approval is True else options.approval and "sometimes"
         cells = (
             tool.name,
             options.effect,
+            f"~{size}",
             " and ".join(", ".join(sorted(roles)) for roles in tool.role_sets),
             approval or "",
         )
         listing.add_row(*map(plain, cells), options.queue, plain(tool.description.partition("\n")[0]))
     out.print(listing)
+    out.print(f"Declaring {'it' if len(shown) == 1 else f'these {len(shown)}'} takes about {sum(sizes):,} tokens.")
+
+
+def _rough_tokens(spec: ToolSpec) -> int:
+    """By the rule of thumb of four bytes to a token, since each model has its own tokenizer."""
+    return len(spec.model_dump_json(include={"name", "description", "parameters"}).encode()) // 4

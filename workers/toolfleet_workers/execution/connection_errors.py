@@ -17,6 +17,7 @@ _NAMES = frozenset(
 )  # fmt: skip
 _FULL_NAMES = frozenset(
     {"sqlalchemy.exc.DisconnectionError", "pymongo.errors.ConnectionFailure", "kombu.exceptions.OperationalError"}
+    | {"toolfleet_workers.upstream.exchange.UpstreamError"}
 )
 
 _ORMS = frozenset({"django", "sqlalchemy", "peewee"})

@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+from dataclasses import replace
 from urllib.parse import parse_qsl
 
 import jsonschema_rs
@@ -71,6 +72,7 @@ def example(schema, root, full):
     return _matches[key]
 
 
+@pytest.mark.filterwarnings("ignore:::openapi_core")
 @pytest.mark.parametrize("name", DOCUMENTS)
 def test_every_operation_of_a_real_document_makes_valid_requests(name, fleet, start, api):
     path = corpus_path(f"openapi/{name}")
@@ -78,14 +80,22 @@ def test_every_operation_of_a_real_document_makes_valid_requests(name, fleet, st
     source["servers"] = [{"url": f"{api.url}/base"}]
     for item in source["paths"].values():
         item.pop("servers", None)
-    judge, reached = OpenAPI.from_dict(source, Config(spec_validator_cls=None)), []
+    # For 3.1, openapi-core reads a file as bytes and then refuses those as no string.
+    files = {"application/octet-stream": lambda data, **_: data.decode()} if source["openapi"] >= "3.1" else None
+    judge, reached = (
+        OpenAPI.from_dict(source, Config(spec_validator_cls=None, extra_media_type_deserializers=files)),
+        [],
+    )
 
     def validate(seen):
         path, _, query = seen.target.partition("?")
         request = MockRequest(api.url, seen.method, path, headers=dict(seen.headers), data=seen.body or None)
         request.parameters.query = ImmutableMultiDict(parse_qsl(query, keep_blank_values=True))
         request.content_type = seen.headers.get("content-type", "")
-        errors = judge.unmarshal_request(request).errors
+        try:
+            errors = list(judge.iter_request_errors(request))
+        except Exception as error:
+            errors = [error]
         reached.append(seen)
         return Reply(400, [f"{error!r} {error.__cause__}" for error in errors]) if errors else Reply(200, {})
 
@@ -113,5 +123,7 @@ def test_every_operation_of_a_real_document_makes_valid_requests(name, fleet, st
         for first in range(0, len(calls), 20):
             results = run(client, *calls[first : first + 20]).results
             faults += [(each.tool, full, each.message) for each in results if each.status != "succeeded"]
-    assert faults == []
+    assert not faults, "\n".join(map(str, faults))
     assert len(reached) == 2 * len(tools)
+    posted = next(each for each in reached if each.body and "json" in each.headers["content-type"])
+    assert validate(replace(posted, body=b"1")).status == 400  # so the judge is awake

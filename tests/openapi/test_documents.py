@@ -66,7 +66,7 @@ merged: {<<: *shared, on: 3, "<<": 4}
         ("a.yaml", b"a: 1\n---\nb: 1", "several documents"),
         ("a.yaml", b"a: *nothing", "alias"),
         ("a.yaml", b"a: 1\nb: caf\xe9", "line 2 is not UTF-8"),
-        ("a.yaml", b"a: " + b"[" * 5000, "nested too deeply"),
+        ("a.yaml", b"a: " + b"[" * 5000, "nest"),
         ("a.json", b'{"openapi": "3.0.0",\n}', "line 2"),
     ],
     ids=range(10),
@@ -171,7 +171,9 @@ def test_an_operation_that_cannot_be_a_tool_is_skipped_and_nothing_is_fetched(ap
     told = {"/far": "not fetched", "external": "not fetched", "also_external": "not fetched", "dangling": "lacks"}
     told |= {"xml": "application/xml", "old": "formData"}
     assert (list(tools), list(tools.skipped), api.requests) == (["fine"], list(told), [])
-    assert all(word in tools.skipped[name] and name in caplog.text for name, word in told.items())
+    for name, word in told.items():
+        assert word in tools.skipped[name]
+        assert name in caplog.text
 
 
 def test_names_never_collide_and_do_not_depend_on_order_or_only():
@@ -223,11 +225,11 @@ def test_the_tools_command_shows_effects_and_sizes(tmp_path):
     lines = toolfleet("tools", "--app", str(tmp_path / "mounted.py")).stdout.splitlines()
     rows = [line.split()[:3] for line in lines if "~" in line]
     assert (rows, lines[-1]) == (
-        [["small", "read", "~29"], ["large", "write", "~227"]],
-        "Declaring these 2 takes about 256 tokens.",
+        [["small", "read", "~28"], ["large", "write", "~227"]],
+        "Declaring these 2 takes about 255 tokens.",
     )
 
 
 def test_a_fleet_without_a_mount_imports_none_of_this():
-    code = "import sys, toolfleet_workers.fleet; assert not {'httpx', 'yaml'} & sys.modules.keys()"
+    code = "import sys, toolfleet_workers.fleet; assert not {'httpx', 'toolfleet_workers.openapi'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)

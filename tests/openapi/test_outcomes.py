@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from tests.openapi.mock_api import HANG_UP, SILENCE, Reply, alone, document, one, operation, parameter
-from tests.support.turns import USER, call
+from tests.support.turns import call
 from toolfleet_workers import Context, Limit, upstream
 
 KEY = parameter("Idempotency-Key", "header")
@@ -141,7 +141,7 @@ def test_a_result_has_the_upstreams_id_reason_and_content(serve, api):
     client = serve()
     api.replies(Reply(201, {"id": 7}, {"Paypal-Debug-Id": "debug-1"}))
     result = one(client, call("write"))
-    assert (result.output, client.call(result.ref, actor=USER).request_id) == ({"id": 7}, "debug-1")
+    assert (result.output, result.request_id) == ({"id": 7}, "debug-1")
     api.replies(Reply(422, {"detail": "amount is above 39.90"}))
     result = one(client, call("write"))
     assert (result.next_step, "amount is above 39.90" in result.message) == ("fix_arguments", True)
@@ -177,7 +177,7 @@ def test_a_write_that_never_reached_its_upstream_has_failed(serve):
         closed.bind(("127.0.0.1", 0))
         client = serve(f"http://127.0.0.1:{closed.getsockname()[1]}")
         result = one(client, call("write"))
-    assert (result.status, result.code, client.call(result.ref, actor=USER).attempts) == (
+    assert (result.status, result.code, result.attempts) == (
         "failed",
         "RETRIES_EXHAUSTED",
         3,

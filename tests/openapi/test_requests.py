@@ -205,7 +205,7 @@ def test_an_auth_that_fails_sends_nothing_and_tells_nothing(fleet, start, api, c
     assert (api.requests, "KeyError" in caplog.text, "s3cret" in f"{results} {caplog.text}") == ([], True, False)
 
 
-def test_sentrys_defaults_get_no_credential_or_argument(fleet, start, api):
+def test_sentrys_defaults_get_no_credential_or_argument(fleet, tmp_path, api):
     import sentry_sdk
 
     class Kept(sentry_sdk.Transport):
@@ -218,7 +218,8 @@ def test_sentrys_defaults_get_no_credential_or_argument(fleet, start, api):
     settings = {"transport": Kept, "traces_sample_rate": 1, "default_integrations": False}
     sentry_sdk.init(api.url.replace("//", "//key@") + "/1", **settings)
     try:
-        assert one(start(sentry_exception_text=True), call("pay", account=account)).status == "unknown"
+        with fleet.embedded(tmp_path / "ledger.db", sentry_exception_text=True) as client:
+            assert one(client, call("pay", account=account)).status == "unknown"
         sentry_sdk.flush()
     finally:
         sentry_sdk.get_client().close()

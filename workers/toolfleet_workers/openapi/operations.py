@@ -157,7 +157,7 @@ class Shapes:
             raw = self._document.resolved(each)
             name, location = text(raw.get("name")), text(raw.get("in")).lower()
             if not name or location not in STYLES or (location == "header" and not HEADER_NAME.fullmatch(name)):
-                raise Unusable(f"OpenAPI 3 has no parameter like {name!r} in {location!r}")
+                raise Unusable(f"OpenAPI 3 has no parameter like {name!r} in {raw.get('in')!r}")
             if location != "path" or name in placeholders:
                 found[name.lower() if location == "header" else name, location] = raw
         return ((text(raw["name"]), location, raw) for (_, location), raw in found.items())
@@ -177,7 +177,7 @@ class Shapes:
             while argument in shape.arguments or argument in reserved or (argument != name and argument in own_names):
                 argument += f"_{location}"
             media_type, media = next(iter(mapping(raw.get("content")).items()), ("", raw))
-            node = self._schemas.of(mapping(media).get("schema") or ({} if media_type else _schema_beside(raw)))
+            node = self._schemas.of(mapping(media).get("schema", {} if media_type else _schema_beside(raw)))
             style = raw["style"] if raw.get("style") in STYLES[location] else STYLES[location][0]
             explode = raw.get("explode", style == "form") is True
             shape.parameters[argument] = Parameter(name, location, style, explode, "json" in text(media_type))

@@ -117,13 +117,14 @@ def test_every_operation_of_a_real_document_makes_valid_requests(name, fleet, st
     assert not any(hidden & tool.signature.names for tool in tools.values())
 
     api.replies(validate)
-    client, faults = start(), []
-    for full in (False, True):
-        calls = [call(spec.name, **example(spec.parameters, spec.parameters, full)) for spec in specs]
-        for first in range(0, len(calls), 20):
-            results = run(client, *calls[first : first + 20]).results
-            faults += [(each.tool, full, each.message) for each in results if each.status != "succeeded"]
-    assert not faults, "\n".join(map(str, faults))
-    assert len(reached) == 2 * len(tools)
+    client, faults, calls = start(), [], []
+    for spec in specs:
+        least, most = (example(spec.parameters, spec.parameters, full) for full in (False, True))
+        calls += [call(spec.name, **arguments) for arguments in ([least] if least == most else [least, most])]
+    for first in range(0, len(calls), 20):
+        results = run(client, *calls[first : first + 20]).results
+        faults += [f"{each.tool}: {each.message}" for each in results if each.status != "succeeded"]
+    assert not faults, "\n".join(faults)
+    assert len(reached) == len(calls)
     posted = next(each for each in reached if each.body and "json" in each.headers["content-type"])
     assert validate(replace(posted, body=b"1")).status == 400  # so the judge is awake

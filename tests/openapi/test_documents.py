@@ -115,6 +115,17 @@ def test_openapis_own_keywords_become_json_schema():
         assert not takes(tool, pet | more), more
 
 
+def test_keywords_that_are_written_loosely_still_count():
+    body = record(
+        count={"type": "integer", "maximum": "5", "enum": ["1", "9"]},
+        tags={"type": "array", "enum": ["a", "b"], "maxItems": 1.0},
+        pin={"type": "string", "writeOnly": "yes"},
+    )
+    tool = tool_for(body)
+    assert (takes(tool, {"count": 1, "tags": ["a"]}), tool.secrets) == (True, {"pin"})
+    assert not any(takes(tool, each) for each in ({"count": 9}, {"count": 2}, {"tags": ["a", "b"]}))
+
+
 def test_a_dict_from_pyyaml_may_hold_dates_and_number_keys():
     schema = yaml.safe_load("{properties: {1: {enum: [2024-01-31], default: 2024-01-31}}, required: [1]}")
     assert takes(tool_for(schema), {"1": "2024-01-31"})
@@ -182,6 +193,7 @@ def test_names_never_collide_and_do_not_depend_on_order_or_only():
     names = {key: tool.name for key, tool in mounted(document(paths), prefix="p_").items()}
     assert len(set(names.values())) == 12
     assert (names["a_b"], names["PUT /users/{id}"], names["GET /3"][:8]) == ("p_a_b", "p_put_users_id", "p_twice_")
+    assert names["退款"] == "p_get_5"
     backwards = document(dict(reversed(paths.items())))
     for key, name in names.items():
         assert mounted(backwards, prefix="p_", only=[key])[key].name == name

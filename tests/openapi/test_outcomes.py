@@ -13,7 +13,7 @@ import pytest
 
 from tests.openapi.mock_api import HANG_UP, SILENCE, Reply, alone, document, one, operation, parameter
 from tests.support.turns import call
-from toolfleet_workers import Context, Limit, upstream
+from toolfleet_workers import Context, Deferred, Limit, upstream
 
 KEY = parameter("Idempotency-Key", "header")
 SHOP = document(
@@ -69,6 +69,10 @@ def serve(request, fleet, start, api):
         return start(backoff_seconds=0.001, max_repeated_failures=1000)
 
     return serve
+
+
+#: For how a body is decoded, which is the same code in all three.
+mount_only = pytest.mark.parametrize("serve", ["mount"], indirect=True)
 
 
 def decided(client, tool):
@@ -137,6 +141,7 @@ def test_each_answer_has_its_outcome(serve, api):
             assert {each.headers["Idempotency-Key"] for each in api.requests} == {result.ref}
 
 
+@mount_only
 def test_a_result_has_the_upstreams_id_reason_and_content(serve, api):
     client = serve()
     api.replies(Reply(201, {"id": 7}, {"Paypal-Debug-Id": "debug-1"}))
@@ -160,6 +165,7 @@ def test_a_result_has_the_upstreams_id_reason_and_content(serve, api):
         assert one(client, call("read")).output == output
 
 
+@mount_only
 def test_a_compressed_response_is_not_inflated_past_the_bound(serve, api):
     client = serve()
     one(client, call("read"))
@@ -221,7 +227,14 @@ def test_nothing_follows_a_location_to_another_origin(serve, api, elsewhere):
 def test_accepted_work_is_polled_to_its_end(serve, api):
     client, running = serve(), Reply(200, {"status": "IN_PROGRESS"})
     api.replies(
-        to("jobs/1?at=a%2Fb", 202), Reply(404), Reply(500), HANG_UP, running, to("/jobs/2", 202), to("/done", 303), OK
+        Reply(202, headers={"Location": "jobs/1?at=a%2Fb", "Retry-After": "0"}),
+        Reply(404),
+        Reply(500),
+        HANG_UP,
+        running,
+        to("/jobs/2", 202),
+        to("/done", 303),
+        OK,
     )
     assert decided(client, "write").output == {"ok": True}
     polls = [*["/jobs/1?at=a%2Fb"] * 5, "/jobs/2", "/done"]
@@ -269,6 +282,26 @@ def test_a_refusal_after_another_request_of_the_handler_does_not_repeat_or_deny_
         api.replies(OK, Reply(429), OK)
         assert one(client, call("pay_and_ship", first_changes=False)).status == "succeeded"
     assert one(client, call("both")).status == "unknown"
+
+
+def test_the_helper_keeps_a_key_in_the_query_out_of_the_job_and_polls_with_it(api):
+    api.replies(lambda seen: to(f"/jobs/1?at=2&{seen.target.partition('?')[2]}", 202), OK)
+    with httpx.Client(params={"api_key": "k-123456"}, verify=False, trust_env=False) as http:
+        with pytest.raises(Deferred) as deferred:
+            upstream.send(Context(actor=None), http, "POST", api.url)
+        assert "k-123456" not in str(deferred.value.job)
+        assert upstream.poll(Context(actor=None), http, deferred.value.job) == {"ok": True}
+    assert api.requests[1].target == "/jobs/1?at=2&api_key=k-123456"
+
+
+def test_a_write_whose_response_never_ends_has_succeeded(serve, api):
+    def drip():
+        while True:
+            time.sleep(0.01)
+            yield b" "
+
+    api.replies(Reply(200, drip()))
+    assert "did not arrive whole" in one(serve(timeout=1), call("write")).output["note"]
 
 
 def test_the_helper_masks_its_clients_credentials(api):

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from urllib.parse import unquote
 
 from toolfleet_workers.openapi import styles
-from toolfleet_workers.openapi.document import Json, Unusable, mapping, text
+from toolfleet_workers.openapi.document import Json, Unusable, flag, mapping, text
 from toolfleet_workers.openapi.keywords import LONGEST_DESCRIPTION, types_of
 from toolfleet_workers.openapi.schemas import Node, Schemas
 from toolfleet_workers.openapi.signature import Argument
@@ -56,7 +56,7 @@ class Body:
         rules = mapping(self.encoding.get(name))
         if "style" in rules or "explode" in rules:
             style = text(rules.get("style")) or "form"
-            return styles.pairs(name, value, style, rules.get("explode", style == "form") is True)
+            return styles.pairs(name, value, style, flag(rules.get("explode", style == "form")))
         if value is not None and (isinstance(value, dict) or "json" in text(rules.get("contentType"))):
             value = styles.as_json(value)
         return styles.pairs(name, value, "form", explode=True)
@@ -101,7 +101,7 @@ def body_of(request_body: Json, schemas: Schemas) -> Body | None:
         notes = [f"Sent as {name}." if kind == "raw" else "", _ABOUT_FILES if files else ""]
         described = text(request_body.get("description"), LONGEST_DESCRIPTION)
         description = " ".join(filter(None, [described, *notes]))
-        argument = Argument(node, request_body.get("required") is True, description)
+        argument = Argument(node, flag(request_body.get("required")), description)
         media_type = media_type or ("application/json" if kind == "json" else "")
         return Body(kind, media_type, argument, mapping(media.get("encoding")), files)
     if offered:

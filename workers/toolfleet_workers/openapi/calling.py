@@ -110,8 +110,9 @@ class Caller:
         if body and (arguments.get("body") is not None or ("body" in arguments and body.argument.required)):
             of_body, content = body.written(arguments["body"])
             headers |= of_body
-        headers |= {name: _fitting(ctx.idempotency_key, rules) for name, rules in self.shape.key_headers.items()}
         all_headers = self._headers(credentials, headers, pairs["cookie"])
+        for name, rules in self.shape.key_headers.items():
+            all_headers[name] = _fitting(ctx.idempotency_key, rules)
         request = httpx.Request(self.operation.method, url, headers=all_headers, **content)
         request.read()  # so that a fault in the body comes before anything is sent
         return request

@@ -67,21 +67,26 @@ class Document:
         return self._named
 
 
-# Real documents have nulls and wrong types in many places, so these three take anything.
+# Real documents have nulls and wrong types in many places, so these take anything.
 
 
 def mapping(value: object) -> Json:
-    return value if isinstance(value, dict | Mapping) else {}
+    return value if type(value) is dict or isinstance(value, Mapping) else {}
 
 
 def sequence(value: object) -> list[Any] | tuple[Any, ...]:
-    return value if isinstance(value, list | tuple) else ()
+    return value if isinstance(value, (list, tuple)) else ()
 
 
 def text(value: object, limit: int | None = None) -> str:
-    found = str(value).strip() if isinstance(value, str | int | float) else ""
+    found = str(value).strip() if isinstance(value, (str, int, float)) else ""
     found = found if found.isascii() else found.encode(errors="replace").decode()  # JSON allows half a surrogate pair
     return found if limit is None or len(found) <= limit else f"{found[:limit].rsplit(' ', 1)[0]} …"
+
+
+def flag(value: object) -> bool:
+    """`yes` is true to authors who know YAML 1.1, and some put `true` in quotes."""
+    return value is True or (isinstance(value, str) and value.lower() in ("true", "yes", "on"))
 
 
 def _child(node: Any, step: str) -> Any:

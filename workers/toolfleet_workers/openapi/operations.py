@@ -9,7 +9,7 @@ from typing import Any
 
 from toolfleet_contracts.text import digest
 from toolfleet_workers.openapi.bodies import Body, body_of
-from toolfleet_workers.openapi.document import Document, Json, Unusable, mapping, sequence, text
+from toolfleet_workers.openapi.document import Document, Json, Unusable, flag, mapping, sequence, text
 from toolfleet_workers.openapi.keywords import LONGEST_DESCRIPTION
 from toolfleet_workers.openapi.schemas import Schemas
 from toolfleet_workers.openapi.signature import Argument
@@ -61,7 +61,7 @@ class Operation:
         own = [text(self.raw.get(name)) for name in ("summary", "description")]
         summary, details = own if any(own) else [text(self.shared.get(name)) for name in ("summary", "description")]
         whole = details if details.startswith(summary.rstrip(".")) else f"{summary}\n\n{details}".strip()
-        mark = "Deprecated. " if self.raw.get("deprecated") is True else ""
+        mark = "Deprecated. " if flag(self.raw.get("deprecated")) else ""
         return text(mark + (whole or self.route), _LONGEST_TOOL_DESCRIPTION)
 
 
@@ -97,7 +97,8 @@ def operations_of(document: Document, prefix: str, skipped: dict[str, str]) -> l
     for each in found:
         given = text(each.raw.get("operationId"))
         each.key = given if given and ids[given] == 1 else each.route
-        each.name = given or re.sub(r"[\W_]+", "_", f"{each.method.lower()} {each.path}").strip("_")
+        by_route = re.sub(r"[\W_]+", "_", f"{each.method.lower()} {each.path}").strip("_")
+        each.name = given if re.search("[A-Za-z0-9]", given) else by_route  # other letters would all become "_"
     aliases = Counter(portable(prefix + each.name) for each in found)
     for each in found:
         alias = portable(prefix + each.name)
@@ -133,7 +134,7 @@ class Shapes:
             raise Unusable("its path does not begin with a slash, or has a control character")
         shape, shown = Shape(hidden=dict(self._api_keys)), []
         request_body = self._document.resolved(operation.raw.get("requestBody"))
-        if operation.method not in ("GET", "HEAD") or request_body.get("required") is True:
+        if operation.method not in ("GET", "HEAD") or flag(request_body.get("required")):
             shape.body = body_of(request_body, self._schemas)
         for name, location, raw in self._declared(operation):
             lower = name.lower()
@@ -179,9 +180,9 @@ class Shapes:
             media_type, media = next(iter(mapping(raw.get("content")).items()), ("", raw))
             node = self._schemas.of(mapping(media).get("schema", {} if media_type else _schema_beside(raw)))
             style = raw["style"] if raw.get("style") in STYLES[location] else STYLES[location][0]
-            explode = raw.get("explode", style == "form") is True
+            explode = flag(raw.get("explode", style == "form"))
             shape.parameters[argument] = Parameter(name, location, style, explode, "json" in text(media_type))
-            required = location == "path" or raw.get("required") is True
+            required = location == "path" or flag(raw.get("required"))
             shape.arguments[argument] = Argument(node, required, text(raw.get("description"), LONGEST_DESCRIPTION))
         if shape.body:
             shape.arguments["body"] = shape.body.argument

@@ -4,13 +4,12 @@ Each schema is converted once, however many references or YAML aliases lead to i
 nothing more. `allOf` is merged, and `readOnly` properties are left out. Rules that are not kept are the upstream's.
 """
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from toolfleet_contracts import ConfigurationError
-from toolfleet_workers.openapi.document import Document, Json, Unusable, mapping, sequence
+from toolfleet_workers.openapi.document import Document, Json, Unusable, flag, mapping, sequence
 from toolfleet_workers.openapi.keywords import allow_null, own_keywords, types_of
 
 #: Beside a reference, these say something about one use of a schema, and do not make a new one.
@@ -28,11 +27,13 @@ class Node:
     properties: dict[str, "Node"] = field(default_factory=dict)
     #: `items` and `additionalProperties`.
     members: dict[str, "Node"] = field(default_factory=dict)
-    prefix_items: list["Node"] = field(default_factory=list)
+    prefix_items: Sequence["Node"] = ()
     #: Lists of alternatives. A value must fit one of each list.
-    unions: list[list["Node"]] = field(default_factory=list)
+    unions: Sequence[Sequence["Node"]] = ()
     #: The node that this one only annotates.
     target: "Node | None" = None
+    #: All of the above.
+    children: tuple["Node", ...] = ()
     #: The bytes that it takes in a declaration, without its children.
     size: int = 0
     # These describe the node with everything below it.
@@ -42,9 +43,6 @@ class Node:
     def in_place(self) -> list["Node"]:
         """The children that judge the same value."""
         return [self.target] if self.target else [branch for union in self.unions for branch in union]
-
-    def children(self) -> list["Node"]:
-        return [*self.in_place(), *self.properties.values(), *self.members.values(), *self.prefix_items]
 
     def forms(self, with_members: bool = False) -> Iterator["Node"]:
         """Itself and all that judges the same value, and perhaps that value's items too."""
@@ -58,7 +56,7 @@ class Node:
 
     @property
     def is_secret(self) -> bool:
-        return any(_is_marked(form) for form in self.forms(with_members=True))
+        return any(map(_is_marked, self.forms(with_members=True))) if self.children else _is_marked(self)
 
 
 class Schemas:
@@ -67,6 +65,8 @@ class Schemas:
         #: Each holds on to its raw schemas too, since they are known by their ids.
         self._nodes: dict[tuple[int, ...], tuple[Node, Sequence[Json]]] = {}
         self._new: list[tuple[Node, Sequence[Json]]] = []
+        #: Most schemas are only a type, and one node serves for all of those that are alike.
+        self._bare: dict[str, Json] = {}
         self._has_secrets = False
 
     def of(self, raw: object) -> Node:
@@ -78,7 +78,9 @@ class Schemas:
             except Unusable as error:
                 node.fault = str(error)
         new, self._new = [node for node, _ in self._new], []
-        _cut_circles(new)
+        _cut_circles([node for node in new if node.target or node.unions])
+        for node in new:
+            node.children = (*node.in_place(), *node.properties.values(), *node.members.values(), *node.prefix_items)
         self._pass_upwards(new)
         if root.fault:
             raise Unusable(root.fault)
@@ -95,6 +97,8 @@ class Schemas:
                     raw, name = mapping(self._document.target(reference)) or _ANYTHING, reference.rpartition("/")[2]
                 except Unusable:
                     name = ""  # filling the node meets this again, and notes it
+            elif len(raw) == 1 and isinstance(kind := raw.get("type"), str):
+                raw = self._bare.setdefault(kind, raw)
             raws[id(raw)] = raw
         if (key := tuple(raws)) not in self._nodes:
             if len(self._nodes) > _MOST_NODES:
@@ -114,11 +118,13 @@ class Schemas:
                 node.target = self._node([inner])
         else:
             self._merge(node, self._parts(raws))
-        node.size = len(json.dumps(node.keywords)) + sum(len(name) + 4 for name in node.properties)
+        node.size = len(repr(node.keywords)) + sum(len(name) + 4 for name in node.properties)
         self._has_secrets |= _is_marked(node)
 
     def _parts(self, raws: Sequence[object]) -> list[Json]:
         """These schemas and all that they include by `$ref` or `allOf`, each once, and each after what it includes."""
+        if len(raws) == 1 and "$ref" not in (only := mapping(raws[0])) and "allOf" not in only:
+            return [only]
         parts, seen = [], set()
         waiting = [(mapping(raw), False) for raw in reversed(raws)]
         while waiting:
@@ -142,9 +148,9 @@ class Schemas:
             if _STRUCTURE.isdisjoint(part):
                 continue
             for name, each in mapping(part.get("properties")).items():
-                fields.setdefault(str(name), []).append(each)
+                fields.setdefault(_name(name), []).append(each)
             required |= dict.fromkeys(
-                str(name) for name in sequence(part.get("required")) if isinstance(name, str | int)
+                _name(name) for name in sequence(part.get("required")) if isinstance(name, str | int)
             )
             if mapping(part.get("items")):
                 members.setdefault("items", []).append(part["items"])
@@ -157,7 +163,7 @@ class Schemas:
             # The branches of real documents overlap, so `oneOf` would refuse values that their APIs take.
             for union in filter(None, (sequence(part.get("anyOf")), sequence(part.get("oneOf")))):
                 if not self._is_among(union, parts):
-                    node.unions.append([self._node([branch]) for branch in union])
+                    node.unions = [*node.unions, [self._node([branch]) for branch in union]]
         if any(part.get("patternProperties") for part in parts):  # which is not kept, so any name must pass
             members.pop("additionalProperties", None)
             keywords.pop("additionalProperties", None)
@@ -173,7 +179,7 @@ class Schemas:
             keywords["required"] = list(required)
         if fields and not node.unions and not types_of(keywords):
             keywords["type"] = "object"
-        if any(part.get("nullable") is True for part in parts):
+        if any(flag(part.get("nullable")) for part in parts):
             allow_null(keywords)
             node.unions = [[*union, self._node([_NULL])] for union in node.unions]
 
@@ -189,7 +195,7 @@ class Schemas:
         for node in new:
             if self._has_secrets:
                 node.secrets = frozenset(name for name, each in node.properties.items() if each.is_secret)
-            for child in node.children():
+            for child in node.children:
                 parents.setdefault(child, []).append(node)
         changed = dict.fromkeys(node for node in parents if node.secrets or node.fault)
         while changed:
@@ -200,8 +206,13 @@ class Schemas:
                     changed[parent] = None
 
 
+def _name(key: object) -> str:
+    """A dict may have numbers as keys, and JSON half a surrogate pair, which could not be declared."""
+    return str(key).encode(errors="replace").decode()
+
+
 def _is_read_only(parts: Iterable[Json]) -> bool:
-    return any(part.get("readOnly") is True for part in parts)
+    return any(flag(part.get("readOnly")) for part in parts)
 
 
 def _is_marked(node: Node) -> bool:
@@ -221,7 +232,7 @@ def _annotated(raw: Json) -> tuple[Json, dict[str, Any], bool] | None:
         del keywords["type"]
     if not keywords.keys() <= _ANNOTATIONS:
         return None
-    return {"$ref": references[0]}, keywords, any(part.get("nullable") is True for part in parts)
+    return {"$ref": references[0]}, keywords, any(flag(part.get("nullable")) for part in parts)
 
 
 def _cut_circles(new: Sequence[Node]) -> None:

@@ -74,7 +74,7 @@ class _Writer:
         waiting = deque((root, 0) for root in roots)
         while waiting:
             node, depth = waiting.popleft()
-            children, is_repeat = node.children(), node in self._whole
+            children, is_repeat = node.children, node in self._whole
             cost = node.size + _MENTION * (len(children) - 1)
             if is_repeat and (children or node.size > _SHORT or cost > max_bytes):
                 self._shared.add(node)
@@ -86,7 +86,7 @@ class _Writer:
             if node.target:
                 always.update(children if node in always else ())
                 waiting.appendleft((node.target, depth + 1))
-            else:
+            elif children:
                 waiting.extend((child, depth + 1) for child in children)
 
     def document(self, arguments: Mapping[str, Argument]) -> dict[str, Any]:
@@ -116,6 +116,8 @@ class _Writer:
         return {"$ref": f"#/$defs/{self._names[node]}"}
 
     def _written(self, node: Node) -> dict[str, Any]:
+        if not node.children and "pattern" not in node.keywords:
+            return node.keywords  # shared by all the tools that have it, since nothing changes a schema in place
         made = (self._use(node.target) if node.target else {}) | node.keywords
         if "pattern" in made and not is_usable_pattern(made["pattern"]):
             del made["pattern"]

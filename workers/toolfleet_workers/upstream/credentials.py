@@ -44,6 +44,7 @@ def _forms(value: str) -> Iterator[str]:
     yield value
     scheme, _, token = value.partition(" ")
     yield token
+    yield from (pair.partition("=")[2].strip('" ') for pair in re.split("[;,]", value))  # cookies, and OAuth 1
     if scheme.lower() == "basic":
         with contextlib.suppress(ValueError):
             user, _, password = base64.b64decode(token).decode().partition(":")

@@ -11,6 +11,7 @@ import httpx
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.signals import Retry, ToolError
 from toolfleet_workers.upstream.answers import Answer
+from toolfleet_workers.upstream.credentials import is_credential
 from toolfleet_workers.upstream.exchange import MAX_RESPONSE_BYTES, Exchange, UpstreamError
 from toolfleet_workers.upstream.outcomes import outcome
 from toolfleet_workers.upstream.polling import polled
@@ -66,7 +67,8 @@ def send(
     built = _build(client, method, url, request)
     changes = built.method not in ("GET", "HEAD") if changes is None else changes
     has_key = bool(ctx.idempotency_key) and any(ctx.idempotency_key in value for value in built.headers.values())
-    return _run(client, Exchange(ctx, built, changes, max_response_bytes, has_key), outcome)
+    query = {name: value for name, value in built.url.params.items() if is_credential(name, "query")}
+    return _run(client, Exchange(ctx, built, changes, max_response_bytes, has_key, query=query), outcome)
 
 
 @overload

@@ -1,5 +1,6 @@
 """How long a 2 MB OpenAPI document takes to mount. Its schemas all refer to each other, as a large API's do."""
 
+import gc
 import json
 import random
 import tempfile
@@ -64,6 +65,8 @@ def mounting() -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"api.{suffix}")
             size = path.write_text(write(document(1 + SIZE * 100 // len(write(document(100))))))
+            api = None
+            gc.collect()  # what earlier rows and the writing have left is no part of this one
             began = time.perf_counter()
             api = Fleet("bench").mount_openapi(path, base_url="http://127.0.0.1")
             mounted = time.perf_counter()

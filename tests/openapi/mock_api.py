@@ -30,6 +30,8 @@ class Seen:
     target: str
     headers: Message
     body: bytes
+    #: The client's, which tells its connections apart.
+    port: int
 
 
 class MockApi:
@@ -46,6 +48,8 @@ class MockApi:
         api = self
 
         class Handler(BaseHTTPRequestHandler):
+            protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
             def __getattr__(self, name):
                 if not name.startswith("do_"):
                     raise AttributeError(name)
@@ -66,14 +70,16 @@ class MockApi:
 
     def _serve(self, handler):
         body = handler.rfile.read(int(handler.headers.get("content-length", 0)))
-        self.requests.append(seen := Seen(handler.command, handler.requestline.split()[1], handler.headers, body))
+        seen = Seen(handler.command, handler.requestline.split()[1], handler.headers, body, handler.client_address[1])
+        self.requests.append(seen)
         reply = self.script.pop(0) if len(self.script) > 1 else self.script[0]
         reply = reply(seen) if callable(reply) else reply
         if reply is SILENCE:
             self._stopped.wait()
         if not isinstance(reply, Reply):
+            handler.close_connection = True
             return
-        content, headers = reply.body, reply.headers
+        content, headers = reply.body, {"Connection": "close"} | reply.headers
         if isinstance(content, dict | list):
             content, headers = json.dumps(content).encode(), {"Content-Type": "application/json"} | headers
         if isinstance(content, bytes):

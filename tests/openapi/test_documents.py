@@ -222,6 +222,14 @@ def test_a_mistake_in_the_options_is_raised(options, told):
         mounted(document({"/{account}": {"post": operation("refund")}}) | servers, **options)
 
 
+def test_a_mounts_cache_is_for_its_reads_and_the_documents_tags_are_kept():
+    login = operation("login", parameter("word", "query", {"format": "password"}))
+    paths = {"/a": {"get": operation("get", tags=["Pet Store", None]), "put": operation("put")}, "/b": {"get": login}}
+    tools = mounted(document(paths), cache=60, tags=["shop"]).values()
+    assert [tool.options.cache for tool in tools] == [60, None, None]
+    assert [tool.spec().tags for tool in tools] == [["Pet Store", "shop"], ["shop"], ["shop"]]
+
+
 def test_a_documents_only_server_is_the_default():
     server = {"url": URL + "/{version}", "variables": {"version": {"default": "v2"}}}
     tool = mounted(document({"/a": {"get": operation("a")}}) | {"servers": [server]}, base_url=None)["a"]

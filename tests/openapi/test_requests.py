@@ -4,15 +4,16 @@ import asyncio
 import email
 import json
 import logging
+import threading
 import uuid
 
 import httpx
 import pytest
 
-from tests.openapi.mock_api import STRING, Reply, alone, document, one, operation, parameter, record
+from tests.openapi.mock_api import SILENCE, STRING, Reply, alone, document, one, operation, parameter, record
 from tests.support.turns import COLLEAGUE, USER, call
 from toolfleet_workers import ToolError, Toolset
-from toolfleet_workers.openapi.connection import proxy_for
+from toolfleet_workers.openapi.transport import proxy_for
 
 LIST, COLOUR = ["a b", "c,d"], {"R": 1, "G": True}
 STYLES = [
@@ -241,6 +242,17 @@ def test_a_toolset_mounts_with_its_options_and_hooks(fleet, start, api):
         (["/mine/pay"], True, None),
         (None, False, "FORBIDDEN"),
     ]
+
+
+def test_connections_are_kept_and_a_call_that_hangs_holds_up_no_other(fleet, start, api):
+    fleet.mount_openapi(document({"/{n}": {"get": operation("get")}}), base_url=api.url)
+    client, arrived = start(grace_seconds=0), threading.Event()
+    api.replies(lambda _: arrived.set() or SILENCE, Reply(200, {}, {"Connection": "keep-alive"}))
+    hanging = alone(client, call("get", n="hangs"))
+    assert arrived.wait(20)
+    assert [one(client, call("get", n=str(n))).status for n in range(10)] == ["succeeded"] * 10
+    assert len({each.port for each in api.requests[1:]}) < 5
+    hanging.cancel()
 
 
 def test_the_environments_proxy_is_used_except_for_loopback_and_no_proxy(monkeypatch):

@@ -6,24 +6,21 @@ the arguments and keys in it, to the log and to Sentry.
 
 import asyncio
 import inspect
-import ipaddress
 import logging
-import urllib.request
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import httpx
 
 from toolfleet_contracts import Code
 from toolfleet_workers.openapi.operations import HEADER_NAME
+from toolfleet_workers.openapi.transport import PooledTransport
 from toolfleet_workers.tools.context import Context
 from toolfleet_workers.tools.signals import Retry, ToolError
 
 log = logging.getLogger("toolfleet")
 
-#: A write on a connection that the server is just closing would be unknown, so idle ones are dropped sooner than
-#: servers drop them. The fleet's own limits bound the number of requests.
-_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=1)
 _LONGEST_AUTH = 60.0
 
 
@@ -36,7 +33,7 @@ class Connection:
     ) -> None:
         self.base_url = base_url
         self._auth = auth
-        self._make_transport = make_transport or self._default_transport
+        self._make_transport = make_transport or partial(PooledTransport, base_url)
         #: The transport and the task that closes it, for each event loop. Each embedded run has its own loop.
         self._open: dict[object, tuple[asyncio.Future[httpx.AsyncBaseTransport], asyncio.Task[None]]] = {}
 
@@ -86,9 +83,6 @@ class Connection:
         finally:
             del self._open[loop]
 
-    def _default_transport(self) -> httpx.AsyncBaseTransport:
-        return httpx.AsyncHTTPTransport(limits=_LIMITS, proxy=proxy_for(self.base_url))
-
 
 def fault_in_headers(given: object) -> str | None:
     """Says what is wrong with them, without quoting them."""
@@ -100,16 +94,3 @@ def fault_in_headers(given: object) -> str | None:
         if not isinstance(value, str) or not (value.strip().isascii() and value.strip().isprintable()):
             return f"a value for {name} that is not one line of ASCII text"
     return None
-
-
-def proxy_for(url: httpx.URL) -> str | None:
-    """The proxy that the environment names for a URL. No proxy can reach this machine's own loopback."""
-    try:
-        is_local = ipaddress.ip_address(url.host).is_loopback
-    except ValueError:
-        is_local = url.host == "localhost"
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or is_local or urllib.request.proxy_bypass(url.netloc.decode()):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"

@@ -3,6 +3,7 @@
 What the document gets wrong costs only that operation. A mistake in the options is the caller's, and is raised.
 """
 
+import copy
 import difflib
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -19,6 +20,7 @@ from toolfleet_workers.openapi.operations import HEADER_NAME, PLACEHOLDER, Opera
 from toolfleet_workers.openapi.paths import Paths
 from toolfleet_workers.openapi.signature import OperationSignature
 from toolfleet_workers.tools import functions
+from toolfleet_workers.tools.hooks import Hook
 from toolfleet_workers.tools.tool import Tool, portable
 
 log = logging.getLogger("toolfleet")
@@ -99,6 +101,7 @@ def mount(
     if any(name.lower() in key_headers for name in headers):
         raise ValueError("headers= cannot set the idempotency key, which the fleet gives each call.")
     unseen = {name.lower() for name in settings.hidden}
+    poll: Hook | None = None
     for operation in chosen:
         try:
             shape = shapes.of(operation)
@@ -107,23 +110,42 @@ def mount(
             continue
         unseen -= shape.hidden.keys()
         declares_key = any(name.lower() in key_headers for name in shape.key_headers)
-        effect = Effect.IDEMPOTENT if declares_key else Effect.WRITE
-        given = {"effect": Effect.READ if operation.method in ("GET", "HEAD") else effect, **options}
-        given = {"description": operation.description, **given, **own.get(operation.key, {})}
+        signature = OperationSignature(shape.arguments, settings.max_schema_bytes)
+        given = _options(operation, signature, declares_key, options, own.get(operation.key, {}))
         changes, is_idempotent = given["effect"] != Effect.READ, given["effect"] == Effect.IDEMPOTENT
         if is_idempotent and not declares_key:  # many APIs take the header without declaring it
             shape.key_headers[key_header] = {}
         caller = Caller(
             connection, paths, operation, shape, headers, changes, is_idempotent, settings.max_response_bytes
         )
-        signature = OperationSignature(shape.arguments, settings.max_schema_bytes)
         mounted[operation.key] = tool = add_tool(prefix + operation.name, signature, caller.call, **given)
-        tool.poll(caller.poll)
+        # Inspecting each poll hook anew, as `tool.poll` does, would take a quarter of a large mount's time.
+        poll = copy.copy(poll) if poll else Hook.named("poll", caller.poll, tool.name)
+        poll.function = caller.poll
+        tool.layers[-1].add_hook("poll", poll)
     if unseen and wanted is None:  # a misspelled name would leave its parameter to the model
         raise ValueError(f"hidden= names {min(unseen)!r}, which is no operation's parameter.")
     for key, reason in mounted.skipped.items():
         log.warning("The operation %r is not mounted: %s.", key, reason[:300])
     return mounted
+
+
+def _options(
+    operation: Operation,
+    signature: OperationSignature,
+    declares_key: bool,
+    shared: Mapping[str, Any],
+    own: Mapping[str, Any],
+) -> dict[str, Any]:
+    """What the document says, then the mount's options, then the tool's own."""
+    effect = Effect.READ if operation.method in ("GET", "HEAD") else Effect.IDEMPOTENT if declares_key else Effect.WRITE
+    given = {"description": operation.description, "effect": effect, **shared, **own}
+    if not isinstance(tags := given.get("tags", ()), str):  # which registration refuses
+        given["tags"] = {*tags, *operation.tags}
+    may_be_cached = given["effect"] == Effect.READ and not (given.get("secret") or signature.secrets(frozenset()))
+    if "cache" not in own and not may_be_cached:
+        given.pop("cache", None)
+    return given
 
 
 def _keys_by_name(operations: Sequence[Operation], prefix: str, named: Collection[str]) -> dict[str, str]:

@@ -57,6 +57,10 @@ class Operation:
         return f"{self.method} {self.path}"
 
     @property
+    def tags(self) -> list[str]:
+        return [tag for tag in map(text, sequence(self.raw.get("tags"))) if 0 < len(tag) <= 128 and tag.isprintable()]
+
+    @property
     def description(self) -> str:
         own = [text(self.raw.get(name)) for name in ("summary", "description")]
         summary, details = own if any(own) else [text(self.shared.get(name)) for name in ("summary", "description")]

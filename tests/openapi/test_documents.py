@@ -245,7 +245,7 @@ def test_the_tools_command_shows_effects_and_sizes(tmp_path):
     lines = toolfleet("tools", "--app", str(tmp_path / "mounted.py")).stdout.splitlines()
     rows = [line.split()[:3] for line in lines if "~" in line]
     assert (rows, lines[-1]) == (
-        [["small", "read", "~28"], ["large", "write", "~227"]],
+        [["~28", "small", "read"], ["~227", "large", "write"]],
         "Declaring these 2 takes about 255 tokens.",
     )
 

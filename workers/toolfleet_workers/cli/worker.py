@@ -84,16 +84,16 @@ def tools(
     if format:
         print(json.dumps(formats.named(format).declare([tool.spec() for tool in shown], strict), indent=2))
         return
-    listing = table("tool", "effect", "tokens", "roles", "approval", "queue", "description")
-    listing.columns[0].no_wrap = True
+    listing = table("tokens", "tool", "effect", "roles", "approval", "queue", "description")
+    listing.columns[0].justify, listing.columns[1].no_wrap = "right", True
     sizes = [_rough_tokens(tool.spec()) for tool in shown]
     for tool, size in zip(shown, sizes, strict=True):
         options = tool.options
         approval = "always" if options.destructive or options.approval is True else options.approval and "sometimes"
         cells = (
+            f"~{size}",
             tool.name,
             options.effect,
-            f"~{size}",
             " and ".join(", ".join(sorted(roles)) for roles in tool.role_sets),
             approval or "",
         )

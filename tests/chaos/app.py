@@ -11,8 +11,22 @@ from pydantic import BaseModel
 from sqlalchemy import Connection, NullPool, create_engine, text
 
 from tests.chaos import sabotage
+from tests.chaos.workload import CAP
 from tests.support.upstream import ask
-from toolfleet_workers import Batch, BatchItem, Context, Deferred, Depends, Fleet, Limit, Retry, ToolError, Toolset
+from toolfleet_workers import (
+    Batch,
+    BatchItem,
+    Breaker,
+    Budget,
+    Context,
+    Deferred,
+    Depends,
+    Fleet,
+    Limit,
+    Retry,
+    ToolError,
+    Toolset,
+)
 
 sabotage.install()
 
@@ -70,6 +84,10 @@ writer("threaded", pay_blocking)
 writer("ordered", resource=None)
 writer("contended", resource=lambda args: args.name[:2])
 writer("limited", limits=[api])
+writer(
+    "budgeted",
+    limits=[Budget("cap", limit=CAP), Limit("fuse", breaker=Breaker(3, 0.5), rate="400/s", cost=lambda args: 2)],
+)
 writer("keyed", key="{name}")
 writer("approved", approval=True)
 # Each worker belongs to one of two teams, and has the code of only that team's tool.

@@ -39,6 +39,7 @@ class Run:
     def _other_faults(self):
         faults = {
             "worker paused past its lease": self.pause_worker,
+            "fleet paused and resumed": self.pause_fleet,
             "worker terminated": self.terminate_worker,
             "Redis flushed and restarted": self.redis.restart,
             "PostgreSQL crashed and restarted": self.postgresql.restart,
@@ -141,6 +142,10 @@ class Run:
         paused.signal(signal.SIGSTOP)
         time.sleep(2 * LEASE)
         paused.signal(signal.SIGCONT)
+
+    def pause_fleet(self):
+        for action in ("pause", "resume"):
+            assert self.deployment.cli(action).returncode == 0
 
     def lose_commit_replies(self):
         self.ledger_proxy.lose_commit_replies(5)

@@ -3,10 +3,16 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from tests.chaos.workload import READS
+from tests.chaos.workload import CAP, READS
 
 FINAL = ("succeeded", "failed", "rejected", "cancelled")
-RULES = ("duplicate effects", "calls without a result", "contradicted results", "results under another id")
+RULES = (
+    "duplicate effects",
+    "calls without a result",
+    "contradicted results",
+    "results under another id",
+    "budgets exceeded",
+)
 
 
 @dataclass
@@ -27,10 +33,12 @@ class Verdict:
 
 
 def judge(verdict, bank, turns, first_results, client):
-    duplicate, missing, contradicted, mislabelled = verdict.broken.values()
+    duplicate, missing, contradicted, mislabelled, overspent = verdict.broken.values()
     duplicate += [name for counts in (bank.effects, bank.reversals) for name, count in counts.items() if count > 1]
     duplicate += [key for key, lists in bank.under_key.items() if len(lists) > 1]
     verdict.effects += bank.effects.total()
+    budgeted = [call.arguments["name"] for turn in turns for call in turn.calls if call.name == "budgeted"]
+    overspent += [name for name in dict.fromkeys(budgeted) if bank.effects[name]][CAP:]
     #: The results reported for each write operation. Calls that repeat one another share an operation.
     reported = defaultdict(list)
     for planned in turns:

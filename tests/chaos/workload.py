@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from toolfleet_contracts import Actor, Call
 
 BULK_SIZE = 30
+#: How many calls to `budgeted` may take effect.
+CAP = 12
 READS = ("read", "cached")
 _TOOLS = ["read", "idempotent", "write", "threaded", "ordered", "contended", "limited", "keyed", "approved", "verified",
           "batched", "batched_idempotent", "called_back", "polled", "transactional",
-          "north", "south", "wrapped", "cached"]  # fmt: skip
+          "north", "south", "wrapped", "cached", "budgeted"]  # fmt: skip
 
 
 @dataclass
@@ -25,7 +27,13 @@ class Planned:
 
     @property
     def options(self):
-        return {"actor": self.actor, "conversation": f"c{self.number}", "turn": 1, "merge": self.merge}
+        return {
+            "actor": self.actor,
+            "conversation": f"c{self.number}",
+            "turn": 1,
+            "merge": self.merge,
+            "priority": self.number % 4 // 2,
+        }
 
 
 def plan(seed, calls):

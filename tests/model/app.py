@@ -9,11 +9,25 @@ from pydantic import BaseModel, SecretStr
 from sqlalchemy import Connection
 
 from tests.model.upstream import Request
-from toolfleet_workers import Batch, BatchItem, Context, Deferred, Depends, Fleet, Limit, Retry, ToolError
+from toolfleet_workers import (
+    Batch,
+    BatchItem,
+    Breaker,
+    Budget,
+    Context,
+    Deferred,
+    Depends,
+    Fleet,
+    Limit,
+    Retry,
+    ToolError,
+)
 
 TIMEOUT = 10
 #: The seconds between two of an actor's calls to `paced`.
 PACE = 2
+#: What each tenant may spend with `budgeted`.
+CAP = 3
 BULK_ITEMS = ("x", "y", "z")
 #: The tool that each bulk tool expands into.
 CHILDREN = {
@@ -29,7 +43,7 @@ CHILDREN = {
 WITHOUT_RESOURCE = {"anywhere", *CHILDREN}
 KEYED = {"called_back", "keyed", "personal", "approved", "secret"}
 UNDOABLE = ["plain", "keyed", "keyed", "personal", "anywhere", "idempotent", "verified", "approved", "secret", "again"]
-UNDOABLE += ["polled", "called_back", "transactional"]
+UNDOABLE += ["polled", "called_back", "transactional", "budgeted"]
 
 
 @dataclass(frozen=True)
@@ -157,15 +171,23 @@ def make_fleet(deploy, upstream, wrapped=False, cached=False):
     register("read", effect="read", cache=20 if cached else None)
     register("plain", approval=deploy.plain_needs_approval)
     register("again", repeatable=True).authorize(exit_unless_small)
-    register("anywhere", resource=None, queue="other" if deploy.other_queue else "default")
+    register(
+        "anywhere",
+        resource=None,
+        limits=[Limit("fuse", breaker=Breaker(1, 5, "fail"), per="tenant")],
+        queue="other" if deploy.other_queue else "default",
+    )
     register("keyed", key="{thing}", roles={"staff"} if deploy.keyed_needs_role else None)
     register("personal", personal, key="{actor.id}:{thing}")
-    register("idempotent", effect="idempotent", limits=[Limit("one", concurrency=1)])
+    register("idempotent", effect="idempotent", limits=[Limit("one", concurrency=1, breaker=Breaker(2, 5))])
     register(
         "approved", approved, key="{thing}", approval=True, approvers={"finance"} if deploy.named_approvers else None
     )
     register("secret", secret, key="{thing}")
     register("noted", noted)
+    budget = Budget("budget", limit=CAP, per="tenant", cost=lambda args: args.amount)
+    register("budgeted", limits=[budget])
+    register("vetted", confirm=lambda args: args.amount > 1, approval=True, approvals_needed=2, editable={"amount"})
     register("transactional", transactional, database=upstream.database)
     register("called_back", partial(start_job, tool="called_back"), key="{thing}")
     polled = register("polled", partial(start_job, tool="polled"))

@@ -14,7 +14,7 @@ from tests.model.simulation import Clock
 from toolfleet_contracts import State
 from toolfleet_contracts.identity import make_ref, split_ref, turn_identity
 from toolfleet_contracts.states import FINAL, NO_EFFECT
-from toolfleet_workers.ledger import bulk, schema, turns
+from toolfleet_workers.ledger import audit, bulk, schema, turns
 
 SECRET = "hush-"
 _DENIALS = ("changed nothing", "nothing changed", "did not run", "has not run")
@@ -65,6 +65,8 @@ class Oracle:
         self._paced_at = {}
         #: For each call's ref, its approvers, each with the call as they saw it.
         self.approvals = {}
+        #: Each confirmed call's ref with its amount, and the tool and tenant that an operator has stopped, and when.
+        self.confirmed, self.stopped = set(), None
 
     def require(self, holds, rule, detail):
         if not holds:
@@ -116,10 +118,22 @@ class Oracle:
         self._entered.add(request.ref)
         if request.verb != "read" and request.tool not in app.WITHOUT_RESOURCE:
             self._check_resource(request)
+        if (
+            self.stopped
+            and (stopped := self.stopped)[0] in (None, request.tool)
+            and stopped[1] in (None, request.actor.tenant)
+        ):
+            claimed_at = max(each.at.timestamp() for each in self._history(request.ref) if each.what == "running")
+            self.require(claimed_at < stopped[2], "limits", f"{request} was claimed while it was stopped")
         if request.tool == "paced":
             since = Clock.now - self._paced_at.get(request.actor, 0)
             self.require(since > 0.9 * app.PACE, "limits", f"{request} came {since:.3f} s after the last")
             self._paced_at[request.actor] = Clock.now
+
+    def _history(self, ref):
+        turn, call = self.stored(ref)
+        with self._ledger.direct() as tx:
+            return [entry for entry in audit.history(tx, turn) if entry.position == call.position]
 
     def _on_job(self, request):
         self.require(request.ref not in self._upstream.jobs, "no write twice", request)
@@ -147,6 +161,11 @@ class Oracle:
     def _check_admission(self, request, asked_as):
         if request.tool == "again":
             self.require(request.arguments["amount"] == 1, "admission", f"{request} was not authorized")
+        if request.tool == "vetted":
+            amount = request.arguments["amount"]
+            people = {who.id for who, view in self.approvals.get(asked_as, ()) if view.arguments["amount"] == amount}
+            self.require(len(people) > 1, "approval", f"{request} was approved by {people}")
+            self.require(amount == 1 or (asked_as, amount) in self.confirmed, "approval", f"{request} is unconfirmed")
         if request.tool == "keyed" and request.deploy.keyed_needs_role:
             self.require("staff" in request.actor.roles, "admission", f"{request} lacks its role")
         if roles := request.deploy.approvers(request.tool):
@@ -163,6 +182,16 @@ class Oracle:
             self.require(not upstream.reversals[request.ref], "no write twice", request)
             return
         self.require(request.ref not in upstream.effects, "no write twice", request)
+        if request.tool == "budgeted":
+            others = [
+                each for each in upstream.effects.values() if each.tool == "budgeted" and upstream.stands(each.ref)
+            ]
+            spent = sum(
+                each.arguments["amount"] for each in (*others, request) if each.actor.tenant == request.actor.tenant
+            )
+            self.require(spent <= app.CAP, "limits", f"{request} brings the spending to {spent}")
+        if self.stored(request.ref)[1].versions:  # an approver has made it another call
+            return
         sent, position = self._place(request.ref)
         for other in upstream.effects.values():
             if (other.tool, other.actor.tenant) != (request.tool, request.actor.tenant):
@@ -244,6 +273,9 @@ class Oracle:
         elif result.status is State.SUCCEEDED:
             effect = upstream.effects.get(original)
             true(effect and effect.actor == sent.request.actor, "nothing was done for this actor")
+            if versions := self.stored(original)[1].versions:
+                arguments = json.loads(json.loads(versions)[-1])
+                true(f'"amount":{arguments["amount"]}' in result.message, "it does not tell of its edit")
             true(effect.tool == tool and effect.arguments.items() >= arguments.items(), "something else was done")
             true(
                 not isinstance(result.output, dict) or result.output["receipt"] == original,
@@ -283,4 +315,8 @@ class Oracle:
                 rows = [json.dumps(list(row), default=str) for row in tx.run(select(table))]
                 leaks = [row for row in rows if SECRET in row]
                 self.require(not leaks, "secrets", f"{table.name} holds {leaks[:1]}")
+                if table is schema.budgets:
+                    paid = [each for each in self._upstream.effects.values() if each.tool == "budgeted"]
+                    spent = sum(each.arguments["amount"] for each in paid if self._upstream.stands(each.ref))
+                    self.require(sum(int(row.spent) for row in tx.run(select(table))) == spent, "limits", rows)
                 self.require(table is not schema.holds or not rows, "every call ends", f"still held: {rows}")

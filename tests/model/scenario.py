@@ -13,10 +13,12 @@ from tests.model.simulation import LEASE, Clock, Ledger, SimulatedWorker
 from tests.model.upstream import ANSWERS, Upstream
 from toolfleet_contracts import Actor, NotAllowed, State, text
 from toolfleet_contracts.calls import ProposedCall
-from toolfleet_contracts.messages import Cancel, Complete, Decide, ListApprovals, Submit, Watch
+from toolfleet_contracts.messages import Cancel, Complete, Confirm, Decide, Edit, ListApprovals, Submit, Watch
 from toolfleet_workers.ledger import audit
+from toolfleet_workers.lifecycle.reports import view_of
 from toolfleet_workers.service import commands
 from toolfleet_workers.service.caller import Caller
+from toolfleet_workers.service.operating import Operations
 from toolfleet_workers.settings import TestSettings
 
 ACTORS = [
@@ -26,11 +28,12 @@ ACTORS = [
 ]
 APPROVERS = [{"approver"}, {"finance"}, {"approver", "finance"}, set()]
 MERGES = ["collect", "collect", "fail_fast", "all_or_nothing", "all_or_nothing", "quorum(1)"]
-TOOLS = [*app.UNDOABLE, "read", "batched", "paced", "missing", *app.CHILDREN]
+TOOLS = [*app.UNDOABLE, "read", "batched", "paced", "vetted", "missing", *app.CHILDREN]
 #: How often each thing happens. Every seed leaves some out, so that the rest meet more often.
 ACTIONS = {
     "submit": 20, "answer": 30, "wait": 6, "decide": 8, "cancel": 3, "resolve": 4, "send_again": 2, "spoil_commit": 2,
     "kill": 1, "pause": 1, "redeploy": 3, "toggle_read_back": 2, "end_job": 8, "call_back": 6,
+    "operate": 3,
 }  # fmt: skip
 
 
@@ -123,6 +126,7 @@ class Scenario:
             id=turn, actor=actor, conversation=chance.choice("aab"), turn=turn, calls=proposed, merge=merge
         )
         request.deadline, request.dry_run = chance.choice([None, None, None, 8]), chance.random() < 0.05
+        request.priority = chance.choice([0, 0, 0, 1, -1])
         sent = Sent(request, calls, self.oracle.effects_reported())
         self.oracle.sent[sent.identity] = sent
         self.say(f"{actor.id} of {actor.tenant} sends {sent.identity} in {request.conversation}: {merge} {calls}")
@@ -185,6 +189,7 @@ class Scenario:
 
     def decide(self):
         """Someone opens their inbox, and decides on a call in it."""
+        self.confirm()
         roles = self.chance.choice(APPROVERS)
         approver = Actor(tenant=self.chance.choice(ACTORS).tenant, id="-".join(["boss", *sorted(roles)]), roles=roles)
         inbox = self.replies[self.ask(ListApprovals(id=next(self.ids), actor=approver))].calls
@@ -194,7 +199,45 @@ class Scenario:
             self.say(f"{approver.id} {'approves' if approve else 'denies'} {view.ref}")
             if approve:
                 self.oracle.approvals.setdefault(view.ref, []).append((approver, view))
-            self.ask(Decide(id=next(self.ids), actor=approver, ref=view.ref, approve=approve))
+            if approve and view.tool == "vetted" and self.chance.random() < 0.3:
+                changes = json.dumps({"amount": 3 - view.arguments["amount"]})
+                self.say(f"  with {changes}")
+                self.ask(
+                    Edit(id=next(self.ids), actor=approver, ref=view.ref, arguments_json=changes, version=view.version)
+                )
+                self.oracle.approvals[view.ref][-1] = (approver, view.model_copy(update={"arguments_json": changes}))
+                return
+            self.ask(Decide(id=next(self.ids), actor=approver, ref=view.ref, approve=approve, version=view.version))
+
+    def confirm(self):
+        """Actors look at their own calls that wait for them."""
+        with self.ledger.direct() as tx:
+            found = list(audit.search(tx, "model", audit.Filter(state=State.PENDING_APPROVAL)))
+        for turn, call in found:
+            if (view := view_of(turn, call)).waiting.reason == "confirmation":
+                self.say(f"{view.ref} is confirmed")
+                self.oracle.confirmed.add((view.ref, view.arguments["amount"]))
+                self.ask(Confirm(id=next(self.ids), actor=view.actor, ref=view.ref, yes=True, version=view.version))
+
+    def operate(self, lift_all=False):
+        """An operator lifts the switches that are set, or else sets one, or cancels what waits."""
+        self.ledger.mishap, registry = None, self.workers[-1].fleet.registry
+        operations = Operations(self.ledger, registry, TestSettings(), Caller.operating("operator"))
+        for each in (switches := operations.switches()):
+            operations.switch("resume" if each["kind"] == "pause" else "enable", each["tool"], each["tenant"], None)
+        self.oracle.stopped = None
+        if switches or lift_all:
+            return
+        tool = self.chance.choice([None, *(each for each in self.tools if each in registry.tools)])
+        action, tenant = self.chance.choice(["pause", "pause", "disable", "cancel"]), self.chance.choice([None, "acme"])
+        self.say(f"an operator says {action} for {tool} and {tenant}")
+        if action == "cancel":
+            operations.cancel_waiting(tool, tenant, None, None, False)
+        else:
+            operations.switch(action, tool, tenant, None)
+            self.work(100)
+            self.wait(1)
+            self.oracle.stopped = (tool, tenant, Clock.now)
 
     def resolve(self, share=0.5):
         """An operator looks upstream for calls in doubt, and says what is there once nothing more can arrive."""
@@ -246,6 +289,7 @@ class Scenario:
     def finish(self):
         self.say("the mishaps stop")
         self.upstream.blind, sent = False, list(self.oracle.sent.values())
+        self.operate(lift_all=True)
         self.redeploy(self.deploy)
         for pause in [0.6, 0.6, 3, 3, *[10] * 10, *[100] * 20]:
             for each in sent:  # as a producer would: a worker may have dropped the request, or died with it

@@ -32,7 +32,7 @@ M = TypeVar("M", bound=Middleware)
 
 #: A bulk tool only lists items, so these options of a toolset are for its child alone.
 _NOT_FOR_BULK = frozenset(
-    {"effect", "batch", "isolation", "memory_mb", "env", "database", "lands_within", "timeout", "cache"}
+    {"effect", "batch", "isolation", "memory_mb", "env", "database", "lands_within", "timeout", "cache", "editable"}
 )
 
 
@@ -281,13 +281,22 @@ def _bulk_options(layers: Sequence[Layer], child: Options) -> Options:
     *outer, own = layers
     shared: list[Any] = [{k: v for k, v in each.options.items() if k not in _NOT_FOR_BULK} for each in outer]
     inherited: ToolOptions = {"effect": child.effect, "timeout": 300, **own.options}
-    if child.may_need_approval:
+    if child.confirm:
+        inherited["confirm"] = True
+    if child.approval or child.destructive:
         # One approval covers every item, so it is at least as strict as the child's.
         theirs, ours = child.approvers, own.options.get("approvers")
         if theirs and ours and not theirs.issuperset(ours):
             raise ValueError("its approvers must be among its child's")
         destructive = child.destructive or own.options.get("destructive", False)
         inherited |= {"approval": True, "approvers": ours or theirs, "destructive": destructive}
+        needed = own.options.get("approvals_needed", child.approvals_needed)
+        if callable(child.approvals_needed) and "approvals_needed" not in own.options:
+            raise ValueError("its child's approvals_needed is a function of one item, so it needs its own")
+        least = 1 if callable(child.approvals_needed) else child.approvals_needed
+        if least > 1 and (callable(needed) or needed < least):
+            raise ValueError("its approvals_needed must be a number, and at least its child's")
+        inherited["approvals_needed"] = needed
     return merged_options([*map(Layer, shared), Layer(inherited)])
 
 

@@ -27,7 +27,7 @@ def call(
     tenant: Tenant = DEVELOPER,
     actor: ActorId = DEVELOPER,
     role: Roles = None,
-    approve: Annotated[bool, typer.Option("--approve", help="Approve the call, if it needs that.")] = False,
+    approve: Annotated[bool, typer.Option("--approve", help="Confirm and approve the call, if it needs that.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Run the checks and the preview, and no write.")] = False,
     metadata: Annotated[str | None, typer.Option(help="A JSON object, for ctx.metadata.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every field of the result.")] = False,
@@ -79,7 +79,11 @@ def _find(fleet: Fleet, name: str) -> Tool[..., Any]:
 
 def _approve(client: Client, fleet: Fleet, user: Actor, ref: str) -> None:
     id, roles = approver_for(fleet, user.id)
-    client.approve(ref, approver=Actor(tenant=user.tenant, id=id, roles=frozenset(roles)))
+    asked = client.call(ref, actor=user)
+    if asked.waiting and asked.waiting.reason == "confirmation":
+        client.confirm(ref, actor=user)
+    for number in range(asked.approvals_needed):
+        client.approve(ref, approver=Actor(tenant=user.tenant, id=f"{id}{number or ''}", roles=frozenset(roles)))
 
 
 def _show(result: Result, as_json: bool) -> None:

@@ -89,7 +89,9 @@ def tools(
     sizes = [_rough_tokens(tool.spec()) for tool in shown]
     for tool, size in zip(shown, sizes, strict=True):
         options = tool.options
-        approval = "always" if options.destructive or options.approval is True else options.approval and "sometimes"
+        approval = (
+            "always" if options.destructive or options.approval is True else options.may_need_approval and "sometimes"
+        )
         cells = (
             f"~{size}",
             tool.name,

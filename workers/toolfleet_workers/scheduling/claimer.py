@@ -84,6 +84,8 @@ class Claimer:
             for call in turn.changed.values():
                 if call.lane and call.due_at is not None and call.due_at <= self._now:
                     fresh[call.lane].append((turn, call))
+                    if call.priority:
+                        self._lanes.has_priorities = True
         return fresh
 
     def _pick_some(self, backlogs: Iterable[str]) -> CallsByLane:
@@ -151,7 +153,7 @@ class Claimer:
         lanes.has_priorities |= any(call.priority for calls in due.values() for _, call in calls)
         if not lanes.has_priorities:
             return in_turn([self._candidates(lane, calls, whole, load) for lane, calls in due.items()], lanes.weights)
-        urgent, places, more = self._picker.pick_above(self._priorities.rivals(due)), [], []
+        urgent, places, more = self._picker.pick_above(self._priorities.rivals(due, load.room)), [], []
         for lane in {**due, **urgent}:
             calls = [pair for pair in _once_each(due.get(lane, ()), urgent.get(lane, ())) if pair[1].lane == lane]
             if (size := lanes.route(lane).batch_size) > 1 and not lanes.route(lane).batch:

@@ -15,6 +15,7 @@ from toolfleet_workers.tools.registry import Registry
 
 #: Once a tenant's oldest calls have been passed for this long, they keep their place once.
 LONGEST_PASSING = 10.0
+_MOST_BACKLOGS = 32
 
 
 def in_turn(by_lane: Iterable[Sequence[Candidate]], weights: Mapping[str, int]) -> Iterator[Candidate]:
@@ -33,19 +34,28 @@ class Priorities:
         self._lanes = lanes
         self._now = now
 
-    def rivals(self, due: Mapping[str, Sequence[TurnAndCall]]) -> list[tuple[str, str, int, int]]:
-        """Returns where to look for calls that outrank these, as `backlog.pick_above` takes it."""
+    def rivals(self, due: Mapping[str, Sequence[TurnAndCall]], room: int) -> list[tuple[str, str, int, int]]:
+        """Returns where to look for calls that outrank these, as `backlog.pick_above` takes it.
+
+        room: the worker's free slots. If they are too few, all of a tenant's calls compete for them.
+        """
+        is_full = sum(map(len, due.values())) >= room
+        routes = map(self._lanes.route, self._lanes.backlogs if is_full else ())
+        backlogs = [each.backlog for each in routes if each.step is Step.RUN and not (each.batch or each.suspect)]
         wanted: dict[tuple[str, str], list[int]] = defaultdict(list)
         for lane, calls in due.items():
             route = self._lanes.route(lane)
             if route.step is not Step.RUN or route.batch or route.suspect or self._keeps_order(route.tenant):
                 continue
             others = [each for each in self._rival_lanes(lane) if self._is_open(each)]
+            unrelated = {each + route.tenant for each in backlogs[:_MOST_BACKLOGS]}.difference(others)
+            for other in sorted(filter(self._is_open, unrelated)):
+                wanted[other, ""] += [call.priority for _, call in calls]
             for turn, call in calls:
                 for name in ("", *(name for _, name in route.limits_of(turn.fleet, call)[len(route.shared) :])):
                     for other in others:
                         wanted[other, name].append(call.priority)
-        return [(lane, name, min(found), len(found)) for (lane, name), found in wanted.items()]
+        return [(lane, name, min(found), len(found)) for (lane, name), found in wanted.items() if found]
 
     def reordered(self, places: Sequence[Candidate], more: Iterable[Candidate]) -> list[Candidate]:
         """Fills each tenant's places with its most urgent candidates. Those that are left over come last."""

@@ -2,12 +2,13 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from toolfleet_workers.ledger import status
+from toolfleet_workers.ledger import budgets, controls, status
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.observing.status import WorkerState, WorkerStatus
 from toolfleet_workers.telemetry.health import Health
@@ -27,6 +28,7 @@ class Gauges:
         self._lock = threading.Lock()
         self._read_at = -CACHE_SECONDS
         self._status: status.Status | None = None
+        self._controls: tuple[dict[str, int], dict[str, int], dict[str, list[budgets.Account]]] = {}, {}, {}
 
     def collect(self) -> Iterator[Metric]:
         worker, gauge = self._worker_status(), self._gauge
@@ -54,8 +56,21 @@ class Gauges:
         ):
             counts = {tool: entry.calls for tool, entry in waiting.items()}
             yield gauge(name, meaning, "tool", dict.fromkeys(self._registry.tools, 0) | counts)
+        yield from self._of_controls()
         oldest = max((entry.age for entry in found.approvals.values()), default=0)
         yield gauge("pending_approval_age_seconds", "The age of the oldest call that waits for one.", "", {"": oldest})
+
+    def _of_controls(self) -> Iterator[Metric]:
+        switches, opened, accounts = self._controls
+        yield self._gauge(
+            "switches", "Pauses and disables that are in force.", "kind", {"pause": 0, "disable": 0} | switches
+        )
+        with_breaker = {name: 0 for name, limit in self._registry.limits.items() if limit.breaker}
+        yield self._gauge("breakers_open", "Counts of the limit whose breaker is open.", "limit", with_breaker | opened)
+        spent = {name: float(sum(each.spent for each in found)) for name, found in accounts.items()}
+        yield self._gauge("budget_spent", "What is spent in this window, over all of its counts.", "budget", spent)
+        used_up = {name: sum(each.spent >= each.cap for each in found) for name, found in accounts.items()}
+        yield self._gauge("budget_used_up", "Counts of the budget that have nothing left.", "budget", used_up)
 
     def _gauge(self, name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
         family = GaugeMetricFamily(f"toolfleet_{name}", meaning, labels=["fleet", label] if label else ["fleet"])
@@ -69,7 +84,13 @@ class Gauges:
             if time.monotonic() - self._read_at >= CACHE_SECONDS:
                 try:
                     with self._database.direct(patience=3) as tx:
-                        self._status = status.read(tx, self._registry.name)
+                        self._status = status.read(tx, fleet := self._registry.name)
+                        switches = Counter(each.kind for each in controls.in_force(tx, fleet) if each.kind != "limit")
+                        self._controls = (
+                            dict(switches.items()),
+                            status.open_breakers(tx, fleet),
+                            budgets.current(tx, fleet),
+                        )
                 except LedgerUnavailable:
                     self._status = None
                 self._read_at = time.monotonic()

@@ -1,0 +1,152 @@
+import pytest
+
+from tests.support.servers import wait_until
+from tests.support.turns import COLLEAGUE, STRANGER, USER, call, codes, one, statuses, submit
+from toolfleet_contracts import InvalidRequest, NotFound
+from toolfleet_workers import Limit, Retry
+from toolfleet_workers.ledger import audit, status, turns
+from toolfleet_workers.scheduling import control_watch
+from toolfleet_workers.service import operating
+
+
+def waiting(client, handle, position=0):
+    found = client.call(handle.refs[position], actor=USER).waiting
+    return found and (found.reason, found.name)
+
+
+def trail(start, handle, position=0):
+    with start.embedded.worker.database.direct() as tx:
+        turn, _ = turns.load_call(tx, start.embedded.worker.registry.name, handle.refs[position])
+        entries = audit.history(tx, turn)
+    return [
+        each.detail["reason"] for each in entries if each.what in ("waiting", "waited") and each.position == position
+    ]
+
+
+@pytest.mark.parametrize(
+    ("scope", "free"),
+    [
+        ((None, None, None), []),
+        (("pay", None, None), ["look"]),
+        ((None, "acme", None), ["stranger"]),
+        (("pay", "acme", USER.id), ["look", "colleague", "stranger"]),
+    ],
+)
+def test_a_pause_holds_what_it_names_until_it_is_lifted(start, fleet, bank, operator, scope, free):
+    fleet.tool(bank.pay)
+    fleet.tool(name="look", effect="read")(bank.pay)
+    client = start()
+    operator.switch("pause", *scope, "Incident.")
+    handles = {
+        "own": submit(client, call("pay")),
+        "look": submit(client, call("look")),
+        "colleague": submit(client, call("pay"), actor=COLLEAGUE),
+        "stranger": submit(client, call("pay"), actor=STRANGER),
+    }
+    assert all(handles[name].result(30).results[0].ok for name in free)
+    assert (len(bank.entered), waiting(client, handles["own"])) == (len(free), ("pause", scope[0]))
+    load = start.embedded.worker.database.query(status.read, fleet.name).queue("default")
+    assert (load.ready, load.held) == (0, 4 - len(free))
+    operator.switch("resume", *scope)
+    assert all(handle.result(30).results[0].ok for handle in handles.values())
+    assert trail(start, handles["own"])[0] == "pause"
+    assert [(each["action"], each["by"], each.get("reason")) for each in operator.history(5)] == [
+        ("resume", "ops", None),
+        ("pause", "ops", "Incident."),
+    ]
+
+
+def test_a_pause_catches_calls_that_already_wait_and_a_resume_frees_them_all(start, fleet, bank, operator, monkeypatch):
+    monkeypatch.setattr(control_watch, "_AT_ONCE", 3)
+    monkeypatch.setattr(operating, "_WOKEN_AT_ONCE", 3)
+    fleet.tool(effect="read", limits=[Limit("api", concurrency=1)])(bank.pay)
+    client, bank.open = start(), False
+    handle = submit(client, *[call("pay", n=n) for n in range(20)])
+    wait_until(lambda: bank.entered)
+    operator.switch("pause", "pay", None, None)
+    operator.switch("pause", None, "acme", None)
+    bank.open = True
+    wait_until(lambda: trail(start, handle, 19))
+    operator.switch("resume", None, "acme", None)
+    wait_until(lambda: len(trail(start, handle, 19)) > 1)
+    assert bank.entered == [0]
+    operator.switch("resume", "pay", None, None)
+    assert handle.result(30).outcome == "complete"
+
+
+def test_a_disabled_tool_is_hidden_and_refused_also_for_calls_that_wait(start, fleet, bank, operator):
+    fleet.tool(limits=[Limit("api", concurrency=1)])(bank.pay)
+    client, bank.open = start(), False
+    running, behind = (submit(client, call("pay", n=n)) for n in range(2))
+    wait_until(lambda: bank.entered)
+    operator.switch("disable", "pay", "acme", None)
+    bank.open = True
+    assert (codes(running.result(30)), codes(behind.result(30))) == ([None], ["TOOL_NOT_AVAILABLE"])
+    assert (client.tools(USER), len(client.tools(STRANGER))) == ([], 1)
+    assert "'pay'" not in one(client, call("pai")).message and one(client, call("pay")).code == "TOOL_NOT_AVAILABLE"
+    operator.switch("enable", "pay", "acme", None)
+    assert one(client, call("pay", n=1)).ok
+
+
+def test_a_mistake_stops_nothing_and_says_so(start, fleet, bank, operator):
+    fleet.tool(limits=[Limit("api", concurrency=1)])(bank.pay)
+    start()
+    for error, use, arguments in [
+        (NotFound, operator.switch, ("pause", "pai", None, None)),
+        (NotFound, operator.switch, ("resume", "pay", None, None)),
+        (InvalidRequest, operator.switch, ("pause", None, None, "u-1")),
+        (NotFound, operator.lift, ("apj",)),
+        (InvalidRequest, operator.change_limit, ("api", "5/s", None)),
+        (InvalidRequest, operator.change_limit, ("api", "fast", None)),
+    ]:
+        with pytest.raises(error):
+            use(*arguments)
+    assert operator.history(5) == []
+
+
+@pytest.mark.parametrize("per", [(), "actor"], ids=repr)
+def test_a_changed_limit_holds_for_calls_that_wait(start, fleet, bank, operator, per):
+    fleet.tool(effect="read", limits=[Limit("api", rate="1/h", concurrency=1, per=per)])(bank.pay)
+    client, bank.open = start(), False
+    handle = submit(client, *[call("pay", n=n) for n in range(6)])
+    wait_until(lambda: bank.entered)
+    assert waiting(client, handle, 5) == ("limit", "api")
+    operator.change_limit("api", "100/s", None)
+    operator.change_limit("api", None, 3)
+    wait_until(lambda: len(bank.entered) == 3)
+    assert [operator.limits()["limits"]["api"][name] for name in ("rate", "concurrency", "slots")] == ["100/s", 3, 3]
+    bank.open = True
+    assert (handle.result(30).outcome, trail(start, handle, 5)[0]) == ("complete", "limit")
+    operator.change_limit("api", None, None)
+    assert one(client, call("pay"), deadline=0.3).code == "DEADLINE_PASSED"
+
+
+def test_an_upstreams_pause_can_be_lifted(start, fleet, operator):
+    @fleet.tool(effect="read", limits=[Limit("api", concurrency=5)])
+    def look(too_many: bool = False):
+        """Look."""
+        if too_many:
+            raise Retry(after=3600)
+
+    client = start()
+    retried = submit(client, call("look", too_many=True))
+    wait_until(lambda: waiting(client, retried) == ("retry", None))
+    behind = submit(client, call("look"))
+    assert waiting(client, behind) == ("backoff", "api")
+    operator.lift("api")
+    assert statuses(behind.result(30)) == ["succeeded"]
+
+
+def test_waiting_calls_are_cancelled_by_a_filter(start, fleet, bank, operator):
+    fleet.tool(bank.pay)
+    fleet.tool(name="guarded", approval=True, resource="{n}")(bank.pay)
+    client, bank.open = start(), False
+    ordered, asking = submit(client, *[call("pay", n=n) for n in range(3)]), submit(client, call("guarded"))
+    other = submit(client, call("pay", n=5), call("pay", n=6), actor=STRANGER)
+    wait_until(lambda: len(bank.entered) == 2)
+    assert waiting(client, ordered, 2) == ("earlier_call", ordered.refs[0])
+    assert operator.cancel_waiting(None, None, None, None, True) == 4
+    assert operator.cancel_waiting("pay", "acme", None, None, False) == 2
+    bank.open = True
+    assert statuses(ordered.result(30)) == ["succeeded", "cancelled", "cancelled"]
+    assert (statuses(asking.result(30)), other.result(30).outcome) == (["pending_approval"], "complete")

@@ -93,14 +93,11 @@ def mount(
     connection = Connection(_base_url(document, chosen, settings.base_url), settings.auth, settings.transport)
     key_header = settings.idempotency_header or _STANDARD_KEY_HEADER
     key_headers = {key_header.lower(), _STANDARD_KEY_HEADER.lower()}
-    shapes, paths = (
-        Shapes(document, [*settings.hidden, *settings.headers], settings.shown, key_headers),
-        Paths(operations),
-    )
+    shapes, paths = Shapes(document, settings.hidden, settings.shown, settings.headers, key_headers), Paths(operations)
+    shapes.check_hidden(operations)
     headers = {name: value.strip() for name, value in settings.headers.items()}
     if any(name.lower() in key_headers for name in headers):
         raise ValueError("headers= cannot set the idempotency key, which the fleet gives each call.")
-    unseen = {name.lower() for name in settings.hidden}
     poll: Hook | None = None
     for operation in chosen:
         try:
@@ -108,7 +105,6 @@ def mount(
         except Unusable as error:
             mounted.skipped[operation.key] = str(error)
             continue
-        unseen -= shape.hidden.keys()
         declares_key = any(name.lower() in key_headers for name in shape.key_headers)
         signature = OperationSignature(shape.arguments, settings.max_schema_bytes)
         given = _options(operation, signature, declares_key, options, own.get(operation.key, {}))
@@ -123,8 +119,6 @@ def mount(
         poll = copy.copy(poll) if poll else Hook.named("poll", caller.poll, tool.name)
         poll.function = caller.poll
         tool.layers[-1].add_hook("poll", poll)
-    if unseen and wanted is None:  # a misspelled name would leave its parameter to the model
-        raise ValueError(f"hidden= names {min(unseen)!r}, which is no operation's parameter.")
     for key, reason in mounted.skipped.items():
         log.warning("The operation %r is not mounted: %s.", key, reason[:300])
     return mounted

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -112,11 +112,17 @@ def operations_of(document: Document, prefix: str, skipped: dict[str, str]) -> l
 
 
 class Shapes:
-    """hidden, shown: see `mount_openapi`. key_headers: the names of the API's idempotency key, in lower case."""
+    """hidden, shown, headers: see `mount_openapi`. key_headers: the idempotency key's names, in lower case."""
 
     def __init__(
-        self, document: Document, hidden: Collection[str], shown: Collection[str], key_headers: Collection[str]
+        self,
+        document: Document,
+        hidden: Collection[str],
+        shown: Collection[str],
+        headers: Collection[str],
+        key_headers: Collection[str],
     ) -> None:
+        self._headers = {name.lower() for name in headers}
         self._document, self._schemas = document, Schemas(document)
         self._hidden = {name.lower() for name in hidden}
         self._shown = {name.lower() for name in shown}
@@ -154,6 +160,17 @@ class Shapes:
         self._note_responses(shape, mapping(operation.raw.get("responses")))
         return shape
 
+    def check_hidden(self, operations: Iterable[Operation]) -> None:
+        """A misspelled name would leave its parameter to the model."""
+        unseen = self._hidden - self._api_keys.keys()
+        for operation in operations:
+            if not unseen:
+                return
+            with contextlib.suppress(Unusable):
+                unseen -= {name.lower() for name, _, _ in self._declared(operation)}
+        if unseen:
+            raise ValueError(f"hidden= names {min(unseen)!r}, which is no operation's parameter.")
+
     def _declared(self, operation: Operation) -> Iterator[tuple[str, str, Json]]:
         """An operation's parameter replaces its path's. The path itself decides which path parameters there are."""
         placeholders = PLACEHOLDER.findall(operation.path.partition("#")[0])
@@ -171,7 +188,8 @@ class Shapes:
         api_key = self._api_keys.get(name.lower())
         is_api_key = api_key is not None and (api_key[1] == location or (location, name) == ("query", api_key[0]))
         sounds_like_one = is_credential(name, location) and name.lower() not in self._shown
-        return is_api_key or sounds_like_one or name.lower() in self._hidden
+        is_constant = location == "header" and name.lower() in self._headers
+        return is_api_key or sounds_like_one or is_constant or name.lower() in self._hidden
 
     def _add_arguments(self, shape: Shape, shown: list[tuple[str, str, Json]]) -> None:
         """Where names clash, the path's parameter keeps its name, then the query's; the others get their location."""

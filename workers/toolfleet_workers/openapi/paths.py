@@ -1,6 +1,7 @@
 """Filling a path's placeholders so that no value leaves its segment.
 
-Escaping is not enough. Clients and servers resolve `..`, and many servers decode `%2F` before they route a request.
+Escaping is not enough. Clients and servers resolve `..`, and many servers decode `%2F` before they route a request, or
+route it in any case.
 """
 
 import re
@@ -37,7 +38,7 @@ class Paths:
         bare = unquote(path.partition("?")[0])
         if any(part.partition(";")[0].strip() in (".", "..") for part in re.split(r"[/\\]", unquote(bare))):
             raise ValueError("a value in the path cannot be '.' or '..', or have one between slashes")
-        own, routed = _segments(operation.path), list(filter(None, re.split(r"[/\\]", bare)))
+        own, routed = _segments(operation.path), list(filter(None, re.split(r"[/\\]", bare.lower())))
         for other in self._templates.get((operation.method, len(routed)), ()):
             is_preferred = len(other) != len(own) or _literal_lengths(other) > _literal_lengths(own)
             if is_preferred and all(map(_fits, other, routed)):
@@ -46,7 +47,7 @@ class Paths:
 
 
 def _segments(template: str) -> list[str]:
-    return list(filter(None, re.split("[?#]", template)[0].split("/")))
+    return list(filter(None, re.split("[?#]", template.lower())[0].split("/")))
 
 
 def _literal_lengths(segments: list[str]) -> list[int]:

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import re
 from collections.abc import Iterable, Iterator
+from urllib.parse import quote
 
 import httpx
 
@@ -17,7 +18,7 @@ _ORDINARY = re.compile(
 #: A query has many more ordinary names than headers have, so only the unmistakable ones count there.
 _QUERY = re.compile(r"x?(api(key|token|secret)|(access|o?auth|private)token|(subscription|auth|app)key|clientsecret)")
 #: A shorter value would match all over ordinary text.
-_SHORTEST = 6
+SHORTEST = 6
 
 
 def is_credential(name: str, location: str) -> bool:
@@ -37,11 +38,12 @@ def secrets_of(request: httpx.Request, others: Iterable[str] = ()) -> Secrets:
             values += (text for cookie, _, text in cookies if is_credential(cookie, "cookie"))
         elif is_credential(name, "header"):
             values.append(value)
-    return Secrets(values=frozenset(form for value in values for form in _forms(value) if len(form) >= _SHORTEST))
+    return Secrets(values=frozenset(form for value in values for form in _forms(value) if len(form) >= SHORTEST))
 
 
 def _forms(value: str) -> Iterator[str]:
     yield value
+    yield quote(value, safe="")
     scheme, _, token = value.partition(" ")
     yield token
     yield from (pair.partition("=")[2].strip('" ') for pair in re.split("[;,]", value))  # cookies, and OAuth 1
@@ -49,4 +51,4 @@ def _forms(value: str) -> Iterator[str]:
         with contextlib.suppress(ValueError):
             user, _, password = base64.b64decode(token).decode().partition(":")
             # Some APIs take their key as the user, with a placeholder for the password. Otherwise the user is an id.
-            yield password if len(password) >= _SHORTEST else user
+            yield password if len(password) >= SHORTEST else user

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from urllib.parse import quote, unquote_plus
+from urllib.parse import quote, unquote, unquote_plus
 
 import httpx
 
@@ -121,7 +121,8 @@ class Exchange:
         if (target := self.location(response)) is None or not isinstance(request.stream, httpx.ByteStream):
             return False
         # Frameworks also send 307 after the work is done, so only the one that mends a final slash is believed.
-        mends_slash = target.path != request.url.path and target.path.rstrip("/") == request.url.path.rstrip("/")
+        old, new = _segments(request.url), _segments(target)
+        mends_slash = new == [*old, ""] or old == [*new, ""]
         repeats = status == 308 or (status == 307 and (mends_slash or not self.changes))
         if not repeats and (self.changes or request.method not in ("GET", "HEAD")):
             return False
@@ -146,6 +147,11 @@ def same_origin(url: httpx.URL, other: httpx.URL) -> bool:
         b"",
         other.userinfo,
     )
+
+
+def _segments(url: httpx.URL) -> list[str]:
+    """An escaped slash is part of a value, and so stays in its segment."""
+    return [unquote(each) for each in url.raw_path.decode().partition("?")[0].split("/")]
 
 
 def _with_query(url: httpx.URL, values: Mapping[str, str], add: bool) -> httpx.URL:

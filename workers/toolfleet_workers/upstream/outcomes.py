@@ -20,6 +20,8 @@ _REFUSALS = {
 _TIMEOUTS = (408, 499)
 #: The server has not looked at the request, and wants it again.
 _SEND_AGAIN = (421, 425)
+#: Where both are given, `Location` is the resource, which may exist long before the work has ended.
+_JOB_HEADERS = ("operation-location", "location")
 
 
 class ServerError(UpstreamError):
@@ -71,24 +73,31 @@ def whole_output(answer: Answer, changes: bool) -> Any:
 
 def is_throttled(answer: Answer) -> bool:
     """Some APIs enforce their rate with a 403 that names a wait."""
-    return answer.status == 429 or (answer.status == 403 and "retry-after" in answer.response.headers)
+    return answer.status == 429 or (answer.status == 403 and _named_wait(answer) is not None)
 
 
 def asked_wait(answer: Answer) -> float | None:
-    seconds = retry_after(answer.response.headers, default=math.nan)
+    seconds = retry_after(_named_wait(answer), default=math.nan)
     return None if math.isnan(seconds) else seconds
+
+
+def _named_wait(answer: Answer) -> str | None:
+    headers = answer.response.headers
+    is_used_up = answer.status in (403, 429) and headers.get("x-ratelimit-remaining") == "0"
+    wait: str | None = headers.get("retry-after", headers.get("x-ratelimit-reset") if is_used_up else None)
+    return wait
 
 
 def job_url(exchange: Exchange, answer: Answer) -> str | None:
     """Where to ask how accepted work goes, if that is on the request's origin."""
-    urls = (exchange.location(answer.response, header) for header in ("location", "operation-location"))
+    urls = (exchange.location(answer.response, header) for header in _JOB_HEADERS)
     return next((str(url.copy_with(userinfo=b"")) for url in urls if url), None)
 
 
 def _accepted(exchange: Exchange, answer: Answer) -> Any:
     if url := job_url(exchange, answer):
         raise Deferred({"url": url, "changes": exchange.changes}, poll_after=asked_wait(answer))
-    if "location" not in answer.response.headers:
+    if not any(header in answer.response.headers for header in _JOB_HEADERS):
         return whole_output(answer, exchange.changes)
     note = "The upstream has accepted this. It reports the end on another host, so that is not known."
     return answer.summary(note=note, body=answer.content())

@@ -21,6 +21,8 @@ _RUNNING = re.compile(
     r"|working|creating|updating|deleting|provisioning|cancell?ing"
 )
 _FAILED = re.compile(r"fail(ed|ure)?|error(ed)?|cancell?ed|aborted|rejected|declined|denied|expired|timedout")
+_ENVELOPES = ("data", "attributes", "status", "job", "task", "operation")
+_DEEPEST_STATE = 2
 
 
 def polled(exchange: Exchange, answer: Answer, job: Mapping[str, Any]) -> Any:
@@ -60,11 +62,15 @@ def _ended_unseen(changes: bool, cause: str, reason: str) -> object:
     raise ToolError(cause, f"The upstream accepted the request, and then answered {reason}", NextStep.ASK_USER)
 
 
-def _state(content: object) -> str:
-    if not isinstance(content, dict):
+def _state(content: object, depth: int = 0) -> str:
+    """The job's own state, and failing that the one in an envelope such as `{"data": {...}}`."""
+    if not isinstance(content, dict) or depth > _DEEPEST_STATE:
         return ""
     if isinstance(done := content.get("done"), bool):
-        return "running" if not done else "failed" if content.get("error") else ""
+        return "running" if not done else "failed" if content.get("error") else "done"
     fields = {name.lower(): value for name, value in content.items()}
-    word = next((fields[name] for name in ("status", "state") if isinstance(fields.get(name), str)), "")
-    return re.sub(r"[^a-z]", "", word.lower())
+    word = next((fields[name] for name in ("status", "state", "phase") if isinstance(fields.get(name), str)), "")
+    if (state := re.sub(r"[^a-z]", "", word.lower())) not in ("", "ok"):  # "ok" is about the poll
+        return state
+    inner = (value for name, value in fields.items() if len(fields) == 1 or name in _ENVELOPES)
+    return next(filter(None, (_state(each, depth + 1) for each in inner)), "")

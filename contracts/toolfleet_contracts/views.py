@@ -79,6 +79,7 @@ class CallView(BaseModel):
         return {
             **self.model_dump(mode="json", exclude={"arguments_json", "evidence_json", "job_json", "result"}),
             "arguments": self.arguments,
+            "version": self.version,
             "evidence": None if self.evidence_json is None else json.loads(self.evidence_json),
             "job": self.job,
             "result": self.result and self.result.to_dict(),

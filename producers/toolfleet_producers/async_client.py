@@ -237,7 +237,7 @@ class AsyncClient:
         arguments: Mapping[str, Any] | None = None,
         version: int | None = None,
     ) -> CallView:
-        """arguments: those to change, if the tool is `editable`. version: the `version` of the call that was shown."""
+        """arguments: those to change, if the tool is `editable`. version: that of the call as shown, once edited."""
         fields = {"actor": approver, "ref": ref, "reason": reason, "version": version}
         if arguments is None:
             return await self._one_call(self._new_request(wire.Decide, approve=True, **fields))

@@ -1,8 +1,9 @@
 import pytest
+from pydantic import BaseModel
 
 from tests.support.servers import wait_until
 from tests.support.turns import STRANGER, USER, call, codes, one, run, statuses, submit
-from toolfleet_workers import Breaker, Limit
+from toolfleet_workers import Batch, BatchItem, Breaker, Context, Limit
 
 
 def trip(client, count=2):
@@ -63,3 +64,43 @@ def test_an_operator_closes_it(start, fleet, bank, operator, per):
     assert operator.limits()["limits"]["api"]["breakers_open"] == 1
     operator.lift("api")
     assert statuses(handle.result(30)) == ["succeeded"]
+
+
+class Payment(BaseModel):
+    n: int
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_retry_that_must_wait_does_not_keep_others_from_failing_at_once(start, fleet, bank, operator, batched):
+    async def pay_many(ctx: Context, items: list[BatchItem[Payment]]):
+        """Pay."""
+        for item in items:
+            item.succeed(await bank.pay(ctx))
+
+    api = Limit("api", breaker=Breaker(1, 600, when_open="fail"))
+    options = {"batch": Batch(1)} if batched else {}
+    fleet.tool(name="pay", effect="idempotent", limits=[api], **options)(pay_many if batched else bank.pay)
+    client, bank.down = start(backoff_seconds=0.01), True
+    retried = submit(client, call("pay", n=1))
+    wait_until(lambda: reason(client, retried) == ("breaker", "api"))
+    assert one(client, call("pay", n=2), timeout=5).code == "BREAKER_OPEN"
+    bank.down = False
+    operator.lift("api")
+    assert statuses(retried.result(30)) == ["succeeded"]
+
+
+def test_a_batch_probes_although_a_check_refuses_one_of_its_calls(fleet):
+    @fleet.tool(batch=Batch(2, wait=0), limits=[Limit("api", breaker=Breaker(1, 60))])
+    def pay(ctx: Context, items: list[BatchItem[Payment]]):
+        """Pay."""
+        entered.append([item.args.n for item in items])
+        raise ConnectionError
+
+    entered = []
+    pay.check(lambda ctx, args: args.n % 2 == 0)
+    with fleet.testing() as client:
+        one(client, call("pay", n=0))
+        for n in range(1, 7):
+            submit(client, call("pay", n=n))
+        client.advance(61)
+        assert len(entered) == 2

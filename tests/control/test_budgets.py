@@ -120,3 +120,13 @@ def test_mistakes_are_found_at_registration(fleet, bank):
     fleet.tool(limits=[cap()])(bank.pay)
     with pytest.raises(ValueError, match="different limit"):
         fleet.tool(name="other", limits=[cap(5)])(bank.pay)
+
+
+def test_use_is_summed_over_a_budgets_counts(start, fleet, bank, operator):
+    fleet.tool(limits=[cap(per="conversation"), Budget("refunds-all", limit=9)])(bank.pay)
+    client = start()
+    for amount in (100, 0.1, 9.2):
+        assert one(client, call("pay", amount=amount), conversation=str(amount)).ok
+    found = operator.limits()["budgets"]
+    use = [Decimal(found["refunds"][name]) for name in ("counts", "spent", "most_spent", "used_up", "limit")]
+    assert (use, found["refunds-all"]["spent"]) == ([3, Decimal("109.3"), 100, 1, 100], "3")

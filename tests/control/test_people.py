@@ -1,11 +1,17 @@
 """Confirmation, several approvers and edits."""
 
+import asyncio
+
 import pytest
 from pydantic import SecretStr
 
+from tests.support.processes import toolfleet
 from tests.support.servers import wait_until
 from tests.support.turns import BOSS, COLLEAGUE, USER, call, codes, one, statuses, submit
-from toolfleet_contracts import Actor, InvalidRequest, NotAllowed, NotFound
+from toolfleet_contracts import Actor, Call, InvalidRequest, NotAllowed, NotFound
+from toolfleet_producers.adapters.link import AdapterClient
+from toolfleet_producers.adapters.response import Response
+from toolfleet_producers.adapters.turn_series import Scope, TurnSeries
 from toolfleet_workers import Budget, Fleet
 
 SECOND, THIRD = (Actor(tenant="acme", id=name, roles={"approver"}) for name in ("second", "third"))
@@ -159,5 +165,71 @@ def test_a_bad_edit_leaves_the_call_as_it_was(start, refunds):
         client.approve(ref, approver=COLLEAGUE, arguments={"amount": 1})
     assert client.call(ref, actor=USER).approved_by == []
     client.approve(ref, approver=BOSS, arguments={"amount": 101})
-    client.approve(ref, approver=SECOND)
+    client.approve(ref, approver=SECOND, version=1)
     assert (decided(handle).code, refunds) == ("BUDGET_EXCEEDED", [])
+
+
+def test_nobody_approves_an_edit_that_they_have_not_seen(start, fleet, refunds, database_url):
+    client = start()
+    handle, ref = ask(client, "refund", order="a", amount=5)
+    for _ in range(2):  # as when a reply is lost
+        view = client.approve(ref, approver=SECOND, arguments={"order": "b", "amount": 40}, version=0)
+    for unseen in [{}, {"arguments": {"amount": "40"}, "version": 0}, {"arguments": {"amount": 41}}]:
+        with pytest.raises(NotAllowed, match="edited since"):
+            client.approve(ref, approver=BOSS, **unseen)
+    assert (view.to_dict()["version"], client.call(ref, actor=USER).approved_by) == (1, ["second"])
+    if database_url.startswith("sqlite"):
+        person = ("--as", "boss", "--role", "approver", "--version", "1")
+        done = toolfleet(
+            "approvals", "approve", ref, *person, "--fleet", fleet.name, TOOLFLEET_DATABASE_URL=database_url
+        )
+        assert done.returncode == 0, done.stderr
+        assert decided(handle).ok
+
+
+@pytest.mark.parametrize("pin", [{}, {"pin": "9731"}])
+def test_a_paused_framework_that_resumes_after_an_edit_gets_the_edited_calls_result(start, refunds, pin):
+    client = start()
+
+    def resume():
+        series = TurnSeries(USER, Scope("c", "message", "turn", is_message=True, secrets_are_fixed=True))
+        response = Response({0: Call("refund", {"order": "a", "amount": 500} | pin, "id")}, {0})
+        return asyncio.run(series.run(AdapterClient(client, "pause"), response))[0]
+
+    ref = resume().ref
+    client.approve(ref, approver=BOSS, arguments={"order": "b", "amount": 40})
+    assert (resume().ref, resume().status) == (ref, "pending_approval")
+    client.approve(ref, approver=SECOND, version=1)
+    wait_until(lambda: refunds)
+    result = resume()
+    assert (result.ref, result.ok, '"amount":40' in result.message, client.approvals(BOSS)) == (ref, True, True, [])
+
+
+def test_a_duplicate_says_whom_its_original_waits_for(start, fleet, bank):
+    fleet.tool(confirm=True, approval=True, editable=True)(bank.pay)
+    client = start()
+    refs = [ask(client)[1] for _ in range(2)]
+
+    def all_say(code):
+        wait_until(lambda: {client.call(ref, actor=USER).result.code for ref in refs} == {code})
+
+    client.confirm(refs[0], actor=USER)
+    all_say("APPROVAL_PENDING")
+    client.approve(refs[0], approver=BOSS, arguments={"amount": 1})
+    all_say("CONFIRMATION_PENDING")
+
+
+@pytest.mark.parametrize(
+    ("now", "reason"), [({"approvals_needed": lambda args: 2}, "approval"), ({"confirm": bool}, "confirmation")]
+)
+def test_a_rule_that_a_deploy_adds_holds_for_calls_that_wait(fleet, bank, database_url, now, reason):
+    later = Fleet(fleet.name)
+    fleet.tool(approval=True)(bank.pay)
+    later.tool(approval=True, **now)(bank.pay)
+    with fleet.testing(database_url=database_url) as client:
+        _, ref = ask(client)
+    with later.testing(database_url=database_url) as client:
+        client.approve(ref, approver=BOSS)
+        wait_until(lambda: client.call(ref, actor=USER).result)
+        view = client.call(ref, actor=USER)
+        assert (bank.entered, view.waiting.reason) == ([], reason)

@@ -1,12 +1,16 @@
 import pytest
 
+from tests.support import records
 from tests.support.servers import wait_until
-from tests.support.turns import COLLEAGUE, STRANGER, USER, call, codes, one, statuses, submit
+from tests.support.turns import BOSS, COLLEAGUE, STRANGER, USER, call, codes, one, statuses, submit
 from toolfleet_contracts import InvalidRequest, NotFound
 from toolfleet_workers import Limit, Retry
 from toolfleet_workers.ledger import audit, status, turns
+from toolfleet_workers.lifecycle import calling_off
 from toolfleet_workers.scheduling import control_watch
-from toolfleet_workers.service import operating
+from toolfleet_workers.service import commands, operating
+from toolfleet_workers.service.caller import Caller
+from toolfleet_workers.service.queries import Queries
 
 
 def waiting(client, handle, position=0):
@@ -150,3 +154,55 @@ def test_waiting_calls_are_cancelled_by_a_filter(start, fleet, bank, operator):
     bank.open = True
     assert statuses(ordered.result(30)) == ["succeeded", "cancelled", "cancelled"]
     assert (statuses(asking.result(30)), other.result(30).outcome) == (["pending_approval"], "complete")
+
+
+@pytest.mark.parametrize(("switch", "paid"), [("pause", 5), ("disable", 1)])
+def test_a_bulk_tools_switch_holds_for_its_items(start, fleet, bank, operator, switch, paid):
+    @fleet.bulk(fleet.tool(limits=[Limit("api", concurrency=1)])(bank.pay))
+    def pay_all():
+        """Pay all."""
+        yield [{"n": n} for n in range(5)]
+
+    client, bank.open = start(), False
+    handle = submit(client, call("pay_all"))
+    wait_until(lambda: bank.entered)
+    operator.switch(switch, "pay_all", None, None)
+    bank.open = True
+    assert one(client, call("pay", n=9)).ok and bank.entered == [0, 9]
+    if switch == "pause":
+        operator.switch("resume", "pay_all", None, None)
+    assert handle.result(30).results[0].output["succeeded"] == paid
+
+
+def test_a_pause_holds_the_undo_of_a_tool_that_is_also_disabled(start, fleet, bank, operator):
+    fleet.tool(bank.pay).undo(lambda ctx, args, output: None)
+    client, bank.open = start(), False
+    handle = submit(client, call("pay", n=1), call("pay", n=2), merge="all_or_nothing")
+    wait_until(lambda: bank.entered)
+    for switch in ("pause", "disable"):
+        operator.switch(switch, "pay", None, None)
+    bank.open = True
+    wait_until(lambda: "pause" in trail(start, handle), 5)
+    operator.switch("resume", "pay", None, None)
+    assert handle.result(30).results[0].undo == "done"
+
+
+def test_a_server_that_has_seen_a_pause_holds_nothing_once_it_is_lifted(start, fleet, bank, operator):
+    fleet.tool(approval=lambda args: args.n == 1)(bank.pay)
+    client = start()
+    worker, approver = start.embedded.worker, Caller.of_actor(BOSS)
+    operator.switch("pause", "pay", None, None)
+    held, asking = (submit(client, call("pay", n=n)) for n in range(2))
+    queries = Queries(worker.database, fleet.registry, Caller.operator())
+    assert queries.view(*queries.call(held.refs[0])).waiting.reason == "pause"
+    operator.switch("resume", "pay", None, None)
+    held.result(30)
+    decision = commands.decide(approver, asking.refs[0], True, "")
+    commands.run_outside_worker(worker.database, fleet.registry, worker.settings, decision)
+    assert statuses(asking.result(10, until="decided")) == ["succeeded"]
+
+
+def test_a_call_whose_work_upstream_is_done_is_not_cancelled_while_it_owes_its_transaction():
+    turn = records.admitted(owing := records.record(receipt=True), records.record())
+    owing.output = '"Done."'
+    assert (calling_off.call_off(turn, None, "ops", records.NOW), owing.state) == (1, "requested")

@@ -69,7 +69,9 @@ def list_approvals(
                     tool=call.tool,
                     asked_by=f"{call.actor.id} of {call.actor.tenant}",
                     arguments=call.arguments_json,
+                    version=call.version or None,
                     preview=call.preview,
+                    approved_by=", ".join(call.approved_by) or None,
                     approvers="; and ".join(map(", ".join, roles)),
                     expires=expires and f"{expires:%Y-%m-%d %H:%M:%S} UTC",
                 ),
@@ -87,10 +89,11 @@ def approve(
     name: FleetName = None,
     role: Roles = None,
     reason: Reason = "",
+    version: Annotated[int, typer.Option(help="For a call that has been edited: the version that you read.")] = 0,
     ledger: Ledger = None,
 ) -> None:
     """Let a call run."""
-    _run(fleet_without_tools(app, name), ledger, commands.decide(_caller(person, role), ref, True, reason))
+    _run(fleet_without_tools(app, name), ledger, commands.decide(_caller(person, role), ref, True, reason, version))
 
 
 @app.command()

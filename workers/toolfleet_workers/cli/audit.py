@@ -100,6 +100,7 @@ def show(
             item_of=turn.parent,
             arguments="(purged)" if turn.purged else call.arguments_json,
             edited_from=" then ".join(call.earlier_arguments),
+            version=call.version or None,
             waits_for=call.waiting and ", ".join(map(str, call.waiting.model_dump(exclude_none=True).values())),
             priority=call.priority or None,
             preview=call.preview,

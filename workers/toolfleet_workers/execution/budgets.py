@@ -29,8 +29,8 @@ async def reserve(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> Attem
     attempt.submit(reserving := Reserve(claimed, costs))
     if not (shortfalls := await asyncio.wrap_future(reserving.outcome)):
         return AttemptResult(AttemptOutcome.NOT_ENTERED) if shortfalls is None else None
-    # A bulk call's item, and a call of an all_or_nothing turn, cannot stop to ask.
-    may_ask = not (claimed.is_item or claimed.dry_run or Merge.parse(claimed.merge).atomic)
+    # A bulk call's item, a call in doubt and a call of an all_or_nothing turn cannot stop to ask.
+    may_ask = not (claimed.is_item or claimed.dry_run or claimed.in_doubt or Merge.parse(claimed.merge).atomic)
     for shortfall in shortfalls:
         if not (may_ask and shortfall.cost.budget.asks_approval):
             step = NextStep.ASK_USER if shortfall.left or shortfall.renews_at else NextStep.DO_NOT_RETRY

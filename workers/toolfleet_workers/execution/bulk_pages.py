@@ -21,12 +21,10 @@ from toolfleet_workers.execution.pre_checks import pre_check
 from toolfleet_workers.ledger import bulk
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.lifecycle import advance, paging
-from toolfleet_workers.scheduling.claims import ClaimedCall
 from toolfleet_workers.scheduling.operations import Change
 from toolfleet_workers.scheduling.transaction import Operation, Transaction
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.defaults import Frozen
-from toolfleet_workers.tools.tool import Bulk
 
 
 class BulkPages:
@@ -48,14 +46,15 @@ class BulkPages:
         for first in plan.to_admit:
             items = await in_thread(query, bulk.page, claimed.ref, claimed.frozen, first)
             with attempt.in_hook():
-                draft = await self._draft(claimed, bulk_of(attempt), first, items)
+                draft = await self._draft(attempt, first, items)
                 draft.stop = plan.stop
                 if not plan.stop:
                     await self._admission.run_hooks(draft)
             await self._commit(Change((), lambda _: None, lambda _: None, draft))
         return attempt.for_all(plan.result)
 
-    async def _draft(self, claimed: ClaimedCall, rule: Bulk, first: int, items: list[Frozen]) -> Draft:
+    async def _draft(self, attempt: Attempt, first: int, items: list[Frozen]) -> Draft:
+        claimed, rule = attempt.calls[0], bulk_of(attempt)
         request = Submit(
             id="bulk",
             actor=claimed.actor,
@@ -71,6 +70,7 @@ class BulkPages:
             metadata=json.loads(claimed.metadata or "null"),
         )
         policy = paging.item_policy(claimed.policy, claimed.approved)
+        policy["item_of"] = attempt.claim.tool_name
         validation = self._admission.validation
         validate = partial(self._admission.validate, inherited=Inherited(policy, claimed.secrets))
         draft = validation.at_once(request, validate) or await validation.in_thread(request, validate)

@@ -5,7 +5,7 @@ from toolfleet_contracts.codes import Problem, Refused
 from toolfleet_workers.execution import budgets
 from toolfleet_workers.execution.attempt import Attempt
 from toolfleet_workers.ledger.database import LedgerUnavailable
-from toolfleet_workers.lifecycle import approval, deploys, problems
+from toolfleet_workers.lifecycle import approval, deploys, pausing, problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.scheduling.claims import ClaimedCall
 from toolfleet_workers.tools.context import Context
@@ -16,7 +16,9 @@ from toolfleet_workers.tools.signatures import Arguments
 async def pre_check(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> AttemptResult | None:
     """Returns the call's result if its handler may not be entered, and else None."""
     tool, hooks = attempt.claim.tool, attempt.hooks
-    if attempt.registry.controls.disables(tool.name, claimed.actor):
+    if (controls := attempt.registry.controls).in_force and pausing.is_disabled(
+        controls, tool.name, claimed.policy, claimed.actor
+    ):
         return _refused(problems.not_available(tool.name))
     if problem := deploys.refusal(tool, claimed.actor, claimed.in_doubt, claimed.effect, "receipt" in claimed.policy):
         return _refused(problem)
@@ -38,7 +40,8 @@ async def pre_check(attempt: Attempt, claimed: ClaimedCall, ctx: Context) -> Att
         with attempt.in_hook():
             if problem := await hooks.refusal(tool, names, ctx, loaded, claimed.secrets):
                 return _refused(problem)
-    if not tool.options.budgets or tool.bulk or claimed.in_doubt or "spent" in claimed.policy:
+    # A call in doubt may have reserved nothing, if its worker was lost during these checks.
+    if not tool.options.budgets or tool.bulk or "spent" in claimed.policy:
         return None
     try:
         return await budgets.reserve(attempt, claimed, ctx)

@@ -79,11 +79,12 @@ def approvals_needed(policy: Policy, options: Options | None) -> int:
 
 def still_stands(policy: Policy, options: Options) -> bool:
     """Whether the answers that were given certainly satisfy the tool as it is now."""
-    if options.confirm is True and not policy.get("confirmed"):
+    if options.confirm and not policy.get("confirmed"):
         return False
     if not (given := _given(policy)):
         return options.approval is False and not options.destructive
-    return _by_approvers(policy, options) and (callable(options.approvals_needed) or given >= options.approvals_needed)
+    needed = options.approvals_needed
+    return _by_approvers(policy, options) and not callable(needed) and given >= needed
 
 
 def covers(policy: Policy, asked: Policy, options: Options) -> bool:
@@ -164,6 +165,7 @@ def confirm(turn: TurnRecord, call: CallRecord, options: Options | None, yes: bo
     call.policy["confirmed"] = True
     turn.amend(call)
     turn.note(call, "confirmed", by=turn.actor_id)
+    turn.to_follow.append(call)
     if len(given := call.policy.get("approvals", {})) < approvals_needed(call.policy, options):
         call.approval_expires_at = now + call.policy["approval_ttl"]
     else:

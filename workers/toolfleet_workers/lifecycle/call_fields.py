@@ -51,6 +51,8 @@ class Policy(TypedDict, total=False):
     all_defaults: bool
     #: For a bulk call's item: whether that call was approved, which stands for the item.
     covered: bool
+    #: For a bulk call's item: the name of that call's tool, whose switches hold for the item too.
+    item_of: str
     bulk: bool
     retry_of: str
     #: The name of the tool with which this actor can read an output that was cut.

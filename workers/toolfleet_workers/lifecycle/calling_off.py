@@ -2,13 +2,18 @@
 
 from toolfleet_contracts import State
 from toolfleet_contracts.states import FINAL
-from toolfleet_workers.lifecycle import advance, problems
+from toolfleet_workers.lifecycle import advance, deferrals, problems
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+
+
+def may_end(call: CallRecord) -> bool:
+    """Whether the call waits, and can be ended as having changed nothing."""
+    return call.untouched and not deferrals.awaits_receipt(call)
 
 
 def waiting(turn: TurnRecord, tool: str | None) -> list[CallRecord]:
     """Returns the calls that have not started, and so have certainly changed nothing."""
-    return [call for call in turn.calls if call.untouched and tool in (None, call.tool)]
+    return [call for call in turn.calls if may_end(call) and tool in (None, call.tool)]
 
 
 def call_off(turn: TurnRecord, tool: str | None, person: str, now: float) -> int:

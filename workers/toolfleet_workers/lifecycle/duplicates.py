@@ -99,6 +99,10 @@ def share_wait(turn: TurnRecord, call: CallRecord, original: CallRecord) -> None
     waits = next((state for state in (original.state, original.reported) if state in UNDECIDED), State.REQUESTED)
     if call.state is not waits and (call.state is State.REQUESTED or call.state in UNDECIDED):
         turn.move(call, waits)
+    # Its result says whether it is the actor or an approver that the original waits for.
+    if (confirmed := original.policy.get("confirmed", True)) != call.policy.get("confirmed", True):
+        call.policy["confirmed"] = confirmed
+        turn.amend(call)
 
 
 def follow(

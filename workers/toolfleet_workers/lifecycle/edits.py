@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from toolfleet_contracts import Actor, InvalidRequest, NotAllowed
+from toolfleet_contracts import Actor, InvalidRequest, NotAllowed, State
 from toolfleet_contracts.text import storable
 from toolfleet_workers.lifecycle import approval
 from toolfleet_workers.lifecycle.attempts import Verdict
@@ -22,9 +22,14 @@ def versions(call: CallRecord) -> list[str]:
     return json.loads(call.versions) if call.versions else []
 
 
+def version_of(call: CallRecord) -> int:
+    return max(len(versions(call)) - 1, 0)
+
+
 def require_version(call: CallRecord, seen: int | None) -> None:
-    if seen is not None and seen != max(len(versions(call)) - 1, 0):
-        raise NotAllowed("This call has been edited since you saw it. Read it again.")
+    """A yes is for the arguments that were shown. One that names no version is for the first."""
+    if call.state is State.PENDING_APPROVAL and not call.duplicate_of and (seen or 0) != version_of(call):
+        raise NotAllowed("This call has been edited since you saw it. Read it again, and give its version.")
 
 
 def merged(call: CallRecord, changes: Mapping[str, Any], options: Options) -> dict[str, Any] | None:
@@ -51,5 +56,6 @@ def apply(
     call.versions = json.dumps([*earlier, call.shown_arguments])
     call.approval_expires_at = now + call.policy["approval_ttl"]
     turn.standing = None  # its resource may have changed
+    turn.to_follow.append(call)
     turn.note(call, "edited", by=editor.id, version=len(earlier))
     approval.add_approval(turn, call, options, editor, storable(reason, 2000))

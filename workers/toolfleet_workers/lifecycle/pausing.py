@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from toolfleet_contracts import Actor
+from toolfleet_workers.lifecycle.call_fields import Policy
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.steps import PAUSED, Step
 from toolfleet_workers.tools.controls import Control, Controls
@@ -17,8 +19,17 @@ def name_of(fleet: str, pause: Control | None = None) -> str:
     return f"{PAUSED}{fleet}|{pause.operation if pause else ''}"
 
 
+def is_disabled(controls: Controls, tool: str, policy: Policy, actor: Actor) -> bool:
+    return controls.disables(tool, actor) or controls.disables(policy.get("item_of", tool), actor)
+
+
 def pause_of(controls: Controls, turn: TurnRecord, call: CallRecord) -> Control | None:
-    return controls.pausing(call.tool, turn.actor) if call.step in _HELD_STEPS and call.due_at is not None else None
+    """Returns the pause that holds the call. One that is to be refused is not held, and an undo is never refused."""
+    if call.step not in _HELD_STEPS or call.due_at is None:
+        return None
+    if call.step is not Step.UNDO and is_disabled(controls, call.tool, call.policy, turn.actor):
+        return None
+    return controls.pausing(call.tool, turn.actor) or controls.pausing(call.policy.get("item_of", ""), turn.actor)
 
 
 def hold(turn: TurnRecord, call: CallRecord, pause: Control, now: float) -> None:

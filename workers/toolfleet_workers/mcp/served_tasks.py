@@ -114,6 +114,8 @@ def _working(call: CallView) -> tasks.DetailedTask:
 
 
 def _note(call: CallView) -> str:
+    if call.waiting and call.waiting.reason == "confirmation":
+        return "The call awaits its user's confirmation."
     if call.state is State.PENDING_APPROVAL:
         return "The call awaits a person's approval."
     told = call.result.message if call.result and call.result.status is State.PENDING else None

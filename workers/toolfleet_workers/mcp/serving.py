@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import uuid
+from collections.abc import AsyncIterator
 from importlib.metadata import version
 from typing import Any, TextIO, Unpack
 
@@ -11,13 +12,14 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.context import HandlerResult
 from mcp.server.stdio import stdio_server
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from toolfleet_contracts import Actor, Call, Code, Effect, FleetError, FleetUnavailable, Result, ToolSpec
+from toolfleet_contracts import Actor, Call, Code, Effect, FleetError, FleetUnavailable, ToolSpec
 from toolfleet_contracts.states import UNDECIDED
 from toolfleet_producers import AsyncClient, AsyncHandle
 from toolfleet_producers.adapters.link import unanswered
 from toolfleet_producers.async_client import Narrowing
-from toolfleet_workers.mcp import TURN_KEY
+from toolfleet_workers.mcp import TURN_KEY, confirming
 from toolfleet_workers.mcp.answers import answer_of
 from toolfleet_workers.mcp.served_tasks import ServedTasks, takes_tasks
 from toolfleet_workers.mcp.waiting import CallWaiter
@@ -40,6 +42,7 @@ def server_for(
     as a task to a host that takes tasks. `narrowing` shortens the list of tools, as for `client.tools`.
     """
     tasks = ServedTasks(client, actor, conversation)
+    confirmations = confirming.Confirmations(client, actor, conversation)
 
     async def list_tools(ctx: ServerRequestContext[Any], params: object) -> types.ListToolsResult:
         try:
@@ -52,11 +55,25 @@ def server_for(
     async def call_tool(ctx: ServerRequestContext[Any], params: types.CallToolRequestParams) -> HandlerResult:
         # The request's id cannot name the turn, because ids start again with each connection.
         named: Any = dict(ctx.meta or {}).get(TURN_KEY)
-        calls = [Call(params.name, params.arguments)]
+        calls, answer = [Call(params.name, params.arguments)], None
         try:
-            turn = uuid.uuid4().hex if named is None else named
-            handle = await client.submit(calls, actor=actor, conversation=conversation, turn=turn)
-            result = await _outcome(ctx, handle, approval_wait, comes_back=named is not None)
+            if params.request_state is not None:  # the host is back with its user's answer, so this is no new call
+                answer = confirming.answer_in(params)
+                handle = await confirmations.pass_on(await confirmations.asked_in(params), answer)
+            else:
+                turn = uuid.uuid4().hex if named is None else named
+                handle = await client.submit(calls, actor=actor, conversation=conversation, turn=turn)
+            async with _cancelling(handle, comes_back=named is not None):
+                result = await (waiter := CallWaiter(ctx, handle)).ready()
+                if not answer and (question := await confirmations.question_about(ctx, result)):
+                    if ctx.protocol_version in MODERN_PROTOCOL_VERSIONS:
+                        return question.as_result()
+                    answer = await question.ask(ctx)
+                    waiter.handle = await confirmations.pass_on(question, answer)
+                    result = await waiter.ready()
+                if answer == "cancel":  # nobody is about to decide, so neither a wait nor a task would end
+                    return answer_of(result)
+                result = await waiter.decided(result, approval_wait)
         except FleetUnavailable:
             result = unanswered("", params.name)
         except FleetError as error:
@@ -82,11 +99,10 @@ async def serve_stdio(server: Server[Any], stdout: TextIO) -> None:
         await server.run(incoming, outgoing, server.create_initialization_options())
 
 
-async def _outcome(
-    ctx: ServerRequestContext[Any], handle: AsyncHandle, approval_wait: float, comes_back: bool
-) -> Result:
+@contextlib.asynccontextmanager
+async def _cancelling(handle: AsyncHandle, comes_back: bool) -> AsyncIterator[None]:
     try:
-        return await CallWaiter(ctx, handle).result(approval_wait)
+        yield
     except asyncio.CancelledError:
         if not comes_back:  # nobody can ask for this result again, so cancel the call if it has not started
             with anyio.move_on_after(2, shield=True), contextlib.suppress(FleetError):

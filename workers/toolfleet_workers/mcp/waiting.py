@@ -16,14 +16,16 @@ from toolfleet_producers.handle import Until
 class CallWaiter:
     def __init__(self, ctx: ServerRequestContext[Any], handle: AsyncHandle) -> None:
         self._session = ctx.session
-        self._handle = handle
+        self.handle = handle
         self._wants_progress = (ctx.meta or {}).get("progress_token") is not None
         self._last_event: str | None = None
         self._highest = -math.inf
 
-    async def result(self, approval_wait: float) -> Result:
-        """Returns the call's result. One that is undecided gets `approval_wait` more seconds to end."""
-        result = await self._wait("ready")
+    async def ready(self) -> Result:
+        return await self._wait("ready")
+
+    async def decided(self, result: Result, approval_wait: float) -> Result:
+        """Gives a call whose result is undecided `approval_wait` more seconds to end."""
         if not approval_wait or result.status not in UNDECIDED:
             return result
         with contextlib.suppress(TimeoutError):
@@ -34,12 +36,12 @@ class CallWaiter:
     async def _wait(self, until: Until) -> Result:
         if self._wants_progress and (result := await self._follow(until)):
             return result
-        return (await self._handle.result(until=until)).results[0]
+        return (await self.handle.result(until=until)).results[0]
 
     async def _follow(self, until: Until) -> Result | None:
         """Passes on progress until `until` holds. Returns the result, if that was the last thing to happen."""
         result = None
-        async with contextlib.aclosing(self._handle.events(self._last_event, until)) as events:
+        async with contextlib.aclosing(self.handle.events(self._last_event, until)) as events:
             async for event in events:
                 self._last_event, result = event.id, event.result
                 # MCP's values must increase, but a tool's may repeat, or start again with a retry.

@@ -71,7 +71,7 @@ class Claimer:
                 candidates.append(candidate)
         admitted = self._limits.admit(transaction, candidates)
         claims = [self._start(candidate) for candidate in admitted]
-        if lanes.passed_since:
+        if lanes.has_priorities:
             self._priorities.started(admitted)
         if transaction.to_advance:
             transaction.advance(transaction.to_advance)
@@ -153,11 +153,12 @@ class Claimer:
         lanes.has_priorities |= any(call.priority for calls in due.values() for _, call in calls)
         if not lanes.has_priorities:
             return in_turn([self._candidates(lane, calls, whole, load) for lane, calls in due.items()], lanes.weights)
+        self._priorities.find_overdue(due)
         urgent, places, more = self._picker.pick_above(self._priorities.rivals(due, load.room)), [], []
         for lane in {**due, **urgent}:
             calls = [pair for pair in _once_each(due.get(lane, ()), urgent.get(lane, ())) if pair[1].lane == lane]
             if (size := lanes.route(lane).batch_size) > 1 and not lanes.route(lane).batch:
-                calls.sort(key=lambda pair: -pair[1].priority)
+                calls.sort(key=lambda pair: self._priorities.rank(pair[1]), reverse=True)
             found, count = self._candidates(lane, calls, whole, None), math.ceil(len(due.get(lane, ())) / size)
             places.append(found[:count])
             more += found[count:]
@@ -212,7 +213,9 @@ class Claimer:
                 deploys.drop_receipt(turn, call)
             call.batch = claim.batch
             claim.calls.append(ClaimedCall(turn, call, token, claim.tool))
-        self._lanes.served(self._lanes.route(claim.lane), self._now)
+        if place := self._priorities.place_of.get(candidate):
+            self._picker.had_turn.add(place)
+        self._lanes.served(self._lanes.route(place or claim.lane), self._now)
         return claim
 
 

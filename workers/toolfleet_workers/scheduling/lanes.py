@@ -44,9 +44,9 @@ class Lanes:
         self.queues = queues
         #: How many turns some tenants get for each of another's.
         self.weights = weights
-        #: Whether waiting calls differ in their priority, and since when each tenant's oldest have been passed.
+        #: Whether waiting calls differ in their priority, and since when the first of each line has been passed.
         self.has_priorities = False
-        self.passed_since: dict[str, float] = {}
+        self.passed_since: dict[tuple[str, ...], float] = {}
         #: The claims that each lane of a tenant with a weight has had in its current turn.
         self._turns_had: Counter[str] = Counter()
         #: What last blocked each count, for the audit trail.
@@ -98,7 +98,7 @@ class Lanes:
         self._may_open = set()
         self._blocked = {name: until for name, until in self._blocked.items() if until > now - 5}
         self.blocked_for = {name: reason for name, reason in self.blocked_for.items() if name in self._blocked}
-        self.passed_since = {tenant: at for tenant, at in self.passed_since.items() if at > now - 600}
+        self.passed_since = {line: at for line, at in self.passed_since.items() if at > now - 600}
         self._blocked_by = {backlog: name for backlog, name in self._blocked_by.items() if name in self._blocked}
         self._served_at = {backlog: at for backlog, at in self._served_at.items() if at > now - 60}
         self.contended = {name: at for name, at in self.contended.items() if at > now - 60}

@@ -33,7 +33,7 @@ class Settle(Operation):
 
     exited: the handler is no longer running, so the claim's holds and its slot are free.
     pauses: the seconds for which the upstream asked to be left alone, by the name of a limit's count.
-    done: gets a result once this is committed.
+    done: given for calls that are dropped from a batch before it runs. It gets a result once this is committed.
     """
 
     is_result = True
@@ -59,7 +59,8 @@ class Settle(Operation):
 
     def apply(self, transaction: Transaction) -> None:
         kept = set()
-        if self.claim.limits and any(limit.breaker for limit, _ in self.claim.limits):
+        # Calls that are dropped from a batch say nothing of the upstream, and must not end that batch's probe.
+        if self.claim.limits and not self._done and any(limit.breaker for limit, _ in self.claim.limits):
             current = [result for claimed, result in self.results if _is_current(transaction, claimed)]
             transaction.breakers.note(self.claim, [result.outcome for result in current])
         for claimed, result in self.results:

@@ -31,8 +31,8 @@ class Picker:
         #: The lanes that were read, and those among them that had fewer due calls than were asked for.
         self._read: set[str] = set()
         self.drained: set[str] = set()
-        #: The lanes that had their turn: a call of theirs was claimed, parked or ended, or none could be had.
-        self._had_turn: set[str] = set()
+        #: The lanes that had their turn: a call of theirs was claimed, passed, parked or ended, or none could be had.
+        self.had_turn: set[str] = set()
         self._found: dict[str, list[TurnAndCall]] = {}
         self._released = False
 
@@ -83,7 +83,7 @@ class Picker:
             got = Counter(each.lane for each in picked)
             self._read.update(asked)
             self.drained.update(lane for lane, count in asked.items() if got[lane] < count)
-            self._had_turn.update(lane for lane in asked if not got[lane])
+            self.had_turn.update(lane for lane in asked if not got[lane])
             self._found |= found
         return found
 
@@ -142,7 +142,7 @@ class Picker:
             at = next_due.get(lane, now)
             if at is not None and lane in self.drained and not moved and lanes.opens_at(lanes.route(lane)) <= now:
                 at = max(at, now + _LOOK_AGAIN)
-            lanes.looked_at(lane, at, moved or lane in self._had_turn)
+            lanes.looked_at(lane, at, moved or lane in self.had_turn)
         # The ledger's word on a drained lane is newer than the waking of calls that have since been claimed.
         planned = [(lane, at) for lane, at in transaction.woken if at > now or next_due.get(lane, now) is not None]
         for turn in transaction.turns.values():

@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 
+from toolfleet_workers.lifecycle.records import CallRecord
 from toolfleet_workers.lifecycle.steps import Lane, Step
 from toolfleet_workers.scheduling.lanes import Lanes
 from toolfleet_workers.scheduling.limits.base import Candidate, TurnAndCall
 from toolfleet_workers.tools.registry import Registry
 
-#: Once a tenant's oldest calls have been passed for this long, they keep their place once.
+#: Once the first call of a lane or a line has been passed for this long, it keeps its place.
 LONGEST_PASSING = 10.0
 _MOST_BACKLOGS = 32
 
@@ -33,6 +34,21 @@ class Priorities:
         self._registry = registry
         self._lanes = lanes
         self._now = now
+        #: The first call of each lane, or of each of its lines, and those among them that may be passed no longer.
+        self._firsts: dict[tuple[str, ...], TurnAndCall] = {}
+        self._overdue: set[CallRecord] = set()
+        #: For each candidate that has been given a place, the lane whose turn that uses up.
+        self.place_of: dict[Candidate, str] = {}
+
+    def find_overdue(self, due: Mapping[str, Sequence[TurnAndCall]]) -> None:
+        for lane, calls in due.items():
+            for turn, call in calls:
+                self._firsts.setdefault((lane, *call.policy.get("scopes", {}).values()), (turn, call))
+        since, long_ago = self._lanes.passed_since, self._now - LONGEST_PASSING
+        self._overdue = {call for line, (_, call) in self._firsts.items() if since.get(line, self._now) < long_ago}
+
+    def rank(self, call: CallRecord) -> tuple[bool, int]:
+        return call in self._overdue, call.priority
 
     def rivals(self, due: Mapping[str, Sequence[TurnAndCall]], room: int) -> list[tuple[str, str, int, int]]:
         """Returns where to look for calls that outrank these, as `backlog.pick_above` takes it.
@@ -45,7 +61,7 @@ class Priorities:
         wanted: dict[tuple[str, str], list[int]] = defaultdict(list)
         for lane, calls in due.items():
             route = self._lanes.route(lane)
-            if route.step is not Step.RUN or route.batch or route.suspect or self._keeps_order(route.tenant):
+            if route.step is not Step.RUN or route.batch or route.suspect:
                 continue
             others = [each for each in self._rival_lanes(lane) if self._is_open(each)]
             unrelated = {each + route.tenant for each in backlogs[:_MOST_BACKLOGS]}.difference(others)
@@ -62,22 +78,24 @@ class Priorities:
         by_tenant = defaultdict(list)
         for candidate in (*places, *more):
             by_tenant[candidate.claim.tenant].append(candidate)
-        best = {}
-        for tenant, its_own in by_tenant.items():
-            ranked = its_own if self._keeps_order(tenant) else sorted(its_own, key=_priority, reverse=True)
-            if ranked != its_own:
-                self._lanes.passed_since.setdefault(tenant, self._now)
-            best[tenant] = iter(ranked)
-        first = [next(best[candidate.claim.tenant]) for candidate in places]
-        return first + [candidate for rest in best.values() for candidate in rest]
+        best = {
+            tenant: iter(sorted(its_own, key=lambda each: max(self.rank(call) for _, call in each.calls), reverse=True))
+            for tenant, its_own in by_tenant.items()
+        }
+        self.place_of = {next(best[candidate.claim.tenant]): candidate.claim.lane for candidate in places}
+        return [*self.place_of, *(candidate for rest in best.values() for candidate in rest)]
 
     def started(self, admitted: Iterable[Candidate]) -> None:
-        for tenant in {candidate.claim.tenant for candidate in admitted}:
-            if self._keeps_order(tenant):
-                del self._lanes.passed_since[tenant]
-
-    def _keeps_order(self, tenant: str) -> bool:
-        return self._now > self._lanes.passed_since.get(tenant, self._now) + LONGEST_PASSING
+        """Notes which of the first calls have been passed. Call it once the admitted ones are claimed."""
+        highest: dict[str, int] = {}
+        for candidate in admitted:
+            for turn, call in candidate.calls:
+                highest[turn.tenant] = max(call.priority, highest.get(turn.tenant, call.priority))
+        for line, (turn, call) in self._firsts.items():
+            if call.token:
+                self._lanes.passed_since.pop(line, None)
+            elif highest.get(turn.tenant, call.priority) > call.priority:
+                self._lanes.passed_since.setdefault(line, self._now)
 
     def _rival_lanes(self, lane: str) -> Iterator[str]:
         parts = Lane.parse(lane)
@@ -87,7 +105,3 @@ class Priorities:
     def _is_open(self, lane: str) -> bool:
         route = self._lanes.route(lane)
         return self._lanes.serves(route) and self._lanes.opens_at(route) <= self._now
-
-
-def _priority(candidate: Candidate) -> int:
-    return max(call.priority for _, call in candidate.calls)

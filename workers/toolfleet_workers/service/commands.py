@@ -38,7 +38,8 @@ def decide(caller: Caller, ref: str, approve: bool, reason: str, version: int | 
 
     def change(transaction: Transaction, turn: TurnRecord, call: CallRecord) -> None:
         options = transaction.registry.options_of(call.tool)
-        edits.require_version(call, version if approve else None)
+        if approve:
+            _require_seen(caller, call, version)
         approval.decide(turn, call, options, caller.as_person_of(turn), approve, reason, transaction.now)
 
     return _decision_on(caller, ref, change)
@@ -54,7 +55,8 @@ def edit(
         if (verdict.arguments, verdict.digest) == (call.arguments, call.digest) or (
             call.versions and call.writes and verdict.digest == call.digest
         ):
-            return approval.decide(turn, call, options, person, True, reason, now)  # the request has come twice
+            _require_seen(caller, call, version)  # the request has come twice, or another person made the same edit
+            return approval.decide(turn, call, options, person, True, reason, now)
         approval.require_open(call, now)
         edits.require_version(call, version if call.versions == versions else -1)
         if approval.awaits_confirmation(call) or len(edits.versions(call)) > edits.MOST_EDITS:
@@ -74,7 +76,8 @@ def confirm(actor: Actor, ref: str, yes: bool, reason: str, version: int | None)
     def change(transaction: Transaction, turn: TurnRecord, call: CallRecord) -> None:
         if not caller.sees(turn):
             raise no_such_call(ref)
-        edits.require_version(call, version if yes else None)
+        if yes and not call.policy.get("confirmed"):
+            edits.require_version(call, version)
         approval.confirm(turn, call, transaction.registry.options_of(call.tool), yes, reason, transaction.now)
 
     return _decision_on(caller, ref, change)
@@ -169,6 +172,12 @@ def run_outside_worker(database: Database, registry: Registry, settings: Setting
         notices.add(tx, registry.name, [outside_change(turn) for turn in saved if turn.events])
     change.committed(transaction)
     return change.outcome.result()
+
+
+def _require_seen(caller: Caller, call: CallRecord, version: int | None) -> None:
+    """Whoever has approved the call as it is now may repeat that, whichever version their request names."""
+    if caller.id not in call.policy.get("approvals", ()):
+        edits.require_version(call, version)
 
 
 def _decision_on(

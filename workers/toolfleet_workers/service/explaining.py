@@ -16,6 +16,7 @@ from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of
 from toolfleet_workers.lifecycle.steps import Lane
 from toolfleet_workers.lifecycle.waits import wait
+from toolfleet_workers.tools.controls import Controls
 from toolfleet_workers.tools.limit import count_name, limit_of_count
 from toolfleet_workers.tools.registry import Registry
 
@@ -25,6 +26,7 @@ _NEEDS_MORE = ("worker", "limit", "pause")
 @dataclass
 class _Facts:
     now: float
+    controls: Controls
     peers: list[Peer]
     held_backlogs: set[str]
     breakers: dict[str, BreakerState]
@@ -42,12 +44,14 @@ def views(tx: Tx, registry: Registry, found: Sequence[Found]) -> list[CallView]:
     ]
     if vague:
         releases.refresh(tx, registry)
-        controls.refresh(tx, registry)
+        # The registry's own are left alone: a process that is no worker would go on holding calls by stale ones.
+        (in_force := Controls()).replace(0, controls.in_force(tx, registry.name))
         names = {name for _, _, call in vague for name in _counts(registry, call)}
         now, held, is_free = leases.load_of(tx, registry.name)
         taken = [hold.name for hold in holds.taken(tx, names)]
         facts = _Facts(
             now,
+            in_force,
             leases.peers(tx, registry.name),
             held,
             breakers.read(tx, names),
@@ -92,7 +96,7 @@ def _counts(registry: Registry, call: CallRecord) -> list[str]:
 
 
 def _explained(registry: Registry, facts: _Facts, turn: TurnRecord, call: CallRecord) -> Wait | None:
-    if pause := pausing.pause_of(registry.controls, turn, call):
+    if pause := pausing.pause_of(facts.controls, turn, call):
         return wait("pause", pause.subject or None)
     if not any(peer.runs(call.tool, call.queue) for peer in facts.peers):
         return wait("no_worker", call.queue)
@@ -106,7 +110,7 @@ def _explained(registry: Registry, facts: _Facts, turn: TurnRecord, call: CallRe
         return None
     limits = {name: registry.catalog.tools[call.tool].limits[limit_of_count(name) or ""] for name in names}
     for name, limit in limits.items():
-        change = registry.controls.in_force.get(("limit", limit_of_count(name) or "", "", ""))
+        change = facts.controls.in_force.get(("limit", limit_of_count(name) or "", "", ""))
         if limit["concurrency"] and facts.slots_taken.count(name) >= (
             (change and change.concurrency) or limit["concurrency"]
         ):

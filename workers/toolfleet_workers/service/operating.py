@@ -1,6 +1,5 @@
 """What operators do without a deploy. Each change is audited, and workers act on it within a second."""
 
-from decimal import Decimal
 from typing import Any, Literal
 
 from toolfleet_contracts import InvalidRequest, NotFound
@@ -122,7 +121,7 @@ class Operations:
                 )
             return {
                 "limits": limits,
-                "budgets": {name: _summed(each) for name, each in budgets.current(tx, self._fleet).items()},
+                "budgets": {name: _summed(each) for name, each in budgets.use(tx, self._fleet).items()},
             }
 
     def history(self, count: int) -> list[Json]:
@@ -205,13 +204,12 @@ class Operations:
         )
 
 
-def _summed(accounts: list[budgets.Account]) -> Json:
-    fullest = max(accounts, key=lambda each: each.spent)
+def _summed(use: budgets.Use) -> Json:
     return {
-        "limit": str(fullest.cap),
-        "counts": len(accounts),
-        "spent": str(sum((each.spent for each in accounts), Decimal(0))),
-        "most_spent": str(fullest.spent),
-        "used_up": sum(each.spent >= each.cap for each in accounts),
-        "renews_at": fullest.renews_at and moment(fullest.renews_at).isoformat(),
+        "limit": str(use.fullest.cap),
+        "counts": use.counts,
+        "spent": str(use.spent),
+        "most_spent": str(use.fullest.spent),
+        "used_up": use.used_up,
+        "renews_at": use.fullest.renews_at and moment(use.fullest.renews_at).isoformat(),
     }

@@ -28,7 +28,9 @@ class Gauges:
         self._lock = threading.Lock()
         self._read_at = -CACHE_SECONDS
         self._status: status.Status | None = None
-        self._controls: tuple[dict[str, int], dict[str, int], dict[str, list[budgets.Account]]] = {}, {}, {}
+        self._controls: tuple[dict[str, int], dict[str, int]] = {}, {}
+        self._budgets: dict[str, budgets.Use] = {}
+        self._budgets_due_at = 0.0
 
     def collect(self) -> Iterator[Metric]:
         worker, gauge = self._worker_status(), self._gauge
@@ -61,15 +63,15 @@ class Gauges:
         yield gauge("pending_approval_age_seconds", "The age of the oldest call that waits for one.", "", {"": oldest})
 
     def _of_controls(self) -> Iterator[Metric]:
-        switches, opened, accounts = self._controls
+        (switches, opened), uses = self._controls, self._budgets
         yield self._gauge(
             "switches", "Pauses and disables that are in force.", "kind", {"pause": 0, "disable": 0} | switches
         )
         with_breaker = {name: 0 for name, limit in self._registry.limits.items() if limit.breaker}
         yield self._gauge("breakers_open", "Counts of the limit whose breaker is open.", "limit", with_breaker | opened)
-        spent = {name: float(sum(each.spent for each in found)) for name, found in accounts.items()}
+        spent = {name: float(use.spent) for name, use in uses.items()}
         yield self._gauge("budget_spent", "What is spent in this window, over all of its counts.", "budget", spent)
-        used_up = {name: sum(each.spent >= each.cap for each in found) for name, found in accounts.items()}
+        used_up = {name: use.used_up for name, use in uses.items()}
         yield self._gauge("budget_used_up", "Counts of the budget that have nothing left.", "budget", used_up)
 
     def _gauge(self, name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
@@ -86,12 +88,19 @@ class Gauges:
                     with self._database.direct(patience=3) as tx:
                         self._status = status.read(tx, fleet := self._registry.name)
                         switches = Counter(each.kind for each in controls.in_force(tx, fleet) if each.kind != "limit")
-                        self._controls = (
-                            dict(switches.items()),
-                            status.open_breakers(tx, fleet),
-                            budgets.current(tx, fleet),
-                        )
+                        self._controls = dict(switches.items()), status.open_breakers(tx, fleet)
+                    self._read_budgets()
                 except LedgerUnavailable:
                     self._status = None
                 self._read_at = time.monotonic()
             return self._status
+
+    def _read_budgets(self) -> None:
+        """This takes longer the more counts there are, so it is then done less often, and fails by itself."""
+        if (began := time.monotonic()) >= self._budgets_due_at:
+            try:
+                with self._database.direct(patience=3) as tx:
+                    self._budgets = budgets.use(tx, self._registry.name)
+            except LedgerUnavailable:
+                self._budgets = {}
+            self._budgets_due_at = began + 100 * (time.monotonic() - began)

@@ -22,7 +22,7 @@ class Control(NamedTuple):
 
 
 class Controls:
-    """The controls as this process last read them. Any thread may use it."""
+    """The controls as last read. Any thread may use them, and in a worker only the scheduler replaces them."""
 
     def __init__(self) -> None:
         #: The id of the newest operation that they include.
@@ -36,8 +36,7 @@ class Controls:
         return bool(self.in_force and self._switch("disable", tool, actor))
 
     def pausing(self, tool: str, actor: Actor) -> Control | None:
-        """Returns the pause that holds such a call. A call that is to be refused is not held."""
-        return None if self.disables(tool, actor) else self._switch("pause", tool, actor)
+        return self._switch("pause", tool, actor)
 
     def as_changed(self, limit: Limit) -> Limit:
         change = self.in_force.get(("limit", limit.name, "", ""))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from toolfleet_contracts import Effect, State
 from toolfleet_workers.ledger import breakers
-from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.lifecycle import calling_off, problems
 from toolfleet_workers.lifecycle.breakers import BreakerState
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.scheduling.limits.base import Candidate, LimitCheck
@@ -59,14 +59,17 @@ class BreakerCheck(LimitCheck):
 
     def _stop(self, transaction: Transaction, candidate: Candidate, limit: Limit, state: BreakerState) -> None:
         now, starts = transaction.now, candidate.claim.step in (Step.RUN, Step.LIST_ITEMS)
-        if _fails(limit) and starts and all(call.untouched for _, call in candidate.calls):
+        if _fails(limit) and starts and all(calling_off.may_end(call) for _, call in candidate.calls):
             for turn, call in candidate.calls:
                 turn.end(call, State.FAILED, problems.breaker_open(limit.name), now)
                 transaction.to_advance[turn] = None
             return
         is_sure = state.until is not None and state.until > now and not state.probe
         at = state.until if is_sure and state.until else now + _LOOK_AGAIN * (5 if state.probe else 1)
-        self._waiting.until(transaction, candidate, limit.name, state.name, at, reason="breaker")
+        if _fails(limit):  # the calls behind it must still get here, to fail
+            self._waiting.aside(transaction, candidate, limit.name, state.name, at, reason="breaker")
+        else:
+            self._waiting.until(transaction, candidate, limit.name, state.name, at, reason="breaker")
 
 
 def _fails(limit: Limit) -> bool:

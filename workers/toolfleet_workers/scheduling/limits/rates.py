@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.scheduling.claims import Rate
 from toolfleet_workers.scheduling.limits.base import Candidate, LimitCheck
 from toolfleet_workers.scheduling.limits.rate_stores import HORIZON, Rates
@@ -54,6 +55,8 @@ class RateCheck(LimitCheck):
 
 
 def _costs(candidate: Candidate) -> dict[str, float]:
-    """A call that was admitted before its limit had a cost counts as 1."""
+    """A call that was admitted before its limit had a cost counts as 1, as do a poll and a cancel."""
+    if candidate.claim.step in (Step.POLL, Step.CANCEL):
+        return {}
     names = [limit.name for limit, _ in candidate.claim.limits if limit.cost]
     return {name: sum(call.policy.get("costs", {}).get(name, 1) for _, call in candidate.calls) for name in names}

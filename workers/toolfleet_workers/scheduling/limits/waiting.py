@@ -64,6 +64,16 @@ class Waiting:
         else:
             self._turn_away(transaction, candidate, candidate.calls, name, Wake(at, claims), reason)
 
+    def aside(
+        self, transaction: Transaction, candidate: Candidate, limit: str, name: str, at: float, reason: Reason
+    ) -> None:
+        """Like `until`, but it holds up no other call, even if all tenants share the count."""
+        self._observers.throttled(limit)
+        if candidate.whole:
+            self.lanes.block(self.lanes.route(candidate.claim.lane), candidate.claim.lane, at)
+        else:
+            self._turn_away(transaction, candidate, candidate.calls, name, Wake(at, 1), reason)
+
     def for_slot(self, transaction: Transaction, candidate: Candidate, limit: str, name: str) -> None:
         """Makes a candidate wait until a slot of the count `name` is released."""
         self._observers.throttled(limit)

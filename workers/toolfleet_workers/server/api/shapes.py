@@ -121,6 +121,7 @@ CallBody = _described(
     CallView,
     {"evidence_json", "job_json"},
     arguments=(Any, ...),
+    version=(int, ...),
     evidence=(Any, ...),
     job=(Any, ...),
     result=(ResultBody | None, ...),

@@ -4,7 +4,7 @@ from tests.support import records
 from tests.support.servers import wait_until
 from tests.support.turns import BOSS, COLLEAGUE, STRANGER, USER, call, codes, one, statuses, submit
 from toolfleet_contracts import InvalidRequest, NotFound
-from toolfleet_workers import Limit, Retry
+from toolfleet_workers import Limit, Retry, fault_points
 from toolfleet_workers.ledger import audit, status, turns
 from toolfleet_workers.lifecycle import calling_off
 from toolfleet_workers.scheduling import control_watch
@@ -206,3 +206,25 @@ def test_a_call_whose_work_upstream_is_done_is_not_cancelled_while_it_owes_its_t
     turn = records.admitted(owing := records.record(receipt=True), records.record())
     owing.output = '"Done."'
     assert (calling_off.call_off(turn, None, "ops", records.NOW), owing.state) == (1, "requested")
+
+
+def test_a_backlog_is_paused_in_few_transactions_and_cancelled_in_small_ones(start, fleet, bank, operator, monkeypatch):
+    def count(point, transaction):
+        if point is fault_points.FaultPoint.AFTER_COMMIT and any(each.changed for each in transaction.turns.values()):
+            commits.append(point)
+
+    def note_size(database, registry, settings, change):
+        sizes.append(len(change.identities))
+        return commands.run_outside_worker(database, registry, settings, change)
+
+    fleet.tool(effect="read", limits=[Limit("api", concurrency=1)])(bank.pay)
+    client, bank.open, commits, sizes = start(), False, [], []
+    handles = [submit(client, *[call("pay", n=n) for n in range(150)]) for _ in range(2)]
+    wait_until(lambda: bank.entered)
+    operator.switch("pause", "pay", None, None)
+    monkeypatch.setattr(fault_points, "injected", [count])
+    bank.open = True
+    wait_until(lambda: "pause" in trail(start, handles[1], 149))
+    assert len(commits) < 20
+    monkeypatch.setattr(operating, "run_outside_worker", note_size)
+    assert (operator.cancel_waiting("pay", None, None, None, False), sizes) == (299, [1, 1])

@@ -142,8 +142,8 @@ def open_breakers(tx: Tx, fleet: str) -> Counter[str]:
     return Counter(name.split(":")[1] for (name,) in tx.run(found.where(breakers.c.until.is_not(None))))
 
 
-def open_turns(tx: Tx, fleet: str, tenant: str | None, actor: str | None, conversation: str | None) -> list[str]:
-    """Returns the identities of the turns in which a call may be waiting."""
+def open_turns(tx: Tx, fleet: str, tenant: str | None, actor: str | None, conversation: str | None) -> dict[str, int]:
+    """Returns the turns in which a call may be waiting, each with its weight."""
     ids = union(
         *(
             select(calls.c.turn_id).where(is_open)
@@ -151,12 +151,9 @@ def open_turns(tx: Tx, fleet: str, tenant: str | None, actor: str | None, conver
         )
     )
     wanted = {turns.c.tenant: tenant, turns.c.actor_id: actor, turns.c.conversation: conversation}
-    found = select(turns.c.identity).where(turns.c.id.in_(ids), turns.c.fleet.concat("") == fleet)
-    return list(
-        tx.run(
-            found.where(*(column == value for column, value in wanted.items() if value)).order_by(turns.c.id.desc())
-        ).scalars()
-    )
+    found = select(turns.c.identity, turns.c.weight).where(turns.c.id.in_(ids), turns.c.fleet.concat("") == fleet)
+    found = found.where(*(column == value for column, value in wanted.items() if value))
+    return {row.identity: row.weight for row in tx.run(found.order_by(turns.c.id.desc()))}
 
 
 def undelivered(tx: Tx, fleet: str) -> dict[str, int]:

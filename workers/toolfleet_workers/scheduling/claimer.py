@@ -133,7 +133,12 @@ class Claimer:
         share = math.ceil(load.room / len(routes))
         due = [lane for lane, route in routes.items() if route.batch or lanes.is_due(lane, self._now)]
         shares = {lane: share * lanes.weights.get(routes[lane].tenant, 1) for lane in due}
-        picked = picker.pick({lane: _calls_to_pick(routes[lane], shares[lane]) for lane in due})
+        counts = {lane: _calls_to_pick(routes[lane], shares[lane]) for lane in due}
+        if (controls := self._transaction.registry.controls).in_force:  # no limit bounds how many calls can be parked
+            for lane in due:
+                if controls.pauses_all_of(routes[lane].tool_name, routes[lane].tenant):
+                    counts[lane] = max(counts[lane], share)
+        picked = picker.pick(counts)
         sizes = {lane: route.batch_size for lane, route in routes.items() if route.batch_size > 1 and not route.batch}
         filling = picker.pick({lane: max(size, _CALLS_PER_LANE // len(sizes)) for lane, size in sizes.items()}, True)
         by_lane = {}

@@ -1,5 +1,6 @@
 """What operators do without a deploy. Each change is audited, and workers act on it within a second."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from toolfleet_contracts import InvalidRequest, NotFound
@@ -24,7 +25,8 @@ from toolfleet_workers.tools.registry import Registry
 Switch = Literal["pause", "resume", "disable", "enable"]
 Json = dict[str, Any]
 
-_TURNS_AT_ONCE = 50
+#: How much of the turns one transaction cancels. Workers wait for its locks meanwhile.
+_WEIGHT_AT_ONCE = 200
 #: Workers wake the rest. These are for an autoscaler to see, in case there is no worker.
 _WOKEN_AT_ONCE = 1000
 
@@ -145,14 +147,13 @@ class Operations:
         self._require(tenant, actor or conversation)
         with self._database.direct() as tx:
             tool = self._tool_named(tx, tool)
-            identities = status.open_turns(tx, self._fleet, tenant, actor, conversation)
+            weights = status.open_turns(tx, self._fleet, tenant, actor, conversation)
         if not dry_run:
             with self._database.transaction() as tx:
                 self._record(
                     tx, "cancel", reason, {"tool": tool, "tenant": tenant, "actor": actor, "conversation": conversation}
                 )
-        some = (identities[start : start + _TURNS_AT_ONCE] for start in range(0, len(identities), _TURNS_AT_ONCE))
-        return sum((self._count if dry_run else self._cancel)(each, tool) for each in some)
+        return sum((self._count if dry_run else self._cancel)(each, tool) for each in _in_parts(weights))
 
     def _count(self, identities: list[str], tool: str | None) -> int:
         return sum(
@@ -202,6 +203,18 @@ class Operations:
         return defined, next(
             (each for each in controls.in_force(tx, self._fleet) if each[:4] == unchanged[:4]), unchanged
         )
+
+
+def _in_parts(weights: dict[str, int]) -> Iterator[list[str]]:
+    part: list[str] = []
+    total = 0
+    for identity, weight in weights.items():
+        if part and total + weight > _WEIGHT_AT_ONCE:
+            yield part
+            part, total = [], 0
+        part.append(identity)
+        total += weight
+    yield part
 
 
 def _summed(use: budgets.Use) -> Json:

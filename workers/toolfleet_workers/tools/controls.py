@@ -38,6 +38,10 @@ class Controls:
     def pausing(self, tool: str, actor: Actor) -> Control | None:
         return self._switch("pause", tool, actor)
 
+    def pauses_all_of(self, tool: str, tenant: str) -> bool:
+        """Whether a pause holds for every actor of the tenant."""
+        return any(("pause", subject, who, "") in self.in_force for subject in ("", tool) for who in ("", tenant))
+
     def as_changed(self, limit: Limit) -> Limit:
         change = self.in_force.get(("limit", limit.name, "", ""))
         return limit.changed(change.rate, change.concurrency) if change else limit

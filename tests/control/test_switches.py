@@ -67,8 +67,8 @@ def test_a_pause_catches_calls_that_already_wait_and_a_resume_frees_them_all(sta
     client, bank.open = start(), False
     handle = submit(client, *[call("pay", n=n) for n in range(20)])
     wait_until(lambda: bank.entered)
-    operator.switch("pause", "pay", None, None)
     operator.switch("pause", None, "acme", None)
+    operator.switch("pause", "pay", None, None)
     bank.open = True
     wait_until(lambda: trail(start, handle, 19))
     operator.switch("resume", None, "acme", None)

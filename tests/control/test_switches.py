@@ -228,3 +228,16 @@ def test_a_backlog_is_paused_in_few_transactions_and_cancelled_in_small_ones(sta
     assert len(commits) < 20
     monkeypatch.setattr(operating, "run_outside_worker", note_size)
     assert (operator.cancel_waiting("pay", None, None, None, False), sizes) == (299, [1, 1])
+
+
+def test_a_call_that_a_resume_has_missed_is_found_later(start, fleet, bank, operator, monkeypatch):
+    fleet.tool(bank.pay)
+    client = start()
+    operator.switch("pause", "pay", None, None)
+    handle = submit(client, call("pay"))
+    with monkeypatch.context() as patch:
+        patch.setattr(control_watch.parked, "unpause", lambda *_: 0)
+        operator.switch("resume", "pay", None, None)
+        one(client, call("pay", n=1))
+    monkeypatch.setattr(control_watch, "_LOOK_AGAIN", 0)
+    assert statuses(handle.result(10)) == ["succeeded"]

@@ -41,6 +41,7 @@ from toolfleet_producers.process_channel import ProcessChannel
 from toolfleet_producers.propagation import TracePropagator
 from toolfleet_producers.proposing import Dependencies, output_as_json, propose
 from toolfleet_producers.replies import value_or_raise
+from toolfleet_producers.seen_versions import SeenVersions
 from toolfleet_producers.settings import ClientSettings
 from toolfleet_producers.tracing import DEFAULT_PROPAGATORS, current_trace
 
@@ -97,6 +98,7 @@ class AsyncClient:
     def _set_up(self, broker: Broker, settings: ClientSettings, propagators: Sequence[TracePropagator]) -> None:
         self._broker = broker
         self._settings = settings
+        self._seen = SeenVersions()
         self._propagators = tuple(propagators)
         self._channel = ProcessChannel(broker, settings.patience_seconds)
         # The tools' schemas that `specs` last returned for each set of roles, to check calls before sending them.
@@ -219,14 +221,16 @@ class AsyncClient:
 
         request = self._new_request(wire.GetCall, actor=actor, ref=ref)
         reply = await self._channel().request(request, is_final, timeout, pause=0.2)
-        return value_or_raise(reply, reply.calls)[0]
+        self._seen.note(found := value_or_raise(reply, reply.calls))
+        return found[0]
 
     async def approvals(self, approver: Actor, *, after: str | None = None, limit: int = 100) -> list[CallView]:
         """The calls that this person may approve, oldest first; `after` is the last ref seen."""
         reply = await self._channel().request(
             self._new_request(wire.ListApprovals, actor=approver, after=after, limit=limit)
         )
-        return value_or_raise(reply, reply.calls)
+        self._seen.note(found := value_or_raise(reply, reply.calls), approver)
+        return found
 
     async def approve(
         self,
@@ -238,6 +242,7 @@ class AsyncClient:
         version: int | None = None,
     ) -> CallView:
         """arguments: those to change, if the tool is `editable`. version: that of the call as shown, once edited."""
+        version = self._seen.of(ref, approver) if version is None else version
         fields = {"actor": approver, "ref": ref, "reason": reason, "version": version}
         if arguments is None:
             return await self._one_call(self._new_request(wire.Decide, approve=True, **fields))
@@ -245,6 +250,7 @@ class AsyncClient:
 
     async def confirm(self, ref: str, *, actor: Actor, version: int | None = None) -> CallView:
         """Pass on the yes of the call's own actor. Take it from your own interface, and never from the model."""
+        version = self._seen.of(ref, actor) if version is None else version
         return await self._one_call(self._new_request(wire.Confirm, actor=actor, ref=ref, yes=True, version=version))
 
     async def decline(self, ref: str, *, actor: Actor, reason: str = "") -> CallView:
@@ -344,7 +350,8 @@ class AsyncClient:
 
     async def _one_call(self, request: wire.Request) -> CallView:
         reply = await self._channel().request(request)
-        return value_or_raise(reply, reply.calls)[0]
+        self._seen.note(found := value_or_raise(reply, reply.calls))
+        return found[0]
 
 
 _READY = reached("ready")

@@ -36,7 +36,10 @@ def act(ctx: Context, how: str = "", folder: str = ""):
     if how == "defer":
         for row in range(10_000):
             ctx.progress(row + 1, 10_000)
-        raise Deferred(job=ctx.completion_token, note=ctx.ref)
+        raise Deferred(
+            job=ctx.completion_token[::-1],  # a token is masked in a job
+            note=ctx.ref,
+        )
     if how == "lookup":
         raise KeyError
     if how == "retry" and ctx.attempt == 1:

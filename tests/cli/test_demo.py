@@ -46,7 +46,7 @@ def demo_output(columns):
         with contextlib.suppress(OSError):  # how Linux reports that the other end has closed
             while chunk := reader.read(4096):
                 shown += chunk
-    return re.sub(r"\x1b\[[0-9;]*m", "", shown.decode())
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", shown.decode())
 
 
 @pytest.mark.parametrize("columns", [80, 120, None])

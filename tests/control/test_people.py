@@ -165,13 +165,14 @@ def test_a_bad_edit_leaves_the_call_as_it_was(start, refunds):
         client.approve(ref, approver=COLLEAGUE, arguments={"amount": 1})
     assert client.call(ref, actor=USER).approved_by == []
     client.approve(ref, approver=BOSS, arguments={"amount": 101})
-    client.approve(ref, approver=SECOND, version=1)
+    client.approve(ref, approver=SECOND)
     assert (decided(handle).code, refunds) == ("BUDGET_EXCEEDED", [])
 
 
 def test_nobody_approves_an_edit_that_they_have_not_seen(start, fleet, refunds, database_url):
     client = start()
     handle, ref = ask(client, "refund", order="a", amount=5)
+    client.approvals(BOSS)
     for _ in range(2):  # as when a reply is lost
         view = client.approve(ref, approver=SECOND, arguments={"order": "b", "amount": 40}, version=0)
     for unseen in [{}, {"arguments": {"amount": "40"}, "version": 0}, {"arguments": {"amount": 41}}]:

@@ -74,11 +74,12 @@ def test_fleets_of_different_names_do_not_see_each_others_calls(deploy, broker_u
 
 
 def test_an_old_worker_leaves_a_new_tool_to_the_worker_that_has_it(deploy, broker_url):
-    fleet = deploy(APP, broker_url)
+    fleet = deploy(APP, broker_url, TOOLFLEET_LEASE_SECONDS=3)
     fleet.start(2)
     new, client = fleet.worker(NEW_VERSION=1), fleet.client()
     assert {one(client, call("novelty")).output["pid"] for _ in range(8)} == {new.pid}
     assert new.terminate() == 0
+    wait_until(lambda: all("novelty" not in str(client.tools(USER)) for _ in range(20)))
     assert one(client, call("novelty")).code == "TOOL_NOT_AVAILABLE"
 
 

@@ -10,7 +10,7 @@ from tests.server.site import ACTOR, call, submission
 from tests.support.servers import wait_until
 from toolfleet_contracts import NotAllowed
 from toolfleet_workers.ledger import tokens
-from toolfleet_workers.server.api import calls, events, turns
+from toolfleet_workers.server.api import calls, events, operating, turns
 from toolfleet_workers.server.console import pages, signing_in
 from toolfleet_workers.service.queries import Queries
 
@@ -22,6 +22,7 @@ def routes(*routers, prefix=""):
 API = routes(turns.router, calls.router, prefix="/v1")
 #: An allowed request to one of these stays open, so only the tests of refusals use them.
 STREAMS = routes(events.router, prefix="/v1")
+OPERATING = routes(operating.router, prefix="/v1")
 CONSOLE = routes(pages.router)
 FORM = {"reason": "r", "note": "n", "outcome": "failed"}
 
@@ -35,10 +36,12 @@ def acme(shared_site):
 
 def ask(client, method, template, ref):
     """A request that would be in order for a token of acme's with the right purpose."""
-    path = template.format(ref=ref, id=ref[:32])
+    path = template.format(ref=ref, id=ref[:32], action="pause", name="api")
     if not path.startswith("/v1"):
         return client.request(method, path, data=FORM | {"csrf": getattr(client, "csrf", "")})
     bodies = {"/v1/turns": submission(call("echo")), "/v1/calls/{ref}/resolve": {"succeeded": False}}
+    bodies["/v1/calls/{ref}/confirm"] = {"actor": ACTOR, "confirmed": False}
+    bodies |= {each: {} for method, each in OPERATING if method == "POST"}
     query = {"tenant": "acme", "actor": "u-1"} if path == "/v1/tools" else None
     return client.request(method, path, params=query, json=bodies.get(template))
 
@@ -49,12 +52,12 @@ def unchanged(site, acme):
 
 def test_nothing_is_open_but_health_completions_and_the_sign_in(site, acme):
     documented = site.viewer.get("/v1/openapi.json").json()["paths"]
-    assert set(documented) == {path for _, path in API + STREAMS} | {"/healthz", "/v1/completions/{token}"}
+    assert set(documented) == {path for _, path in API + STREAMS + OPERATING} | {"/healthz", "/v1/completions/{token}"}
     assert {path for _, path in routes(signing_in.router)} == {"/login", "/static/console.css"}
     revoked = site.issue("gone", "view")
     site.revoke(revoked)
     for client in (site.http(), site.api("tf_wrong"), site.api(revoked)):
-        for method, template in [*API, *STREAMS, ("GET", "/v1/openapi.json")]:
+        for method, template in [*API, *STREAMS, *OPERATING, ("GET", "/v1/openapi.json")]:
             assert ask(client, method, template, acme[0]).status_code == 401, template
         for method, template in CONSOLE:
             assert ask(client, method, template, acme[0]).headers["location"].startswith("/login"), template
@@ -84,7 +87,7 @@ def test_another_tenants_token_sees_and_changes_nothing_on_any_route(site, acme,
 
 
 def test_a_token_does_only_what_it_is_for(site, acme):
-    submitting = {"/v1/tools", "/v1/turns", "/v1/turns/{id}/cancel"}
+    submitting = {"/v1/tools", "/v1/turns", "/v1/turns/{id}/cancel", "/v1/calls/{ref}/confirm"}
     deciding = {f"/v1/calls/{{ref}}/{verb}" for verb in ("approve", "deny", "resolve")}
     refused = [
         (site.submitter, deciding | {"/v1/calls", "/v1/approvals"}),
@@ -94,6 +97,7 @@ def test_a_token_does_only_what_it_is_for(site, acme):
     for client, templates in refused:
         for method, template in (route for route in API if route[1] in templates):
             assert ask(client, method, template, acme["resolve" in template]).status_code == 403, template
+        assert {ask(client, *route, acme[0]).status_code for route in OPERATING} == {403}
     console = site.console(site.viewer.secret)
     assert "acme-private" in console.get("/").text and "/approve" not in console.get("/").text
     assert ask(console, "POST", "/calls/{ref}/approve", acme[0]).status_code == 403

@@ -170,7 +170,7 @@ def test_the_log_holds_no_payload(fleet, tmp_path, request, caplog, monkeypatch,
     new_site = Site(fleet, f"sqlite:///{tmp_path}/ledger.db", log_exception_text=False).__enter__()
     request.addfinalizer(new_site.__exit__)
 
-    async def broken(actor):
+    async def broken(actor, **narrowing):
         raise RuntimeError(private)
 
     caplog.set_level(logging.DEBUG, "toolfleet")

@@ -81,7 +81,7 @@ def test_reading_the_status_never_scans_history(fleet, postgresql_server):
             event.listen(tx.connection, "before_cursor_execute", lambda *sent: statements.append(sent[2:4]))
             assert status.read(tx, fleet.name).approvals["ask"].calls == 1
         plans = str([connection.execute(f"EXPLAIN {text}", values).fetchall() for text, values in statements])
-    for index in ("calls_claimed", "calls_(due|placed)", "calls_for_people", "turns_pkey"):
+    for index in ("calls_claimed", "calls_(due|placed|by_priority)", "calls_for_people", "turns_pkey"):
         assert re.search(f"toolfleet_{index}", plans)
     assert "Seq Scan on toolfleet_calls" not in plans
     assert "Seq Scan on toolfleet_turns" not in plans

@@ -106,7 +106,7 @@ def judge(kind, value, calls):
     text = json.dumps({"x": value}, separators=(",", ":"))
     proposed = [ProposedCall(id=str(n), name="tool", arguments=text) for n in range(calls)]
     request = Submit(id="1", actor=USER, conversation="c", turn="t", calls=proposed)
-    return Admission(fleet.registry, fleet.settings(), SimpleNamespace(deps=None)).validate(request).calls
+    return Admission(fleet.registry, fleet.settings(), SimpleNamespace(deps=None), None).validate(request).calls
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def test_a_child_reports_progress_and_defers_its_call(client):
     handle = submit(client, call("act", how="defer"))
     (result,) = handle.result(30).results
     assert (result.status, result.ref in result.message) == ("pending", True)
-    assert client.complete(client.call(result.ref, actor=USER).job).state == "succeeded"
+    assert client.complete(client.call(result.ref, actor=USER).job[::-1]).state == "succeeded"
     assert [event.progress.done for event in handle.events() if event.progress] == [10_000]
 
 

@@ -157,3 +157,8 @@ def test_a_large_output_is_copied_once_as_bytes_and_once_as_text():
 def test_a_secret_in_binary_output_is_masked():
     output = encode({"file": b"\xff\x00pin=hunter22\xfe"}, Secrets(values=frozenset({"hunter22"})), 1000, 1000)
     assert base64.b64decode(json.loads(output.shown)["file"]["base64"]) == b"\xff\x00pin=**********\xfe"
+
+
+def test_a_secret_is_masked_however_a_url_encodes_it():
+    echoed = ["p%20w%2F%2B", "p%20w/%2B", "p+w%2F%2B"]
+    assert written(echoed, Secrets(values=frozenset({"p w/+"}))) == ["**********"] * 3

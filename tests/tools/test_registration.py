@@ -83,7 +83,7 @@ def test_names_may_not_collide(fleet, second):
         ({"timeout": 0}, "timeout"),
         ({"timeout": None}, "timeout"),
         ({"approval": "no"}, "approval"),
-        ({"approval": lambda ctx, args: True}, r"predicate takes \(args\)"),
+        ({"approval": lambda: True}, r"approval takes \(args\) or \(ctx, args\)"),
         ({"key": asyncio.sleep}, "cannot be async"),
         ({"approvers": {"finance"}}, "needs approval="),
         ({"aproval": True}, "aproval"),

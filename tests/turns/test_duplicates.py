@@ -296,7 +296,7 @@ def test_what_identifies_a_stored_turn_and_its_keys_never_changes():
         ProposedCall(id="b", name="note", arguments='{"weight": 1e-7, "text": "é"}', after=(0,)),
     ]
     request = Submit(id="1", actor=USER, conversation="c", turn="1", calls=calls)
-    draft = Admission(fleet.registry, fleet.settings(), hooks=SimpleNamespace(deps=None)).validate(request)
+    draft = Admission(fleet.registry, fleet.settings(), SimpleNamespace(deps=None), None).validate(request)
     assert [draft.identity, draft.fingerprint, draft.calls[0].policy["resource"]] == [
         "699cc1192ac3edcf7606d0157d9ae255",
         "eb2b9ddc4b95a9ed2891579aca307d3a",

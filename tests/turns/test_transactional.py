@@ -10,6 +10,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, create_async_e
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 from sqlalchemy.pool import NullPool
 
+from tests.chaos.proxy import Proxy
 from tests.support.processes import ROOT
 from tests.support.servers import wait_until
 from tests.support.turns import USER, call, one, run, statuses, submit, where
@@ -279,3 +280,17 @@ def test_a_tool_that_cannot_be_transactional_is_refused_at_registration(fleet):
             fleet.tool(**options)(handler)
     with pytest.raises(ValueError, match="receipts say what happened"):
         fleet.tool(database=engine)(sound).read_back(lambda ctx, args: None)
+
+
+def test_a_connection_that_goes_silent_does_not_keep_the_calls_resource(start, fleet, postgresql_server):
+    with Proxy(postgresql_server.port) as proxy:
+        url = make_url(proxy.url(postgresql_server.new_database())).set(drivername="postgresql+psycopg")
+        Base.metadata.create_all(engine := create_engine(url, poolclass=NullPool))
+
+        def act(ctx, db, amount):
+            if ctx.attempt == 1:
+                proxy.go_silent()
+            db.execute(INSERT, {"amount": amount})
+
+        register(fleet, engine, Connection, act, resource="{amount}", timeout=0.5)
+        assert (one(start(), call("transfer", amount=5)).ok, rows(engine)) == (True, [5])

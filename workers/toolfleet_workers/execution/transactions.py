@@ -1,10 +1,13 @@
 """The steps of a call to a transactional tool. Its receipt says what happened, whatever a worker has seen."""
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from toolfleet_workers.execution.attempt import Attempt
 from toolfleet_workers.execution.connection_errors import is_connection_error
+from toolfleet_workers.ledger.watchdog import Watchdog
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult, Started
 from toolfleet_workers.scheduling.claims import ClaimedCall
@@ -19,6 +22,9 @@ from toolfleet_workers.transactional.stores import Open, Store, is_conflict
 
 #: How long after its handler's timeout the database ends a transaction that nobody is driving.
 _GRACE = 1.0
+#: How long after the tool's timeout the worker gives up on a connection.
+_SILENCE = 3.0
+_WATCHDOG = Watchdog()
 
 
 class Transactional:
@@ -53,14 +59,23 @@ class Transactional:
             found = await attempt.hooks.call(place, blocking(self._store, self._void), self._ctx)
         return self._told_by(found) or AttemptResult(AttemptOutcome.NOT_FOUND, proven=True)
 
+    @contextlib.contextmanager
+    def _transaction(self, commit: bool = True) -> Iterator[Open]:
+        """A connection that has gone silent would keep its thread, and with that the call's resource, for ever."""
+        with contextlib.ExitStack() as watch, self._store.transaction(commit) as transaction:
+            if hasattr(driver := transaction.driver, "fileno"):
+                watch.callback(os.close, own := os.dup(driver.fileno()))  # the driver's may be closed and reused
+                watch.enter_context(_WATCHDOG.watching(own, self._tool.options.timeout + _SILENCE))
+            yield transaction
+
     def _read(self) -> Output:
-        with self._store.transaction(commit=False) as transaction:
+        with self._transaction(commit=False) as transaction:
             return self._output(self._call_handler(transaction))
 
     def _write(self) -> Output | AttemptResult:
         try:
-            self._store.prepare()
-            with self._store.transaction() as transaction:
+            self._store.prepare(self._transaction)
+            with self._transaction() as transaction:
                 receipts.bound_waits(transaction, self._ctx.time_left + _GRACE)
                 if earlier := receipts.add(transaction, self._fleet, self._receipt, "open"):
                     return self._told_by(earlier) or AttemptResult(
@@ -118,12 +133,12 @@ class Transactional:
 
     def _wait_for_receipt(self) -> Receipt | None:
         """A plain query could miss a commit that the server is still working on. An insert waits for it."""
-        with self._store.transaction(commit=False) as transaction:
+        with self._transaction(commit=False) as transaction:
             return receipts.add(transaction, self._fleet, self._receipt, "open")
 
     def _void(self) -> Receipt | None:
-        self._store.prepare()
-        with self._store.transaction() as transaction:
+        self._store.prepare(self._transaction)
+        with self._transaction() as transaction:
             return receipts.add(transaction, self._fleet, self._receipt, "void")
 
     def _told_by(self, receipt: Receipt | None) -> Output | AttemptResult | None:

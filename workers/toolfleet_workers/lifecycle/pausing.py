@@ -46,3 +46,14 @@ def hold_new(controls: Controls, turns: Iterable[TurnRecord], now: float) -> Non
             is_due = call.due_at is not None and call.due_at <= now
             if is_due and not call.batch and (pause := pause_of(controls, turn, call)):
                 hold(turn, call, pause, now)
+
+
+def free_changed(controls: Controls, turns: Iterable[TurnRecord], now: float) -> None:
+    """A resume wakes calls in the ledger and not in cached records, so saving one of those would park it again."""
+    for turn in turns:
+        for call in list(turn.changed.values()):
+            if call.step and (call.waits_for or "").startswith(PAUSED):
+                if pause := pause_of(controls, turn, call):
+                    hold(turn, call, pause, now)
+                elif not call.batch:
+                    turn.plan(call, call.step, now)

@@ -1,8 +1,9 @@
 """The part of a transaction that lets identical reads share a result. `lifecycle.caching` has the rules."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 
 from toolfleet_contracts import State
+from toolfleet_contracts.identity import split_ref
 from toolfleet_workers.ledger import cache, turns
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle import caching
@@ -16,11 +17,11 @@ _SLACK = 3600
 
 
 class ResultCache:
-    """find: returns a call of a turn that the transaction has locked."""
+    """locked: the turns that the transaction has locked, by identity."""
 
-    def __init__(self, tx: Tx, find: Callable[[str], TurnAndCall | None]) -> None:
+    def __init__(self, tx: Tx, locked: Mapping[str, TurnRecord]) -> None:
         self._tx = tx
-        self._find = find
+        self._locked = locked
         self._seen: set[CallRecord] = set()
         #: The calls that have been waiting for a leader.
         self.followers: set[CallRecord] = set()
@@ -69,6 +70,10 @@ class ResultCache:
             elif ref and ref != turn.ref(call) and caching.is_on_its_way(leader):
                 turn.watch(call, key, turn.created_at, now)
         return served
+
+    def _find(self, ref: str) -> TurnAndCall | None:
+        identity, position = split_ref(ref)
+        return (turn, turn.calls[position]) if (turn := self._locked.get(identity)) else None
 
     def _leaders(self, asking: Collection[TurnAndCall]) -> dict[str, tuple[str, CallRecord]]:
         refs = cache.leaders(self._tx, {call.policy["cache_key"] for _, call in asking})

@@ -92,7 +92,7 @@ class Transaction:
         self.spending, self.breakers = Spending(tx), BreakerNews(tx)
         #: The turns in which a limit's check has ended a call.
         self.to_advance: dict[TurnRecord, None] = {}
-        self._has_cache, self._results = registry.catalog.has_cache, ResultCache(tx, self.find)
+        self._has_cache, self._results = registry.catalog.has_cache, ResultCache(tx, self.turns)
         self._duplicates_to_wake: Counter[str] = Counter()
         self._loaded_weight = self._announced_releases = 0
         self._as_locked: dict[str, Any] = {}
@@ -233,6 +233,8 @@ class Transaction:
     def save(self, worker: str = "") -> list[TurnRecord]:
         """Write every change. Returns the turns that changed."""
         self.spending.settle(self.turns.values())
+        if self.registry.controls.version:
+            pausing.free_changed(self.registry.controls, self.turns.values(), self.now)
         created, changed, rewritten = [], [], []
         for identity, turn in self.turns.items():
             moved = turns.mutable_state(turn) != self._as_locked[identity]

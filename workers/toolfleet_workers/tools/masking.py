@@ -120,6 +120,7 @@ class Secrets:
         for value in self.values:
             found |= {value, value.strip(), json.dumps(value)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1]}
             found |= {repr(value)[1:-1], quote(value, errors="replace"), quote_plus(value, errors="replace")}
+            found.add(quote(value, safe="", errors="replace"))
         return sorted(
             (each for each in found if len(each) >= _MIN_MASKED_LENGTH and each not in MASK), key=len, reverse=True
         )

@@ -12,6 +12,7 @@ from toolfleet_workers.transactional.stores import Open, Store
 class _Transaction:
     def __init__(self, connection: Any) -> None:
         self._connection = connection
+        self.driver = connection.connection
         self.is_postgresql: bool = connection.vendor == "postgresql"
 
     def run(self, statement: str, **values: Any) -> Sequence[Sequence[Any]]:

@@ -53,6 +53,7 @@ class _LentConnection(Connection):
 class _Transaction:
     def __init__(self, connection: _LentConnection, async_engine: Any) -> None:
         self._connection = connection
+        self.driver: Any = connection.connection.driver_connection
         self._async_engine = async_engine
         self.is_postgresql = connection.dialect.name == "postgresql"
 

@@ -15,6 +15,9 @@ _CONFLICTS = ("40001", "40P01")
 
 
 class Open(Sql, Protocol):
+    #: The database driver's own connection.
+    driver: Any
+
     def call(self, handler: Callable[[Any], Any], kind: type | None) -> Any:
         """Calls `handler` with an object of this kind that works in the transaction, and evaluates what it returns."""
 
@@ -32,13 +35,13 @@ class Store(ABC):
     def run(self, work: Callable[[], T]) -> T | Awaitable[T]:
         return work()
 
-    def prepare(self) -> None:
+    def prepare(self, transaction: Callable[[], AbstractContextManager[Open]]) -> None:
         """Makes the receipts' table if it is missing. If it is there, no right to create tables is needed."""
         if not self._has_table:
-            with self.transaction() as sql:
+            with transaction() as sql:
                 missing = not receipts.has_table(sql)
             if missing:
-                with self.transaction() as sql:
+                with transaction() as sql:
                     receipts.make_table(sql)
             self._has_table = True
 

@@ -94,7 +94,9 @@ async def approve_call(access: Granted, ref: Ref, body: Approving | None = None)
     client = access.backend.client
     return Json(
         call_body(
-            await client.approve(ref, approver=approver, reason=body.reason, arguments=changes, version=body.version)
+            await client.approve(
+                ref, approver=approver, reason=body.reason, arguments=changes, version=body.version or 0
+            )
         )
     )
 

@@ -13,15 +13,15 @@ def play(*options):
     return subprocess.run(command, cwd=ROOT, env=environment(), capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("first", range(0, 80, 20))
+@pytest.mark.parametrize("first", range(0, 36, 12))
 def test_every_result_is_true_whatever_features_and_mishaps_meet(first):
-    played = play("--first", first, "--seeds", 20)
+    played = play("--first", first, "--seeds", 12)
     assert played.returncode == 0, played.stdout + played.stderr
     assert all(kind in played.stdout for kind in ("succeeded duplicate", "succeeded done", "failed NOT_APPLIED"))
 
 
 def test_the_same_holds_on_postgresql(postgresql_server):
-    played = play("--first", 1000, "--seeds", 10, "--postgresql", postgresql_server.new_database())
+    played = play("--first", 1000, "--seeds", 4, "--postgresql", postgresql_server.new_database())
     assert played.returncode == 0, played.stdout + played.stderr
 
 

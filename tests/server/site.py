@@ -101,7 +101,7 @@ class Site:
         with contextlib.ExitStack() as self._stack:
             self.client = self._stack.enter_context(self._embedded)
             self._stack.callback(self.bank.open.set)
-            worker = self._embedded.worker
+            self.worker = worker = self._embedded.worker
             self.database = worker.database
             self.backend = Backend(self.fleet.registry, worker.settings, self.database, self.client.aio)
             self.url = self.replica()

@@ -6,6 +6,7 @@ import pytest
 
 from tests.server.site import Site, call
 from tests.support.processes import toolfleet
+from tests.support.servers import wait_until
 from toolfleet_workers import Budget, Limit
 
 ACTOR = {"tenant": "acme", "id": "u-1"}
@@ -74,6 +75,7 @@ def test_the_commands_need_only_the_fleets_name(site, fleet, tmp_path):
 
     assert cli("pause", "pay", "--tenant", "").returncode == 2
     assert "pause" in cli("pause", "pay", "--as", "ann").stdout
+    wait_until(lambda: site.worker.registry.controls.in_force)
     (ref,) = site.post(call("pay", amount=1), wait=0)["refs"]
     assert "pause, pay" in cli("show", ref).stdout
     assert "1 calls wait" in cli("cancel", "--tool", "pay").stdout

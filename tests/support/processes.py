@@ -5,8 +5,10 @@ import secrets
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+from tests.support.forking import Forked
 from tests.support.servers import wait_until
 from toolfleet_producers import Client
 
@@ -21,17 +23,29 @@ def environment(**variables):
 
 
 def toolfleet(*arguments, cwd=None, stdin=None, **variables):
-    command = [*COMMAND, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, input=stdin, env=environment(**variables), capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as folder:
+        given, printed, complained = streams = [Path(folder, name) for name in ("in", "out", "err")]
+        given.write_text(stdin or "")
+        process = _start(list(map(str, arguments)), variables, cwd, streams)
+        try:
+            return subprocess.CompletedProcess(arguments, process.wait(), printed.read_text(), complained.read_text())
+        finally:
+            process.kill()
+
+
+def _start(arguments, variables, cwd, streams):
+    if "PYTEST_CURRENT_TEST" in os.environ:  # a benchmark measures a process's memory, so it gets a new interpreter
+        return Forked(arguments, environment(**variables), cwd, streams)
+    with open(streams[0]) as stdin, open(streams[1], "ab") as stdout, open(streams[2], "ab") as stderr:
+        files = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
+        return subprocess.Popen([*COMMAND, *arguments], env=environment(**variables), cwd=cwd, **files)
 
 
 class Worker:
     def __init__(self, arguments, variables, log):
         self.log = log
-        with open(log, "ab") as file:
-            self.process = subprocess.Popen(
-                [*COMMAND, "worker", *arguments], env=environment(**variables), stdout=file, stderr=file, cwd=log.parent
-            )
+        log.touch()
+        self.process = _start(["worker", *arguments], variables, log.parent, [os.devnull, log, log])
         self.pid = self.process.pid
 
     @property

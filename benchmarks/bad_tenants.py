@@ -13,7 +13,7 @@ from toolfleet_contracts import Actor, Call
 from toolfleet_producers import AsyncClient
 
 WAITING_TENANTS = 100_000
-_SUCCEEDED = "SELECT count(*) FROM toolfleet_calls WHERE state = 'succeeded'"
+_UNSETTLED = "SELECT count(due_at), count(waits_for) FROM toolfleet_calls"
 
 
 class Scene(NamedTuple):
@@ -51,8 +51,8 @@ def waiting_tenants(calls: list[Call]):
         for first in range(0, WAITING_TENANTS, 2000):
             await asyncio.gather(*(scene.submit(calls, f"t{n}") for n in range(first, first + 2000)))
         with psycopg.connect(scene.database_url, autocommit=True) as ledger:
-            before = None  # the calls that need not wait have run once this count stands still
-            while before != (before := ledger.execute(_SUCCEEDED).fetchone()):
+            before = None  # once these counts stand still, each call has run or is waiting
+            while before != (before := ledger.execute(_UNSETTLED).fetchone()):
                 await asyncio.sleep(3)
         scene.begun()
 

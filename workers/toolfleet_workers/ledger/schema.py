@@ -13,6 +13,7 @@ from sqlalchemy import (
     Table,
     Text,
     TextClause,
+    Uuid,
     text,
 )
 
@@ -66,9 +67,21 @@ turns = Table(
     Column("weight", Integer, nullable=False, server_default="1"),
     Column("metadata", Text),
     Column("admitting", Boolean),
+    # When the next call whose tool has a retention of its own is to be purged.
+    Column("purge_at", Double),
+    # The ids of the people who are to be erased from it once it is closed. If its actor is one, all of it goes.
+    Column("erasing", Json),
     _partial("turns_waking", "wake_at IS NOT NULL", "fleet", "wake_at"),
     _partial("turns_of_parent", "parent IS NOT NULL", "parent", "first_item"),
     _partial("turns_to_purge", "NOT purged", "fleet", "created_at"),
+    _partial("turns_to_purge_early", "purge_at IS NOT NULL", "fleet", "purge_at"),
+    _partial("turns_to_forget", "purged", "fleet", "created_at"),
+    _partial("turns_to_erase", "erasing IS NOT NULL", "fleet", "id"),
+)
+
+#: The turns that have been deleted, and must still never run again.
+forgotten = Table(
+    "toolfleet_forgotten", metadata, Column("identity", Uuid(as_uuid=False), primary_key=True), sqlite_with_rowid=False
 )
 
 calls = Table(
@@ -243,6 +256,8 @@ workers = Table(
     # Maps each tool to a list that starts with its queue.
     Column("catalog", Json),
     Column("release", Name),
+    # The id of the first of its encryption keys, if it has any.
+    Column("first_key", Text),
 )
 
 #: What each version of each team's code has. `lifecycle.teams` explains the columns, and `tools.catalog` the body.

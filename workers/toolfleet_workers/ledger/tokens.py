@@ -26,6 +26,8 @@ class Purpose(StrEnum):
     MCP = "mcp"
     #: Use switches, change limits and cancel waiting calls, and read no call.
     OPERATE = "operate"
+    #: Erase and export people's data.
+    PRIVACY = "privacy"
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +89,7 @@ def issue(
     )
     secret = f"tf_{token.id}_{secrets.token_hex(32)}"
     row = {field.name: getattr(token, field.name) for field in fields(Token)}
-    mark = _MARK if purpose in (Purpose.MCP, Purpose.OPERATE) else ""
+    mark = _MARK if purpose in (Purpose.MCP, Purpose.OPERATE, Purpose.PRIVACY) else ""
     tx.run(insert(tokens), digest=mark + _digest(secret), fleet=fleet, **row)
     return token, secret
 

@@ -20,6 +20,9 @@ x-broker: &broker
 x-ledger: &ledger
   TOOLFLEET_DATABASE_URL: postgresql://toolfleet:${POSTGRES_PASSWORD:?set it to letters and digits}@postgres:5432/toolfleet
 
+x-keys: &keys
+  TOOLFLEET_ENCRYPTION_KEYS: ${TOOLFLEET_ENCRYPTION_KEYS:-}
+
 services:
   redis:
     image: redis:7
@@ -59,7 +62,7 @@ services:
     <<: *toolfleet
     command: [worker]
     environment:
-      <<: [*broker, *ledger]
+      <<: [*broker, *ledger, *keys]
       TOOLFLEET_HTTP_HOST: 0.0.0.0
       TOOLFLEET_HTTP_PORT: "9100"
       TOOLFLEET_KILL_AFTER_SECONDS: ${TOOLFLEET_KILL_AFTER_SECONDS:-630}
@@ -86,7 +89,7 @@ services:
     profiles: [serve]
     command: [serve, --host, 0.0.0.0, --port, "8000"]
     environment:
-      <<: [*broker, *ledger]
+      <<: [*broker, *ledger, *keys]
     ports: ["127.0.0.1:8000:8000"]
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/healthz', timeout=4)"]

@@ -12,6 +12,7 @@ from toolfleet_contracts.errors import (
     NotFound,
     ResultTimeout,
     TurnConflict,
+    TurnForgotten,
     TurnTooLarge,
     UnrecognisedResponse,
 )
@@ -46,6 +47,7 @@ __all__ = [
     "ToolSpec",
     "Turn",
     "TurnConflict",
+    "TurnForgotten",
     "TurnTooLarge",
     "UnrecognisedResponse",
     "follow_up",

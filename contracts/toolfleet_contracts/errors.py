@@ -53,3 +53,7 @@ class TurnConflict(FleetError):
         super().__init__(message)
         self.calls = list(calls)
         self.results = list(results)
+
+
+class TurnForgotten(FleetError):
+    """This turn was sent before, and its record has been erased or has passed `audit_days`. Nothing new ran."""

@@ -21,11 +21,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=chance.seed)
 
 _HASHER = hashlib.blake2b(digest_size=16)
-_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]|^\x01(?=[0-9a-f]{8}:)")
 
 
 def storable(text: str, limit: int | None = None) -> str:
-    """Replace NUL, which PostgreSQL refuses, and lone surrogates, which UTF-8 cannot carry."""
+    """Replace NUL, which PostgreSQL refuses, lone surrogates, which UTF-8 cannot carry, and the mark of ciphertext."""
     if limit is not None and len(text) > limit:
         text = text[: limit - 1] + "…"
     return text if text.isprintable() else _UNSTORABLE.sub("\ufffd", text)

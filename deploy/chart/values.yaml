@@ -14,6 +14,7 @@ secret:
   keys:
     brokerUrl: broker-url
     databaseUrl: database-url
+    encryptionKeys: encryption-keys  # may be absent
     flowerLogin: flower-login  # user:password
     redisUrl: redis-url  # may be absent
     sentryDsn: sentry-dsn  # may be absent

@@ -81,7 +81,7 @@ class AsyncClient:
         self, fleet: str, *, trace_propagators: Sequence[TracePropagator] = DEFAULT_PROPAGATORS, **settings: Any
     ) -> None:
         loaded = ClientSettings.load(**settings)
-        self._set_up(Broker.shared(fleet, loaded.broker_url), loaded, trace_propagators)
+        self._set_up(Broker.shared(fleet, loaded.broker_url, loaded.keyring), loaded, trace_propagators)
 
     @classmethod
     def on(

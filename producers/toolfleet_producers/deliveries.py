@@ -4,7 +4,7 @@ import asyncio
 import threading
 
 from toolfleet_contracts.messages import Delivery
-from toolfleet_producers.broker import Broker, Listener, envelope
+from toolfleet_producers.broker import Broker, Listener, envelope, sealing
 
 _MAX_BUFFERED = 1000
 
@@ -17,7 +17,8 @@ class DeliveryReader:
         self._buffer: asyncio.Queue[Delivery] = asyncio.Queue()
         self._free_slots = threading.Semaphore(_MAX_BUFFERED)
         self._closed = threading.Event()
-        self._listener = Listener(broker, broker.results(reply_queue), self._receive)
+        self._keyring, self._queue = broker.keyring, broker.results(reply_queue)
+        self._listener = Listener(broker, self._queue, self._receive)
 
     async def get(self) -> Delivery:
         delivery = await self._buffer.get()
@@ -29,7 +30,7 @@ class DeliveryReader:
         self._listener.close()
 
     def _receive(self, body: bytes | str) -> None:
-        for payload in envelope.unwrap(body)[1]:
+        for payload in envelope.unwrap(sealing.unseal(self._keyring, self._queue.name, body))[1]:
             delivery = Delivery.model_validate_json(payload)
             while not self._free_slots.acquire(timeout=0.1):
                 if self._closed.is_set():

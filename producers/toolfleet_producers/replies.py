@@ -8,7 +8,8 @@ from toolfleet_contracts.messages import Reply
 T = TypeVar("T")
 
 _ERRORS = {
-    error.__name__: error for error in (errors.InvalidRequest, errors.TurnTooLarge, errors.NotFound, errors.NotAllowed)
+    error.__name__: error
+    for error in (errors.InvalidRequest, errors.TurnTooLarge, errors.NotFound, errors.NotAllowed, errors.TurnForgotten)
 }
 
 

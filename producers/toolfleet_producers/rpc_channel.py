@@ -15,11 +15,12 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 
-from toolfleet_contracts import FleetError, FleetUnavailable, TurnTooLarge
+from toolfleet_contracts import ConfigurationError, FleetError, FleetUnavailable, TurnTooLarge
 from toolfleet_contracts.messages import REQUEST, REQUESTS_TASK, Header, Reply, Request, Submit, Watch
 from toolfleet_producers.blocking import BlockingFuture, is_blocking, result_timeout
-from toolfleet_producers.broker import Broker, Listener, Publisher, envelope
+from toolfleet_producers.broker import Broker, Listener, Publisher, envelope, sealing
 from toolfleet_producers.broker.unread import UnreadQueues
+from toolfleet_producers.encryption import VARIABLE, Undecryptable
 from toolfleet_producers.pending_requests import FIRST_PAUSE, PendingRequest, PendingRequests, ReplyFuture
 
 #: Workers answer every request, so this many seconds without any reply suggest that the connection is dead.
@@ -27,6 +28,8 @@ RECONNECT_AFTER_SECONDS = 8.0
 _REVIEW_SECONDS = 0.1
 #: After this many seconds without a reply, the workers may have gone.
 _WORKERS_SEEN_SECONDS = 10.0
+#: For this long after a worker has shown that it has other keys, another worker may yet answer.
+_OTHER_KEYS_SECONDS = 2.0
 _CLOSED = "The client was closed. Turns that the fleet has accepted go on."
 
 _LoopOutcome = tuple[asyncio.Future[Reply], asyncio.TimerHandle | None, Reply | Exception]
@@ -52,9 +55,12 @@ class RpcChannel:
         self._unread = UnreadQueues(broker)
         #: Whether a worker reads the intake queue, and until when that answer holds.
         self._intake_is_read = (False, -math.inf)
+        #: Since when workers have only shown that they have other keys, and how.
+        self._other_keys: tuple[float, str] | None = None
+        self._replies = broker.replies(self._reply_queue)
         self._closed = threading.Event()
         self._publisher = Publisher(broker)
-        self._listener = Listener(broker, broker.replies(self._reply_queue), self._receive, self._on_listening)
+        self._listener = Listener(broker, self._replies, self._receive, self._on_listening)
         threading.Thread(target=self._resend_until_closed, name="toolfleet-resender", daemon=True).start()
 
     def new_id(self) -> str:
@@ -105,8 +111,15 @@ class RpcChannel:
             self._resend(self._pending.all())
 
     def _receive(self, body: bytes | str) -> None:
-        self._last_reply_at = now = time.monotonic()
-        replies = [Reply.model_validate_json(payload) for payload in envelope.unwrap(body)[1]]
+        now = time.monotonic()
+        try:
+            if not (payloads := envelope.unwrap(sealing.unseal(self._broker.keyring, self._replies.name, body))[1]):
+                raise Undecryptable("A worker cannot decrypt this client's messages.")
+        except Undecryptable as error:
+            self._other_keys = self._other_keys or (now, str(error))
+            return
+        self._last_reply_at, self._other_keys = now, None
+        replies = [Reply.model_validate_json(payload) for payload in payloads]
         _wake_callers([(pending, reply) for reply in replies if (pending := self._pending.record_reply(reply, now))])
 
     def _resend_until_closed(self) -> None:
@@ -115,6 +128,9 @@ class RpcChannel:
             now = time.monotonic()
             overdue, expired = self._pending.review(now)
             _wake_callers([(pending, self._unavailable()) for pending in expired])
+            if (other_keys := self._other_keys) and now - other_keys[0] > _OTHER_KEYS_SECONDS:
+                self._other_keys = None
+                _wake_callers([(pending, _other_keys(other_keys[1])) for pending in self._pending.all()])
             if self._listening and (overdue or self._all_overdue) and self._worth_resending(now):
                 all_overdue, self._all_overdue, self._last_resend_at = self._all_overdue, False, now
                 self._resend(self._pending.all() if all_overdue else overdue)
@@ -159,6 +175,13 @@ class RpcChannel:
             else f"Cannot reach the broker at {self._broker.location} ({trouble or 'it does not answer'})."
         )
         return FleetUnavailable(f"{cause} The request may still be carried out: send it again unchanged.")
+
+
+def _other_keys(cause: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"This client and the workers have different keys. {cause} Give both the same {VARIABLE}, "
+        "and send the request again unchanged."
+    )
 
 
 def _payload_to_resend(pending: PendingRequest) -> str:

@@ -7,6 +7,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_contracts.input_limits import InputLimits
+from toolfleet_producers.encryption import Keyring, keyring_of
 
 
 class ClientSettings(BaseSettings, InputLimits):
@@ -15,6 +16,11 @@ class ClientSettings(BaseSettings, InputLimits):
     broker_url: str | None = Field(default=None, repr=False)
     #: How long to keep trying while no worker answers, before `FleetUnavailable`.
     patience_seconds: PositiveFloat = 30
+    encryption_keys: str | None = Field(default=None, repr=False)
+
+    @property
+    def keyring(self) -> Keyring | None:
+        return keyring_of(self.encryption_keys) if self.encryption_keys else None
 
     @classmethod
     def load(cls, **given: Any) -> Self:

@@ -13,10 +13,11 @@ import psycopg
 from tests.chaos import producer
 from tests.chaos.proxy import Proxy
 from tests.chaos.upstream import Bank
-from tests.chaos.verdict import judge
+from tests.chaos.verdict import FINAL, judge
 from tests.chaos.workload import plan
 from tests.support.processes import ROOT, Deployment, environment
 from tests.support.servers import wait_until
+from toolfleet_producers.encryption import new_key
 
 APP = "tests.chaos.app:fleet"
 LEASE = 2
@@ -24,12 +25,16 @@ TEAMS = ("north", "south")
 
 
 class Run:
-    """One chaos run. It needs servers of its own, since it restarts them. `broker` is `redis` or a RabbitMQ."""
+    """One chaos run. It needs servers of its own, since it restarts them. `broker` is `redis` or a RabbitMQ.
+
+    A run on RabbitMQ is encrypted.
+    """
 
     def __init__(self, folder, postgresql, redis, broker, seed, **variables):
         self.folder, self.seed, self.variables = folder, seed, variables
         self.postgresql, self.redis, self.broker = postgresql, redis, broker
         self.chance = random.Random(seed)
+        self.keys = [] if broker is redis else [new_key(), new_key()]
         self.faults = {
             "worker killed": self.kill_worker,
             "every message delivered twice": (folder / "twice").touch,
@@ -47,9 +52,11 @@ class Run:
             "ledger connections went silent": lambda: self.ledger_proxy.go_silent(),
             "broker connections went silent": lambda: self.broker_proxy.go_silent(),
             "producer killed and restarted": self.restart_producer,
+            "a conversation erased": self.erase_conversation,
         }
         if self.broker is not self.redis:
             faults["RabbitMQ killed and restarted"] = self.broker.restart
+            faults["encryption keys rotated"] = self.rotate_keys
         return faults
 
     def schedule(self, count):
@@ -58,7 +65,7 @@ class Run:
         return list(itertools.islice(itertools.chain.from_iterable(rounds), count))
 
     def run(self, calls, schedule, verdict, log=lambda line: None):
-        self.calls, turns = calls, plan(self.seed, calls)
+        self.calls, self.turns = calls, (turns := plan(self.seed, calls))
         with contextlib.ExitStack() as stack:
             self._start(stack)
             for number, fault in enumerate(schedule, 1):
@@ -66,7 +73,7 @@ class Run:
                 verdict.faults[fault] += 1
                 verdict.recovery[fault] = max(verdict.recovery[fault], seconds)
                 log(f"{number:3}/{len(schedule)} {fault}: the turns in flight had results after {seconds:.1f} s")
-            client = self.deployment.client(broker_url=self.broker.url)
+            client = self.deployment.client(broker_url=self.broker.url, encryption_keys=",".join(self.keys))
             time.sleep(2 * LEASE)  # for late results, and for any duplicate effect that is still on its way
             self.bank.effects.update(name for (name,) in self._in_database("SELECT name FROM chaos_rows"))
             judge(verdict, self.bank, turns, producer.stored(self.folder), client)
@@ -90,12 +97,13 @@ class Run:
             "TOOLFLEET_LEASE_SECONDS": LEASE,
             "TOOLFLEET_REDIS_URL": self.redis.url,
             "TOOLFLEET_CONCURRENCY": 30,
+            "TOOLFLEET_ENCRYPTION_KEYS": ",".join(self.keys),
         }
         variables = settings | {"TOOLFLEET_BACKOFF_SECONDS": 0.1, "UPSTREAM": self.bank.port} | self.variables
         self.deployment = stack.enter_context(Deployment(self.folder, APP, *urls, **variables))
         assert self.deployment.cli("migrate").returncode == 0
         self._in_database("CREATE TABLE chaos_rows (name text)")
-        self.bank.client = self.deployment.client(patience_seconds=600).aio
+        self.bank.client = self.deployment.client(patience_seconds=600, encryption_keys=",".join(self.keys)).aio
         self.workers = [self._start_worker(team) for team in TEAMS]
         for worker in self.workers:
             worker.wait_ready()
@@ -146,6 +154,25 @@ class Run:
     def pause_fleet(self):
         for action in ("pause", "resume"):
             assert self.deployment.cli(action).returncode == 0
+
+    def erase_conversation(self):
+        """It is the newest whose results cannot change, and has a keyed call if any has, for later calls to repeat."""
+        ended = [
+            self.turns[number]
+            for number, results in producer.stored(self.folder).items()
+            if all(each["status"] in FINAL and each["tool"] != "bulk" and each["undo"] != "unknown" for each in results)
+        ]
+        for planned in sorted(ended, key=lambda each: (any(c.name == "keyed" for c in each.calls), each.number))[-1:]:
+            named = ("--tenant", planned.actor.tenant, "--conversation", planned.options["conversation"])
+            assert self.deployment.cli("erase", *named, "--yes").returncode == 0
+
+    def rotate_keys(self):
+        self.keys.reverse()
+        self.deployment.variables["TOOLFLEET_ENCRYPTION_KEYS"] = ",".join(self.keys)
+        for place, team in enumerate(TEAMS):
+            leaving, self.workers[place] = self.workers[place], self._start_worker(team).wait_ready()
+            assert leaving.terminate(60) == 0
+        wait_until(lambda: self.deployment.cli("keys", "rotate").returncode == 0, 30, "the rotation")
 
     def lose_commit_replies(self):
         self.ledger_proxy.lose_commit_replies(5)

@@ -35,7 +35,12 @@ def test_the_promises_hold_through_every_fault_on_redis(chaos):
 
 
 def test_the_promises_hold_through_the_brokers_faults_on_rabbitmq(chaos):
-    faults = ["RabbitMQ killed and restarted", "worker killed", "every message delivered twice"]
+    faults = [
+        "RabbitMQ killed and restarted",
+        "worker killed",
+        "encryption keys rotated",
+        "every message delivered twice",
+    ]
     verdict = chaos(on_rabbitmq=True).run(450, faults, Verdict())
     assert verdict.violations == {}
     assert verdict.statuses["succeeded"] > verdict.statuses.total() / 2

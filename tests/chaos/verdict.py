@@ -1,9 +1,11 @@
 """Compares the fleet's results with what the upstream saw."""
 
+import contextlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from tests.chaos.workload import CAP, READS
+from toolfleet_contracts import TurnForgotten
 
 FINAL = ("succeeded", "failed", "rejected", "cancelled")
 RULES = (
@@ -42,8 +44,9 @@ def judge(verdict, bank, turns, first_results, client):
     #: The results reported for each write operation. Calls that repeat one another share an operation.
     reported = defaultdict(list)
     for planned in turns:
-        last = [result.to_dict() for result in client.run(planned.calls, **planned.options, timeout=120).results]
-        first = first_results.get(planned.number, [])
+        last = first = first_results.get(planned.number, [])
+        with contextlib.suppress(TurnForgotten):
+            last = [result.to_dict() for result in client.run(planned.calls, **planned.options, timeout=120).results]
         if not len(first) == len(last) == len(planned.calls):
             missing.append(planned.number)
             continue

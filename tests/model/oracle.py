@@ -11,7 +11,7 @@ from sqlalchemy import select
 
 from tests.model import app
 from tests.model.simulation import Clock
-from toolfleet_contracts import State
+from toolfleet_contracts import NotFound, State
 from toolfleet_contracts.identity import make_ref, split_ref, turn_identity
 from toolfleet_contracts.states import FINAL, NO_EFFECT
 from toolfleet_workers.ledger import audit, bulk, schema, turns
@@ -67,6 +67,8 @@ class Oracle:
         self.approvals = {}
         #: Each confirmed call's ref with its amount, and the tool and tenant that an operator has stopped, and when.
         self.confirmed, self.stopped = set(), None
+        #: Each deleted turn with its history, and the items of its calls.
+        self.deleted, self.deleted_items = {}, {}
 
     def require(self, holds, rule, detail):
         if not holds:
@@ -84,8 +86,12 @@ class Oracle:
         return guarded
 
     def stored(self, ref):
-        with self._ledger.direct() as tx:
-            return turns.load_call(tx, "model", ref)
+        identity, position = split_ref(ref)
+        try:
+            return self._ledger.query(turns.load_call, "model", ref)
+        except NotFound:
+            turn = self.deleted[identity][0]
+            return turn, turn.calls[position]
 
     def _subjects(self, ref):
         """The refs whose effects a call stands for: its own, its original's, or its items'."""
@@ -98,7 +104,7 @@ class Oracle:
 
     def _items(self, ref):
         with self._ledger.direct() as tx:
-            return [turn.ref(call) for turn, call in bulk.items(tx, ref, None, 0, 100)]
+            return self.deleted_items.get(ref) or [turn.ref(call) for turn, call in bulk.items(tx, ref, None, 0, 100)]
 
     def _place(self, ref):
         """The turn that was sent, and the position in it of this call or of its bulk call."""
@@ -133,7 +139,8 @@ class Oracle:
     def _history(self, ref):
         turn, call = self.stored(ref)
         with self._ledger.direct() as tx:
-            return [entry for entry in audit.history(tx, turn) if entry.position == call.position]
+            history = audit.history(tx, turn) or self.deleted[turn.identity][1]
+        return [entry for entry in history if entry.position == call.position]
 
     def _on_job(self, request):
         self.require(request.ref not in self._upstream.jobs, "no write twice", request)

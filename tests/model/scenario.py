@@ -9,6 +9,7 @@ from functools import cache, partial
 
 from tests.model import app
 from tests.model.oracle import SECRET, Oracle, Sent
+from tests.model.privacy import Privacy
 from tests.model.simulation import LEASE, Clock, Ledger, SimulatedWorker
 from tests.model.upstream import ANSWERS, Upstream
 from toolfleet_contracts import Actor, NotAllowed, State, text
@@ -47,6 +48,7 @@ class Scenario:
         self.fleet_of = cache(
             partial(app.make_fleet, upstream=self.upstream, wrapped=seed % 4 == 1, cached=seed % 2 == 0)
         )
+        self.privacy = Privacy(self, seed)
         teams = (0, 1) if seed % 3 == 2 else (None, None)
         self.workers, self.leaving, self.gone = list(map(self.new_worker, teams)), [], []
         self.tools = tools or self.chance.sample(TOOLS, self.chance.randint(2, 6))
@@ -56,10 +58,12 @@ class Scenario:
 
     def play(self, steps):
         try:
-            for _ in range(steps):
-                getattr(self, self.chance.choice(self.actions))()
-                self.work(self.chance.choice([0, 1, 2, 100, 100]))
-            self.finish()
+            with self.privacy.remembering():
+                for _ in range(steps):
+                    getattr(self, self.chance.choice(self.actions))()
+                    self.privacy.perhaps_act()
+                    self.work(self.chance.choice([0, 1, 2, 100, 100]))
+                self.finish()
         finally:
             self.upstream.closed = True
             self.upstream.on_request = lambda request: None
@@ -72,7 +76,7 @@ class Scenario:
         self.log.append(f"{Clock.now - 1000:8.3f} {line}")
 
     def new_worker(self, team):
-        return SimulatedWorker(self.fleet_of(self.deploy), self.ledger, self.hear, team)
+        return SimulatedWorker(self.fleet_of(self.deploy), self.ledger, self.hear, team, self.privacy.keys)
 
     def hear(self, reply):
         self.replies[reply.id] = reply
@@ -82,6 +86,10 @@ class Scenario:
                 self.oracle.check_report(reply.report, self.at_rest)
         except Exception as error:  # the worker that is publishing would keep it
             self.oracle.violations.append(error)
+
+    @property
+    def settings(self):
+        return TestSettings(encryption_keys=self.privacy.keys)
 
     @property
     def awake(self):
@@ -222,7 +230,7 @@ class Scenario:
     def operate(self, lift_all=False):
         """An operator lifts the switches that are set, or else sets one, or cancels what waits."""
         self.ledger.mishap, registry = None, self.workers[-1].fleet.registry
-        operations = Operations(self.ledger, registry, TestSettings(), Caller.operating("operator"))
+        operations = Operations(self.ledger, registry, self.settings, Caller.operating("operator"))
         for each in (switches := operations.switches()):
             operations.switch("resume" if each["kind"] == "pause" else "enable", each["tool"], each["tenant"], None)
         self.oracle.stopped = None
@@ -253,7 +261,7 @@ class Scenario:
                     change = commands.resolve(
                         Caller.operator("operator", {"approver", "finance"}), ref, happened, None, ""
                     )
-                    commands.run_outside_worker(self.ledger, fleet.registry, TestSettings(), change)
+                    commands.run_outside_worker(self.ledger, fleet.registry, self.settings, change)
                     self.say(f"{ref} is resolved: it {'took effect' if happened else 'did not'}")
 
     def spoil_commit(self):
@@ -311,14 +319,19 @@ class Scenario:
         for each in sent:
             asked = self.ask(each.request.model_copy(update={"id": next(self.ids)}))
             self.work(100)
-            self.oracle.require(not self.replies[asked].failure, "true results", self.replies[asked].failure)
+            if (failure := self.replies[asked].failure) and each.identity in self.oracle.deleted:
+                self.oracle.require(failure.error == "TurnForgotten", "erasure", failure)
+                self.seen["erased"] += len(each.calls)
+                continue
+            self.oracle.require(not failure, "true results", failure)
             self.seen.update(self._kind(result) for result in each.report.results)
+        self.privacy.check_remains()
         self.oracle.check_remains()
 
     def _unfinished(self, sent):
         self.wait(2)
         self.at_rest = True
-        asked = [self.ask(self._about(Watch, each)) for each in sent]
+        asked = [self.ask(self._about(Watch, each)) for each in sent if each.identity not in self.oracle.deleted]
         self.work(100)
         self.at_rest = False
         return [reply for each in asked if not _ended(reply := self.replies.get(each))]

@@ -83,12 +83,14 @@ class Ledger(Database):
 class SimulatedWorker(Observer):
     """on_reply: gets each reply as it is published. team: if given, it has only those tools."""
 
-    def __init__(self, fleet, ledger, on_reply, team=None):
+    def __init__(self, fleet, ledger, on_reply, team=None, keys=None):
         self.fleet, self._ledger, self._on_reply, self.team = fleet, ledger, on_reply, team
         tools = {name: tool for name, tool in fleet.tools.items() if team in (None, app.team_of(name))}
         registry, broker = replace(fleet.registry, tools=tools), Broker.private(fleet.name)
         self.paused, self.faults = False, []
-        settings = TestSettings(concurrency=8, lease_seconds=LEASE, backoff_seconds=0.5, duplicate_wait_seconds=40)
+        settings = TestSettings(
+            concurrency=8, lease_seconds=LEASE, backoff_seconds=0.5, duplicate_wait_seconds=40, encryption_keys=keys
+        )
         self._worker = Worker(registry, settings, ledger, broker)
         self._worker._release._lasting = True  # as under `toolfleet worker`
         self._worker.observers.add(self)

@@ -17,7 +17,9 @@ def play(*options):
 def test_every_result_is_true_whatever_features_and_mishaps_meet(first):
     played = play("--first", first, "--seeds", 12)
     assert played.returncode == 0, played.stdout + played.stderr
-    assert all(kind in played.stdout for kind in ("succeeded duplicate", "succeeded done", "failed NOT_APPLIED"))
+    assert all(
+        kind in played.stdout for kind in ("succeeded duplicate", "succeeded done", "failed NOT_APPLIED", "erased")
+    )
 
 
 def test_the_same_holds_on_postgresql(postgresql_server):

@@ -1,4 +1,4 @@
-"""The places where a capability can be added: the registry, limit checks and the payload codec."""
+"""The places where a capability can be added: the registry and limit checks."""
 
 import base64
 from functools import partial
@@ -6,11 +6,9 @@ from itertools import pairwise
 
 import pytest
 
-from tests.support.ledger import dump
-from tests.support.turns import BOSS, USER, call, one, run, submit
-from toolfleet_contracts import ConfigurationError, Image
-from toolfleet_workers import Fleet, Limit, ToolError, worker
-from toolfleet_workers.ledger.database import Database
+from tests.support.turns import call, one
+from toolfleet_contracts import ConfigurationError
+from toolfleet_workers import Fleet, Limit, worker
 from toolfleet_workers.scheduling.limits.base import LimitCheck
 from toolfleet_workers.scheduling.limits.chain import Limits
 
@@ -67,44 +65,3 @@ def test_a_new_kind_of_limit_is_one_more_check(fleet, monkeypatch):
     # The only slot was given back each time that the new check said no.
     assert (result.output, result.attempts, len(asked)) == ("paid", 1, 3)
     assert all(later >= earlier + 0.1 for earlier, later in pairwise(asked))
-
-
-class Hex:
-    def encode(self, text):
-        return text.encode().hex()
-
-    def decode(self, stored):
-        return bytes.fromhex(stored).decode()
-
-
-def test_every_payload_passes_through_the_codec(fleet, start, database_url, monkeypatch):
-    monkeypatch.setattr(worker, "Database", partial(Database, codec=Hex()))
-    mark, undone, image = f"mark-{fleet.name}", [], Image.from_bytes(PNG + fleet.name.encode(), "image/png")
-
-    @fleet.tool(description="Write.", secret=["pin"])
-    def write(text: str, pin: str = ""):
-        if text.endswith("!"):
-            raise ToolError("NO", f"Not {text}")
-        return [text * 100, pin, image]
-
-    write.undo(lambda ctx, args, output: undone.append(output[0]))
-    write.read_back(lambda ctx, args: {"found": args.text})
-
-    @fleet.bulk(write, description="Write many.", approval=True)
-    def write_all(text: str):
-        yield [{"text": f"{text}?"}, {"text": f"{text}!"}]
-
-    client = start(max_shown_bytes=512)
-    result = one(client, call("write", text=mark, pin="123456"))
-    assert list(result.images) == [image]
-    assert client.call(result.ref, actor=USER).result.output[0] == mark * 100
-    run(client, call("write", text=f"{mark}."), call("write", text=f"{mark}.!"), merge="all_or_nothing")
-    assert undone == [f"{mark}." * 100]
-    handle = submit(client, call("write_all", text=mark))
-    (waiting,) = handle.result().results
-    assert mark in client.approvals(approver=BOSS)[0].preview
-    assert mark not in dump(database_url)
-    client.approve(waiting.ref, approver=BOSS)
-    assert handle.result(until="decided").results[0].output["failures"]["NO"]["example"] == f"Not {mark}!"
-    stored = dump(database_url)
-    assert mark not in stored and image.base64 not in stored and mark.encode().hex() in stored

@@ -23,7 +23,7 @@ from toolfleet_workers.hooks.loop import Loop
 from toolfleet_workers.hooks.room import Room
 from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.hooks.threads import contained
-from toolfleet_workers.lifecycle import admitting, policies, problems
+from toolfleet_workers.lifecycle import admitting, digests, policies, problems
 from toolfleet_workers.lifecycle.attempts import Verdict
 from toolfleet_workers.lifecycle.call_fields import Policy
 from toolfleet_workers.observer import Place
@@ -56,7 +56,10 @@ class Peers(Protocol):
 
 
 class Admission:
-    def __init__(self, registry: Registry, settings: Settings, hooks: Hooks, peers: Peers) -> None:
+    def __init__(
+        self, registry: Registry, settings: Settings, hooks: Hooks, peers: Peers, keyed: digests.Keyed | None = None
+    ) -> None:
+        self._keyed = keyed
         self._peers = peers
         self._registry = registry
         self.settings = settings
@@ -87,7 +90,12 @@ class Admission:
         if as_read:  # a turn that is sent again may be compared with the stored values
             request = request.model_copy(update={"calls": [as_read.get(*each) for each in enumerate(request.calls)]})
         identity = turn_identity(self._registry.name, actor.tenant, request.conversation, request.turn, request.dry_run)
-        return Draft(request, identity, digest(actor.id, request.merge, *parts), calls, weight(len(calls), size))
+        fingerprint = digest(actor.id, request.merge, *parts)
+        if keyed := self._keyed:
+            fingerprint = keyed(fingerprint)
+            for call in calls:
+                digests.key_all(call, keyed)
+        return Draft(request, identity, fingerprint, calls, weight(len(calls), size))
 
     def listing_of(self, name: str) -> Listing | None:
         """Returns a tool that this worker lacks, if its calls can be left for another worker to admit."""
@@ -181,6 +189,8 @@ class Admission:
                     request.merge, tool.options.effect, "undo" in tool.hooks
                 )
             call.may_need_approval = tool.options.may_need_approval and not call.policy.get("covered")
+        if known and (days := self._registry.catalog.retention.get(tool.name if tool else call.name)):
+            call.policy["retention_days"] = days
         if call.refusal and inherited and parsed and not call.masked:
             call.masked = inherited.secrets.mask_arguments(parsed)
         if call.refusal and (tool is None or tool.secrets or call.masked):

@@ -120,13 +120,13 @@ class Draft:
             except Refused:
                 sent = None
             if stored.arguments is None:
-                same = turn.purged or sent is None or bool(call.refusal)
+                same = turn.has_purged(stored) or sent is None or bool(call.refusal)
             elif stored.versions:  # an approver has changed them, so only its id is left to go by
                 same = stored.call_id == call.call_id
             else:
                 same = _fits(sent, defaults.as_sent(stored.arguments, stored.policy.get("defaults", ())))
             # Where arguments can no longer be compared, a new id is the sign of a new response.
-            if not same or (stored.call_id != call.call_id and (turn.purged or not stored.digest)):
+            if not same or (stored.call_id != call.call_id and (turn.has_purged(stored) or not stored.digest)):
                 return False
         return True
 

@@ -30,7 +30,7 @@ _WAKE_EVERY = 0.02
 
 class Replies:
     def __init__(self, broker: Broker) -> None:
-        self._broker = broker
+        self.broker = broker
         self.publisher = Publisher(broker)
         self._unread = UnreadQueues(broker)
         self._woken_at: dict[str, float] = {}
@@ -40,6 +40,11 @@ class Replies:
     def reply(self, reply_to: str | None, reply: Reply) -> None:
         if reply_to:
             self.publisher.send(self._replies(reply_to), REPLIES_TASK, [_encoded(reply)])
+
+    def refuse_key(self, reply_to: str | None) -> None:
+        """An empty message tells a client that its own could not be decrypted."""
+        if reply_to:
+            self.publisher.send(self._replies(reply_to), REPLIES_TASK, [])
 
     def announce(self, transaction: Transaction) -> None:
         """Tell those who wait for a turn that it has new results, and those who follow it that it has changed."""
@@ -62,11 +67,11 @@ class Replies:
 
     def deliver(self, queue: str, deliveries: Sequence[Delivery]) -> None:
         payloads = [delivery.model_dump_json() for delivery in deliveries]
-        self.publisher.send(self._broker.results(queue), RESULTS_TASK, payloads)
+        self.publisher.send(self.broker.results(queue), RESULTS_TASK, payloads)
 
     def is_unread(self, queue: str) -> bool:
         """Whether this reply queue holds results that nobody reads. It waits for the broker."""
-        return self._unread.is_unread(self._broker.results(queue))
+        return self._unread.is_unread(self.broker.results(queue))
 
     def wake(self, queues: Collection[str]) -> None:
         now = time.monotonic()
@@ -78,7 +83,7 @@ class Replies:
     def forward(self, header: Header, payloads: Sequence[str]) -> None:
         """Put requests back for a worker that can serve them."""
         again = header.model_copy(update={"hops": header.hops + 1})
-        self.publisher.send(self._broker.intake(), REQUESTS_TASK, payloads, again)
+        self.publisher.send(self.broker.intake(), REQUESTS_TASK, payloads, again)
 
 
 def _is_cancel_over(turn: TurnRecord) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 from pydantic_settings import PydanticBaseSettingsSource
 
 from toolfleet_contracts.input_limits import MIB
@@ -35,6 +35,8 @@ class Settings(ClientSettings):
     #: How many times the same call may fail in a conversation before the model is told to stop sending it.
     max_repeated_failures: PositiveInt = 3
     retention_days: PositiveFloat = 30
+    #: After this long a closed turn is deleted but for its identity. By default its audit trail is kept for ever.
+    audit_days: PositiveFloat | None = None
 
     max_bulk_items: PositiveInt = 100_000
     max_shown_bytes: int = Field(default=64 * 1024, ge=256)
@@ -57,6 +59,13 @@ class Settings(ClientSettings):
     sentry_traces_sample_rate: float = Field(default=0, ge=0, le=1)
     #: Whether exception messages, which often quote arguments, are sent to Sentry.
     sentry_exception_text: bool = False
+
+    @field_validator("audit_days")
+    @classmethod
+    def _not_before_retention(cls, days: float | None, info: ValidationInfo) -> float | None:
+        if days and days < info.data.get("retention_days", 0):
+            raise ValueError(f"it may not be less than retention_days, which is {info.data['retention_days']:g}")
+        return days
 
     def kill_after(self, queue: str) -> float | None:
         given = self.kill_after_seconds

@@ -1,6 +1,7 @@
 """A worker without its broker connection: it builds the parts, starts them, and drains them."""
 
 import contextlib
+import logging
 import os
 import socket
 import time
@@ -27,8 +28,9 @@ from toolfleet_workers.hooks import django
 from toolfleet_workers.hooks.loop import Loop
 from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.intake.router import RequestRouter
-from toolfleet_workers.ledger import controls, fleet_secrets, migrations
+from toolfleet_workers.ledger import controls, encryption, fleet_secrets, migrations, rotation
 from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.lifecycle.digests import Keyed
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.maintenance.cleaner import keep_cleaning
 from toolfleet_workers.maintenance.outbox import OutboxRelay
@@ -54,6 +56,8 @@ from toolfleet_workers.tools.catalog import KnownCatalog
 from toolfleet_workers.tools.controls import Controls
 from toolfleet_workers.tools.dependencies import Provider
 from toolfleet_workers.tools.registry import Registry
+
+log = logging.getLogger("toolfleet")
 
 
 def worker_database(url: Any, settings: Settings) -> Database:
@@ -96,6 +100,7 @@ class Worker:
         self.lease = Lease(registry, settings, database, self.observers, self.name, self.queues, self._release)
         self.lanes = Lanes(registry, self.queues, settings.concurrency, settings.tenant_weights)
         self._testing = testing
+        self._awaits_peers = False
         self._application_celery = application_celery
         self._running = contextlib.ExitStack()
 
@@ -105,6 +110,7 @@ class Worker:
             stack.callback(setattr, self, "state", WorkerState.STOPPED)
             stack.callback(self.database.close)
             migrations.require_current(self.database)
+            encryption.use_keys(self.database, self.registry.name, self.settings.keyring)
             self._build(stack, lifespan)
             own = OwnWorker(self.registry, self.settings, self.database)
             self._hooks.injector.overrides = {**(overrides or {}), own_worker: lambda: own}
@@ -114,7 +120,7 @@ class Worker:
             self.scheduler.start()
             stack.callback(self.scheduler.stop)
             retention = self.settings.retention_days * 86400
-            cleaning = keep_cleaning(self.registry.name, retention, self.database, self._hooks, self.observers)
+            cleaning = keep_cleaning(self.registry, self.settings, self.database, self._hooks, self.observers)
             chores = [cleaning, self.outbox.run()]
             if stores := stores_with_receipts(self.registry, self.queues):
                 chores.append(
@@ -146,7 +152,7 @@ class Worker:
     def status(self) -> WorkerStatus:
         """Returns a snapshot of how the worker stands. Any thread may call this."""
         if (state := self.state) in (WorkerState.STARTING, WorkerState.STOPPED):
-            return WorkerStatus(state, self.lanes.capacity)
+            return WorkerStatus(state, self.lanes.capacity, awaits_peers=self._awaits_peers)
         claims, now = list(self.lanes.claims.values()), time.monotonic()
         attempts = [
             RunningAttempt(
@@ -190,12 +196,13 @@ class Worker:
         stack.callback(tool_loop.stop)
         stack.callback(loop.stop, children.close)
         hooks.deps = tool_loop.enter(lifespan)
+        keyed = self._start_encrypting()
         self._release.publish()
         database.query(controls.refresh, registry)
 
         # A call passes through these in turn: the router, the scheduler, the runner, and the scheduler again.
         admission, tokens = (
-            Admission(registry, settings, hooks, self.lease),
+            Admission(registry, settings, hooks, self.lease, keyed),
             database.query(fleet_secrets.completion_tokens, registry.name),
         )
         limits = default_limits(Waiting(self.lanes, observers, self.lease), rates)
@@ -223,6 +230,24 @@ class Worker:
         )
         self.runner = Runners(registry, tool_loop, loop, lambda each: Runner(each, steps, new_attempt, observers))
         self.outbox = OutboxRelay(registry, database, hooks, replies, observers, settings.lease_seconds)
+
+    def _start_encrypting(self) -> Keyed | None:
+        """Waits until no worker without keys is left. Returns what keys digests, or None if there are no keys."""
+        if not (keyring := self.settings.keyring):
+            return None
+        began = told_at = time.monotonic()
+        while others := rotation.start_encrypting(self.database, self.registry.name, keyring):
+            why = f"The ledger can be encrypted once the workers without keys have stopped: {', '.join(others[:5])}."
+            if self.broker.scheme == "memory" and time.monotonic() - began > 2 * self.settings.lease_seconds:
+                raise ConfigurationError(why)
+            if time.monotonic() >= told_at:
+                log.warning("%s", why)
+                told_at += 30
+            self._awaits_peers = True
+            time.sleep(0.2)
+        self._awaits_peers = False
+        with self.database.direct() as tx:
+            return tx.codec.keyed
 
     def _rate_store(self) -> Rates | None:
         if not self.registry.uses_rates:

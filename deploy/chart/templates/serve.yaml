@@ -20,7 +20,7 @@ spec:
         - name: serve
           {{- include "toolfleet.container" . | nindent 10 }}
           args: [serve, --host, 0.0.0.0, --port, "{{ int .Values.serve.port }}"]
-          {{- include "toolfleet.env" (dict "root" . "secrets" (list "brokerUrl" "databaseUrl")) | nindent 10 }}
+          {{- include "toolfleet.env" (dict "root" . "secrets" (list "brokerUrl" "databaseUrl" "encryptionKeys")) | nindent 10 }}
           ports:
             - {name: http, containerPort: {{ int .Values.serve.port }}}
           startupProbe:

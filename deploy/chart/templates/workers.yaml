@@ -41,7 +41,7 @@ spec:
           {{- include "toolfleet.container" $ | nindent 10 }}
           args: [worker, --queue, {{ quote $queue }}, --concurrency, "{{ int $worker.concurrency }}", --http-port, "{{ int $worker.port }}"]
           {{- $plain := dict "TOOLFLEET_HTTP_HOST" "0.0.0.0" "TOOLFLEET_KILL_AFTER_SECONDS" (include "toolfleet.podGrace" $) "TOOLFLEET_TASK_EVENTS" (toString $.Values.flower.enabled) }}
-          {{- include "toolfleet.env" (dict "root" $ "plain" $plain "secrets" (list "brokerUrl" "databaseUrl" "redisUrl" "sentryDsn")) | nindent 10 }}
+          {{- include "toolfleet.env" (dict "root" $ "plain" $plain "secrets" (list "brokerUrl" "databaseUrl" "redisUrl" "sentryDsn" "encryptionKeys")) | nindent 10 }}
           ports:
             - {name: http, containerPort: {{ int $worker.port }}}
           startupProbe:

@@ -10,6 +10,7 @@ from kombu import Connection, Consumer, Message, Queue
 from toolfleet_producers.broker.topology import SOCKET_TIMEOUT, Broker
 from toolfleet_producers.broker.transports import abandon, open_channel
 from toolfleet_producers.broker.trouble import Trouble
+from toolfleet_producers.encryption import Undecryptable
 from toolfleet_producers.tracing import stop_tracing
 
 log = logging.getLogger("toolfleet.broker")
@@ -89,5 +90,7 @@ class Listener:
     def _receive(self, message: Message) -> None:
         try:
             self._on_body(message.body)
+        except Undecryptable as error:
+            log.warning("Ignored a message on %s. %s", self._queue.name, error)
         except ValueError:
             log.warning("Ignored an unreadable message on %s", self._queue.name)

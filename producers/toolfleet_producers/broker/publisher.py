@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from kombu import Queue
 
-from toolfleet_contracts.messages import REPLIES_TASK, Header
-from toolfleet_producers.broker import envelope
+from toolfleet_contracts.messages import REPLIES_TASK, WAKE_TASK, Header
+from toolfleet_producers.broker import envelope, sealing
 from toolfleet_producers.broker.sender import Sender
 from toolfleet_producers.broker.topology import SOCKET_TIMEOUT, Broker
 from toolfleet_producers.tracing import stop_tracing
@@ -78,6 +78,8 @@ class Publisher:
             try:
                 header = Header(version=route.version, reply_to=route.reply_to, hops=route.hops)
                 message = envelope.wrap(route.task, header, batch)
+                if route.task != WAKE_TASK:  # which says nothing
+                    message = sealing.seal(self._broker.keyring, route.queue.name, route.reply_to, message)
             except (TypeError, ValueError) as error:  # such as a lone surrogate; the thread must survive it
                 log.warning("Cannot encode a message for %s (%s)", route.queue.name, type(error).__name__)
                 continue

@@ -11,13 +11,16 @@ from toolfleet_contracts import ConfigurationError
 from toolfleet_contracts.text import slug
 from toolfleet_producers.broker.redis_urls import RedisUrl, is_redis_url
 from toolfleet_producers.broker.transports import REPLY_QUEUE_SECONDS, use_transport
+from toolfleet_producers.encryption import Keyring
 
 SOCKET_TIMEOUT = 5.0
 _TRANSPORTS = {"amqp": "AmqpTransport", "amqps": "AmqpsTransport", "memory": "MemoryTransport"}
 
 
 class Broker:
-    def __init__(self, fleet: str, url: str | None) -> None:
+    def __init__(self, fleet: str, url: str | None, keyring: Keyring | None = None) -> None:
+        #: What its messages are encrypted with.
+        self.keyring = keyring
         self.prefix = f"toolfleet.{slug(fleet, 'fleet')}"
         self.url = url or ""
         self.scheme = self.url.partition("://")[0]
@@ -29,9 +32,9 @@ class Broker:
             )
 
     @classmethod
-    def shared(cls, fleet: str, url: str | None) -> Self:
+    def shared(cls, fleet: str, url: str | None, keyring: Keyring | None = None) -> Self:
         """A broker that other processes can reach."""
-        return cls(fleet, None if url and url.startswith("memory") else url)
+        return cls(fleet, None if url and url.startswith("memory") else url, keyring)
 
     @classmethod
     def private(cls, fleet: str) -> Self:

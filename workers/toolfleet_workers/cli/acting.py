@@ -39,5 +39,5 @@ async def client_of(fleet: Fleet, ledger: Path | None) -> AsyncIterator[tuple[As
     elif ledger:
         raise ConfigurationError("--ledger is for runs without a broker; unset TOOLFLEET_BROKER_URL to use it.")
     else:
-        async with AsyncClient.on(Broker.shared(fleet.name, settings.broker_url), settings) as client:
+        async with AsyncClient.on(Broker.shared(fleet.name, settings.broker_url, settings.keyring), settings) as client:
             yield client, None

@@ -1,6 +1,5 @@
-"""Finding calls, replaying one, and purging old payloads."""
+"""Finding calls, and replaying one."""
 
-import os
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Annotated
@@ -8,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from toolfleet_contracts import ConfigurationError, State
+from toolfleet_contracts import State
 from toolfleet_workers.cli import common
 from toolfleet_workers.cli.common import (
     AsJson,
@@ -22,7 +21,7 @@ from toolfleet_workers.cli.common import (
     plain,
     print_json,
 )
-from toolfleet_workers.ledger import audit, retention
+from toolfleet_workers.ledger import audit
 from toolfleet_workers.lifecycle.reports import view_of
 from toolfleet_workers.service.caller import Caller
 from toolfleet_workers.service.queries import Queries, all_pages
@@ -98,7 +97,7 @@ def show(
             conversation=call.conversation,
             turn=f"{call.turn}, call {call.position + 1}, id {call.call_id}{', dry run' if turn.dry_run else ''}",
             item_of=turn.parent,
-            arguments="(purged)" if turn.purged else call.arguments_json,
+            arguments="(purged)" if turn.has_purged(record) else call.arguments_json,
             edited_from=" then ".join(call.earlier_arguments),
             version=call.version or None,
             waits_for=call.waiting and ", ".join(map(str, call.waiting.model_dump(exclude_none=True).values())),
@@ -128,24 +127,3 @@ def show(
         told = ", ".join(f"{name}={value}" for name, value in detail.items())
         timeline.add_row(f"{at:%Y-%m-%d %H:%M:%S.%f}"[:-3], common.status(what), plain(told))
     out.print(timeline)
-
-
-def purge(
-    app: OptionalApp = None,
-    name: FleetName = None,
-    days: Annotated[float | None, typer.Option(min=0, help="By default TOOLFLEET_RETENTION_DAYS.")] = None,
-    ledger: Ledger = None,
-) -> None:
-    """Erase the payloads of turns that ended long ago. Workers do this by themselves."""
-    if name and days is None and "TOOLFLEET_RETENTION_DAYS" not in os.environ:
-        raise ConfigurationError(
-            "With --fleet, give --days: the application may keep payloads longer than the default."
-        )
-    fleet, total, more = fleet_without_tools(app, name), 0, True
-    seconds = 86400 * (fleet.settings().retention_days if days is None else days)
-    with open_ledger(fleet, ledger) as database:
-        while more:
-            with database.transaction() as tx:
-                count, more = retention.purge(tx, fleet.name, seconds)
-            total += count
-    out.print(f"Purged the payloads of {total:,} turns.")

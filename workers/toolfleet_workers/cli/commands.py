@@ -7,7 +7,20 @@ from typing import Annotated
 import typer
 
 from toolfleet_contracts import ConfigurationError, FleetError, FleetUnavailable
-from toolfleet_workers.cli import approvals, audit, call, demo, dev, mcp, operate, run, serve, worker
+from toolfleet_workers.cli import (
+    approvals,
+    audit,
+    call,
+    demo,
+    dev,
+    keys,
+    mcp,
+    operate,
+    personal_data,
+    run,
+    serve,
+    worker,
+)
 from toolfleet_workers.cli.common import Exit, complain
 from toolfleet_workers.ledger.database import LedgerUnavailable
 
@@ -27,7 +40,10 @@ app.add_typer(approvals.app, name="approvals")
 app.command()(approvals.resolve)
 app.command()(audit.calls)
 app.command()(audit.show)
-app.command()(audit.purge)
+app.command()(personal_data.purge)
+app.command()(personal_data.erase)
+app.command()(personal_data.export)
+app.add_typer(keys.app, name="keys")
 app.add_typer(operate.app)
 app.add_typer(serve.app)
 app.add_typer(mcp.app)

@@ -23,7 +23,7 @@ from toolfleet_workers import mounts
 from toolfleet_workers.fleet import Fleet
 from toolfleet_workers.hooks import django
 from toolfleet_workers.hosting.embedded import default_ledger
-from toolfleet_workers.ledger import migrations, releases
+from toolfleet_workers.ledger import encryption, migrations, releases
 from toolfleet_workers.ledger.database import Database, sqlite_url
 from toolfleet_workers.telemetry.reporting import report_nothing
 
@@ -128,6 +128,8 @@ def open_ledger(fleet: Fleet, ledger: Path | None = None) -> Iterator[Database]:
         raise ConfigurationError(f"There is no ledger at {ledger}.")
     with contextlib.closing(Database(sqlite_url(path) if ledger or (not url and path.exists()) else url)) as database:
         migrations.require_current(database, upgrade=database.is_sqlite)
+        if keyring := fleet.settings().keyring:  # commands that read no payload work without keys
+            encryption.use_keys(database, fleet.name, keyring)
         if not database.query(releases.refresh, fleet.registry) and not fleet.registry.app:
             err.print(
                 f"No worker of a fleet named {fleet.name} has used this ledger. Is the name right?", soft_wrap=True

@@ -17,7 +17,7 @@ from toolfleet_workers.service.operating import Operations, Switch
 app = typer.Typer()
 
 
-def _label(value: str | None) -> str | None:
+def label(value: str | None) -> str | None:
     """An empty value, as from a shell variable that is not set, must not mean all."""
     try:
         return None if value is None else Actor(tenant="-", id=value).id
@@ -25,11 +25,9 @@ def _label(value: str | None) -> str | None:
         raise typer.BadParameter("it takes 1 to 256 characters, none of them a control character") from None
 
 
-Tenant = Annotated[str | None, typer.Option(callback=_label, help="Only this tenant's calls.")]
-ActorId = Annotated[str | None, typer.Option(callback=_label, help="With --tenant: only this actor's calls.")]
-Person = Annotated[
-    str | None, typer.Option("--as", callback=_label, help="For the audit trail. By default your login.")
-]
+Tenant = Annotated[str | None, typer.Option(callback=label, help="Only this tenant's calls.")]
+ActorId = Annotated[str | None, typer.Option(callback=label, help="With --tenant: only this actor's calls.")]
+Person = Annotated[str | None, typer.Option("--as", callback=label, help="For the audit trail. By default your login.")]
 Reason = Annotated[str, typer.Option(help="For the audit trail.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -37,15 +35,19 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 @contextlib.contextmanager
 def _operating(app: str | None, name: str | None, ledger: Path | None, person: str | None) -> Iterator[Operations]:
     fleet = common.fleet_without_tools(app, name)
+    with common.open_ledger(fleet, ledger) as database:
+        yield Operations(database, fleet.registry, fleet.settings(), operator(person))
+
+
+def operator(person: str | None) -> Caller:
     with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
         person = person or getpass.getuser()
-    with common.open_ledger(fleet, ledger) as database:
-        yield Operations(database, fleet.registry, fleet.settings(), Caller.operating(person or "operator"))
+    return Caller.operating(person or "operator")
 
 
 def _switch_command(action: Switch) -> Callable[..., None]:
     def command(
-        tool: Annotated[str | None, typer.Argument(callback=_label, help="By default every tool.")] = None,
+        tool: Annotated[str | None, typer.Argument(callback=label, help="By default every tool.")] = None,
         tenant: Tenant = None,
         actor: ActorId = None,
         reason: Reason = "",
@@ -106,10 +108,10 @@ def limits(
 
 @app.command()
 def cancel(
-    tool: Annotated[str | None, typer.Option(callback=_label, help="Only calls to this tool.")] = None,
+    tool: Annotated[str | None, typer.Option(callback=label, help="Only calls to this tool.")] = None,
     tenant: Tenant = None,
     actor: ActorId = None,
-    conversation: Annotated[str | None, typer.Option(callback=_label, help="With --tenant: only this one.")] = None,
+    conversation: Annotated[str | None, typer.Option(callback=label, help="With --tenant: only this one.")] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Cancel them. Without this they are only counted.")] = False,
     reason: Reason = "",
     person: Person = None,

@@ -17,7 +17,7 @@ from toolfleet_producers.broker.trouble import cause_of
 from toolfleet_workers.cli.common import App, AsJson, Exit, load_fleet, out, plain, print_json
 from toolfleet_workers.draining import needs
 from toolfleet_workers.fleet import Fleet
-from toolfleet_workers.ledger import migrations, releases, status
+from toolfleet_workers.ledger import encryption, migrations, releases, status
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.ledger.write_check import write_nothing
 from toolfleet_workers.scheduling.claims import Rate
@@ -135,6 +135,7 @@ def check_ledger(fleet: Fleet, settings: Settings, ask_workers: bool = False) ->
                 yield Finding("ledger", "warn", "SQLite serves one machine.", "For several, use PostgreSQL.")
             yield schema
             if schema.verdict == "ok":
+                yield from _encryption(database, fleet.name, settings)
                 yield _workers(fleet, settings, database.query(status.read, fleet.name), ask_workers)
                 database.query(releases.refresh, fleet.registry)
                 if tools := fleet.registry.catalog.conflicts:
@@ -145,6 +146,23 @@ def check_ledger(fleet: Fleet, settings: Settings, ask_workers: bool = False) ->
         except Exception as error:
             mend = "Check the options in TOOLFLEET_DATABASE_URL, and that its user may use the toolfleet_ tables."
             yield Finding("ledger", "fail", _explain(database, error), mend)
+
+
+def _encryption(database: Database, fleet: str, settings: Settings) -> Iterator[Finding]:
+    try:
+        state = database.query(encryption.read, fleet)
+        encryption.codec_of(fleet, settings.keyring, state)
+    except ConfigurationError as error:
+        yield Finding("encryption", "fail", "The keys do not fit the ledger.", str(error))
+        return
+    if state and not state.is_uniform:
+        yield Finding(
+            "encryption", "warn", "Older turns are under another key, or none.", "Run `toolfleet keys rotate`."
+        )
+    elif state and settings.keyring and settings.keyring.accepts_plain:
+        yield Finding("encryption", "warn", "Unencrypted messages are let in.", "Take `plain` out of the keys.")
+    elif state:
+        yield Finding("encryption", "ok", f"The ledger is encrypted with the key {state.writing}.")
 
 
 def _writable(database: Database, fleet: Fleet) -> Finding:

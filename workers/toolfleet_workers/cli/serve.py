@@ -26,7 +26,7 @@ from toolfleet_workers.cli.common import (
     plain,
     print_json,
 )
-from toolfleet_workers.ledger import migrations, tokens
+from toolfleet_workers.ledger import encryption, migrations, tokens
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.lifecycle.reports import moment
@@ -58,11 +58,12 @@ def serve(
     common.start_logging(log_level)
     fleet = fleet_without_tools(app, name)
     settings = fleet.settings()
-    client = AsyncClient.on(Broker.shared(fleet.name, settings.broker_url), settings)
+    client = AsyncClient.on(Broker.shared(fleet.name, settings.broker_url, settings.keyring), settings)
     with contextlib.ExitStack() as stack:
         stack.callback(client.close_now)
         database = stack.enter_context(contextlib.closing(Database(settings.database_url, _LEDGER_PATIENCE)))
         migrations.require_current(database)
+        encryption.use_keys(database, fleet.name, settings.keyring)
         listener = stack.enter_context(listen(host, port))
         err.print(f"Serving the fleet {fleet.name} at {url_of(listener)}", soft_wrap=True)
         run(Backend(fleet.registry, settings, database, client), listener)

@@ -57,7 +57,7 @@ def worker(
     options = {"concurrency": concurrency, "http_port": http_port}
     settings = fleet.settings(**{name: value for name, value in options.items() if value is not None})
     logs.start(log_level, settings, fleet.name)
-    broker = Broker.shared(fleet.name, settings.broker_url)
+    broker = Broker.shared(fleet.name, settings.broker_url, settings.keyring)
     queues = [name for names in queue or () for name in names.split(",")]
     database, celery = worker_database(settings.database_url, settings), current_celery.current_app()
     with fleet.builder.in_use() as registry:

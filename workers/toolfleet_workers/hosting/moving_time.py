@@ -9,8 +9,8 @@ import time
 from datetime import timedelta
 
 from toolfleet_contracts import ConfigurationError
-from toolfleet_workers.ledger import retention
 from toolfleet_workers.ledger.movable_clock import MovableLedger
+from toolfleet_workers.maintenance.cleaner import clean
 from toolfleet_workers.observing.status import WorkerState
 from toolfleet_workers.scheduling.operations import Change
 from toolfleet_workers.worker import Worker
@@ -76,7 +76,6 @@ class MovingTime:
 
     def _purge(self, ledger: MovableLedger) -> None:
         """The worker's own cleaning is on a real timer, so a test could not rely on it."""
-        more = True
-        while more:
-            with ledger.transaction() as tx:
-                _, more = retention.purge(tx, self._worker.registry.name, self._worker.settings.retention_days * 86400)
+        settings = self._worker.settings
+        for _ in clean(ledger, self._worker.registry.name, settings.retention_days, settings.audit_days):
+            pass

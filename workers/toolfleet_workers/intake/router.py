@@ -11,7 +11,8 @@ from pydantic import ValidationError
 from toolfleet_contracts import FleetError, InvalidRequest
 from toolfleet_contracts import messages as wire
 from toolfleet_contracts.messages import Failure, Header, Reply
-from toolfleet_producers.broker import envelope
+from toolfleet_producers.broker import envelope, sealing
+from toolfleet_producers.encryption import Undecryptable
 from toolfleet_workers.admission import Admission
 from toolfleet_workers.drafts import Draft
 from toolfleet_workers.fault_points import FaultPoint, reach
@@ -62,6 +63,7 @@ class RequestRouter:
         self._tokens = tokens
         self._scheduler = scheduler
         self._replies = replies
+        self._keyring, self._intake = replies.broker.keyring, replies.broker.intake().name
         self._observers = observers
         self._query_threads = ThreadPoolExecutor(4, "toolfleet-query")
         self._in_flight = InFlightLimit(observers)
@@ -83,7 +85,11 @@ class RequestRouter:
             acknowledge()
             return
         try:
-            header, payloads = envelope.unwrap(body)
+            header, payloads = envelope.unwrap(sealing.unseal(self._keyring, self._intake, body))
+        except Undecryptable:
+            self._replies.refuse_key(sealing.sender_of(body))
+            self.dead_letter("other encryption keys", "", acknowledge)
+            return
         except (ValueError, TypeError):
             self.dead_letter("unreadable", body, acknowledge)
             return

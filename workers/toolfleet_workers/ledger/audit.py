@@ -11,6 +11,7 @@ from sqlalchemy import Select, func, insert, select, text, tuple_
 from toolfleet_contracts import State
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.text import storable
+from toolfleet_workers.ledger.rows import with_words
 from toolfleet_workers.ledger.schema import bad_messages, calls, events, turns
 from toolfleet_workers.ledger.sql import Clock, among
 from toolfleet_workers.ledger.turns import WITH_TURNS, pairs
@@ -23,6 +24,7 @@ Found = tuple[TurnRecord, CallRecord]
 #: The conditions of partial indexes. SQLite uses such an index only for a query that repeats it word for word.
 FOR_PEOPLE = text("state IN ('pending_approval', 'unknown')")
 PENDING = text("state = 'pending'")
+_PAYLOAD = re.compile("arguments|metadata|output_json|token|reason|note|failure|refusal|query")
 _PAGE = 200
 _KEPT_OF_A_BAD_MESSAGE = 16 * 1024
 
@@ -68,9 +70,11 @@ def search(tx: Tx, fleet: str, wanted: Filter, after: str | None = None, oldest_
 
 
 def history(tx: Tx, turn: TurnRecord) -> list[Entry]:
-    rows = tx.run(select(events.c.at, events.c.entries).where(events.c.turn_id == turn.id).order_by(events.c.revision))
+    found = tx.run(select(events.c.at, events.c.entries).where(events.c.turn_id == turn.id).order_by(events.c.revision))
     return [
-        Entry(moment(at), position, what, detail or {}) for at, entries in rows for position, what, detail in entries
+        Entry(moment(at), position, what, detail or {})
+        for at, entries in found
+        for position, what, detail in with_words(tx.codec.decode, turn.identity, entries)
     ]
 
 
@@ -78,7 +82,7 @@ def events_of(tx: Tx, turn: TurnRecord, revision: int) -> tuple[float, list[Even
     """Returns when the turn's revision was written, and the events that it added."""
     found = select(events.c.at, events.c.entries).where(events.c.turn_id == turn.id, events.c.revision == revision)
     at, entries = tx.run(found).one()
-    return at, entries
+    return at, with_words(tx.codec.decode, turn.identity, entries)
 
 
 _REVISIONS = select(turns.c.id, turns.c.revision).where(among(turns.c.id))
@@ -90,8 +94,8 @@ def revisions(tx: Tx, ids: Collection[int]) -> dict[int, int]:
 
 
 def dead_letter(tx: Tx, fleet: str, reason: str, body: str) -> None:
-    """Stores the start of an unusable message, up to any arguments, output or token, since those may be secret."""
-    kept = storable(re.split("arguments|metadata|output_json|token", body[:_KEPT_OF_A_BAD_MESSAGE], maxsplit=1)[0])
+    """Stores the start of an unusable message, up to any payload or token, since those may be secret."""
+    kept = storable(_PAYLOAD.split(body[:_KEPT_OF_A_BAD_MESSAGE], maxsplit=1)[0])
     tx.run(insert(bad_messages).values(fleet=fleet, at=Clock(), reason=reason, body=kept))
 
 

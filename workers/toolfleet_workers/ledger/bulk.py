@@ -4,12 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import orjson
-from sqlalchemy import case, delete, exists, func, insert, literal, select
+from sqlalchemy import Text, case, cast, delete, exists, func, insert, literal, select
 
 from toolfleet_contracts import Outcome, Progress, State
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.states import NO_EFFECT, UNDECIDED
 from toolfleet_contracts.views import Cause
+from toolfleet_workers.ledger.rows import to_policy
 from toolfleet_workers.ledger.schema import calls, pages, turns
 from toolfleet_workers.ledger.sql import PerRow, among
 from toolfleet_workers.ledger.turns import WITH_TURNS, pairs
@@ -21,13 +22,16 @@ from toolfleet_workers.tools.defaults import Frozen
 PAGE_ITEMS = 250
 _CAUSES = 20
 _OF_PAGE = calls.c.turn_id == turns.c.id
+_REF = turns.c.identity + "-" + cast(calls.c.position, Text)
 _DROP_LISTS = delete(pages).where(among(pages.c.ref))
 _PAGE_TURN = (turns.c.identity, turns.c.outcome, turns.c.ready, turns.c.stop)
 _OPEN = select(turns.c.parent, *_PAGE_TURN).where(among(turns.c.parent), turns.c.outcome == Outcome.PENDING.value)
+#: One item's ref and message, with a space between them.
+_EXAMPLE = func.min(_REF + " " + calls.c.message)
 _COUNTED = PerRow(
     {"ref": turns.c.parent},
     lambda ref: (
-        select(turns.c.parent, calls.c.reported, calls.c.code, func.count(), func.min(calls.c.message))
+        select(turns.c.parent, calls.c.reported, calls.c.code, func.count(), _EXAMPLE)
         .where(_OF_PAGE, turns.c.parent == ref, calls.c.reported.is_not(None))
         .group_by(turns.c.parent, calls.c.reported, calls.c.code)
     ),
@@ -37,18 +41,23 @@ _COUNTED = PerRow(
 def add_page(tx: Tx, ref: str, token: str, first_item: int, items: Sequence[Frozen]) -> None:
     """Stores a page, if the claim is still open. A page stored after its call had ended would never be deleted."""
     identity, position = split_ref(ref)
+    body = orjson.dumps([list(item) if item.paths else item.text for item in items]).decode()
     row = [
         ref,
         token,
         first_item,
         len(items),
-        tx.codec.encode(orjson.dumps([list(item) if item.paths else item.text for item in items]).decode()),
+        tx.codec.encode(body, place_of_page(ref, first_item)),
     ]
     turn_id = select(turns.c.id).where(turns.c.identity == identity).scalar_subquery()
     claimed = select(*map(literal, row)).where(
         calls.c.turn_id == turn_id, calls.c.position == position, calls.c.token == token
     )
     tx.run(insert(pages).from_select(list(pages.c), claimed.with_for_update(read=True)))
+
+
+def place_of_page(ref: str, first_item: int) -> str:
+    return f"items from {first_item} of {ref}"
 
 
 def drop_lists(tx: Tx, refs: Sequence[str]) -> None:
@@ -63,7 +72,7 @@ def page_starts(tx: Tx, ref: str, token: str) -> list[int]:
 
 def page(tx: Tx, ref: str, token: str, first_item: int) -> list[Frozen]:
     body = select(pages.c.body).where(pages.c.ref == ref, pages.c.token == token, pages.c.first_item == first_item)
-    items = orjson.loads(tx.codec.decode(tx.run(body).scalar_one()))
+    items = orjson.loads(tx.codec.decode(tx.run(body).scalar_one(), place_of_page(ref, first_item)))
     return [Frozen(item, []) if isinstance(item, str) else Frozen(*item) for item in items]
 
 
@@ -76,11 +85,15 @@ def page_turns(tx: Tx, ref: str) -> dict[int, PageTurn]:
 def failed_items(tx: Tx, ref: str, first_item: int) -> list[Frozen | None]:
     """The arguments of the items that certainly changed nothing; None for those that are no longer kept whole."""
     kept = case((calls.c.digest != "", calls.c.arguments))
-    failed = select(kept, calls.c.policy).where(_OF_PAGE, turns.c.parent == ref, calls.c.state.in_(list(NO_EFFECT)))
-    # Arguments that never parsed would only be refused again.
-    failed = failed.where(turns.c.first_item == first_item, calls.c.arguments.is_not(None) | turns.c.purged)
-    rows = tx.run(failed.order_by(calls.c.position))
-    return [text and Frozen(tx.codec.decode(text), policy.get("defaults", [])) for text, policy in rows]
+    failed = select(_REF, kept, calls.c.arguments.is_not(None), turns.c.purged, calls.c.policy).where(
+        _OF_PAGE, turns.c.parent == ref, turns.c.first_item == first_item, calls.c.state.in_(list(NO_EFFECT))
+    )
+    return [
+        text
+        and Frozen(tx.codec.decode(text, f"arguments of {item}"), to_policy(tx.codec, item, policy).get("defaults", []))
+        for item, text, has_parsed, is_purged, policy in tx.run(failed.order_by(calls.c.position))
+        if has_parsed or is_purged or "purged" in policy  # arguments that never parsed would only be refused again
+    ]
 
 
 def has_erased_failures(tx: Tx, ref: str) -> bool:
@@ -111,7 +124,10 @@ def _progress(tx: Tx, counted: Sequence[Any], total: int | None) -> Progress:
         counts[State(status)] += count
         if code and status not in UNDECIDED:
             listed = code in failures or len(failures) < _CAUSES
-            cause = Cause(count=0, example=example and tx.codec.decode(example)[:300]) if listed else Cause(count=0)
+            ref, _, message = (example or "").partition(" ")
+            cause = Cause(
+                count=0, example=tx.codec.decode(message, f"message of {ref}")[:300] if listed and ref else None
+            )
             failures.setdefault(code if listed else "OTHER", cause).count += count
     return Progress(
         total=total,

@@ -40,8 +40,9 @@ class Database:
     #: The seconds by which its clock is ahead of the real one. Only a `MovableLedger` changes this.
     ahead = 0.0
 
-    def __init__(self, url: str | URL | None, patience: float = 300, stall: float = 30, codec: Codec = PLAIN) -> None:
-        self._codec = codec
+    def __init__(self, url: str | URL | None, patience: float = 300, stall: float = 30) -> None:
+        #: If it is set, it returns the codec for a connection that is being lent. See `encryption.use_keys`.
+        self.codec_for: Callable[[Tx], Codec] | None = None
         self.url = urls.parse(url)
         self.location = urls.location(self.url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
@@ -88,6 +89,13 @@ class Database:
                         tx.connection.invalidate()
                 raise
 
+    def wipe_log(self) -> None:
+        """Empties SQLite's write-ahead log, which keeps old copies of what has been overwritten or deleted."""
+        if self.is_sqlite:
+            with self.direct() as tx:
+                if tx.driver.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                    raise LedgerBlocked(f"Another program is reading the ledger at {self.location}. Try again.")
+
     def close(self) -> None:
         """A connection that a thread is still using is closed when that thread is done with it."""
         self._closed = True
@@ -100,13 +108,13 @@ class Database:
             with untraced(), self._sqlite_lock, self._connect(engine, patience) as connection:
                 try:
                     if self.is_sqlite:
-                        yield SqliteTx(connection, self._codec)
+                        yield self._with_codec(SqliteTx(connection, PLAIN))
                     else:
-                        tx = PostgresqlTx(connection, self._codec)
+                        tx = PostgresqlTx(connection, PLAIN)
                         # A commit is never cancelled: one that waits for its standby would then report success.
                         cancel = None if engine is self._writer else tx.cancel
                         with self._watchdog.watching(tx.driver.fileno(), patience or self._patience, cancel):
-                            yield tx
+                            yield self._with_codec(tx)
                 except (exc.DBAPIError, *_DRIVER_ERRORS) as error:
                     # The server may have gone or become a standby, and a new connection finds the primary.
                     if not isinstance(self._explain(error), LedgerBlocked | LedgerFull | None):
@@ -119,6 +127,11 @@ class Database:
         finally:
             if self._closed:
                 self.close()
+
+    def _with_codec(self, tx: Tx) -> Tx:
+        if self.codec_for:
+            tx.codec = self.codec_for(tx)
+        return tx
 
     def _explain(self, error: Exception) -> Exception | None:
         return explain(getattr(error, "orig", error), self.location)

@@ -4,6 +4,7 @@ from sqlalchemy import select
 
 from toolfleet_contracts import State
 from toolfleet_contracts.events import EventPage, place_of
+from toolfleet_contracts.identity import make_ref
 from toolfleet_contracts.input_limits import MIB
 from toolfleet_workers.ledger import bulk, rows
 from toolfleet_workers.ledger.schema import calls, events, progress, turns
@@ -39,14 +40,15 @@ def page(tx: Tx, turn: TurnRecord, statuses: list[State] | None, after: str) -> 
     for number, at, position, body in tx.run(
         newest.where(progress.c.turn_id == turn.id, progress.c.revision.between(first, last))
     ):
+        place = f"progress of {make_ref(turn.identity, position)}"
         revision = revisions.get(number) or Revision(number, at, (), {})
-        revisions[number] = revision._replace(progress={**revision.progress, position: tx.codec.decode(body)})
+        revisions[number] = revision._replace(progress={**revision.progress, position: tx.codec.decode(body, place)})
     named = {
         position for each in revisions.values() for position in (*each.progress, *(line[0] for line in each.lines))
     }
     counting = calls.c.frozen.is_not(None) & calls.c.state.in_([State.RUNNING, State.PENDING])
     found = select(*CALL_COLUMNS).where(calls.c.turn_id == turn.id, calls.c.position.in_(named) | counting)
-    by_position = {call.position: call for call in (rows.to_call(tx.codec, row) for row in tx.run(found))}
+    by_position = {call.position: call for call in (rows.to_call(tx.codec, turn, row) for row in tx.run(found))}
     listed = events_after(after, turn, by_position, [revisions[number] for number in sorted(revisions)])
     made = EventPage(next=max(after, end_of(last), key=place_of), more=last < turn.revision, statuses=statuses)
     size = 0

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from sqlalchemy import bindparam, case, delete, update
+from sqlalchemy import bindparam, case, delete, exists, select, update
 
 from toolfleet_workers.ledger.schema import calls, failure_counts, keys, turns
 from toolfleet_workers.ledger.sql import among, given, insert_rows
 from toolfleet_workers.ledger.turns import WITH_TURNS, pairs
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.records import FORGOTTEN, CallRecord, TurnRecord
 
 FAILURE_SECONDS = 3600
 
@@ -19,6 +19,9 @@ _OWNERS = (
     WITH_TURNS.join(keys, keys.c.identity == turns.c.identity)
     .where(among(keys.c.key), calls.c.key == keys.c.key, calls.c.duplicate_of.is_(None))
     .where(keys.c.expires_at.is_(None) | ~_EXPIRED)
+)
+_OF_FORGOTTEN = select(keys.c.key).where(
+    among(keys.c.key), ~_EXPIRED, ~exists().where(turns.c.identity == keys.c.identity)
 )
 _FREE = delete(keys).where(among(keys.c.key, keys.c.identity))
 _new = given(keys.c.key, keys.c.identity, keys.c.expires_at)
@@ -54,7 +57,9 @@ def take(tx: Tx, wanted: Mapping[str, str]) -> dict[str, tuple[TurnRecord, CallR
 
 def find(tx: Tx, names: Collection[str]) -> dict[str, tuple[TurnRecord, CallRecord]]:
     found = pairs(tx, tx.run_rows(_OWNERS, [(key,) for key in names], now=tx.now))
-    return {call.key: (turn, call) for turn, call in found if call.key and call.holds_key}
+    owners = {call.key: (turn, call) for turn, call in found if call.key and call.holds_key}
+    rest = [(key,) for key in names if key not in owners]
+    return owners | {key: FORGOTTEN for (key,) in tx.run_rows(_OF_FORGOTTEN, rest, now=tx.now)}
 
 
 def free(tx: Tx, owned: Sequence[tuple[str, str]]) -> None:

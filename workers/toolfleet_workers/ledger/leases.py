@@ -34,7 +34,16 @@ class OpenClaim(NamedTuple):
     worker: str
 
 
-def register(tx: Tx, fleet: str, worker: Peer, name: str, concurrency: int, seconds: float, draining: bool) -> None:
+def register(
+    tx: Tx,
+    fleet: str,
+    worker: Peer,
+    name: str,
+    concurrency: int,
+    seconds: float,
+    draining: bool,
+    first_key: str | None = None,
+) -> None:
     tx.run(
         insert(workers).values(
             **worker._asdict(),
@@ -45,6 +54,7 @@ def register(tx: Tx, fleet: str, worker: Peer, name: str, concurrency: int, seco
             expires_at=Clock() + seconds,
             draining=draining,
             held_lanes=[],
+            first_key=first_key,
         )
     )
 

@@ -1,11 +1,11 @@
-"""Forgetting payloads. Identities, states and audit events stay, so an old turn never runs again."""
+"""Purging old payloads. States and audit events stay, until `forgetting` deletes their turns."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from sqlalchemy import Column, Table, delete, select, text, tuple_, update
+from sqlalchemy import Column, Table, Text, cast, delete, or_, select, text, tuple_, update
 
-from toolfleet_workers.ledger.payloads import CALL_TEXTS
+from toolfleet_workers.ledger.payloads import CALL_TEXTS, POLICY_PAYLOADS
 from toolfleet_workers.ledger.schema import (
     bad_messages,
     breakers,
@@ -22,48 +22,85 @@ from toolfleet_workers.ledger.schema import (
     rates,
     turns,
 )
+from toolfleet_workers.ledger.sql import update_rows
+from toolfleet_workers.ledger.steps import HEADS, STEP, ids_of, one_step
 from toolfleet_workers.ledger.tx import Tx
+from toolfleet_workers.lifecycle.records import TurnRecord
 
-STEP = 500
-
-_PAYLOADS = (*CALL_TEXTS, "images")
+_PAYLOADS = dict.fromkeys((*CALL_TEXTS, "images")) | {"truncated": False}
+_DAY = 86400
+_PLAN = update_rows(turns, ["id"], ["id", "purge_at"])
+_POLICIES = update_rows(calls, ["turn_id", "position"], ["turn_id", "position", "policy"])
+_POLICY_OF = select(calls.c.turn_id, calls.c.position, calls.c.policy)
+_QUOTES_ARGUMENTS = or_(*(cast(calls.c.policy, Text).contains(f'"{name}"') for name in sorted(POLICY_PAYLOADS)))
 
 
 def purge(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
-    """Purges up to `STEP` turns. Returns how many, and whether another call would find more to do."""
+    """Purges some turns that were closed this many seconds ago. Returns how many, and whether there may be more."""
     cutoff = tx.now - older_than
-    old = (
-        select(turns.c.id)
-        .where(
-            turns.c.fleet == fleet,
-            text("NOT purged"),
-            turns.c.created_at < cutoff,
-            turns.c.closed_at < cutoff,
-        )
-        .order_by(turns.c.created_at)
-        .limit(STEP)
-        .with_for_update(skip_locked=True)
+    old = HEADS.where(
+        turns.c.fleet == fleet, text("NOT purged"), turns.c.created_at < cutoff, turns.c.closed_at < cutoff
     )
-    if ids := list(tx.run(old).scalars()):
-        tx.run(update(calls).where(calls.c.turn_id.in_(ids)).values(dict.fromkeys(_PAYLOADS) | {"truncated": False}))
-        tx.run(delete(outputs).where(outputs.c.turn_id.in_(ids)))
-        tx.run(delete(progress).where(progress.c.turn_id.in_(ids)))
-        tx.run(
-            update(turns).where(turns.c.id.in_(ids)).values(purged=True, metadata=None, revision=turns.c.revision + 1)
-        )
+    heads, more = one_step(tx, old.order_by(turns.c.created_at).with_for_update(skip_locked=True))
+    if ids := ids_of(heads):
+        quoting = tx.run(_POLICY_OF.where(calls.c.turn_id.in_(ids), _QUOTES_ARGUMENTS)).all()
+        tx.run_rows(_POLICIES, [(*call, _without_payloads(policy)) for *call, policy in quoting])
+        _purge_calls(tx, lambda table: table.c.turn_id.in_(ids))
+        done = {"purged": True, "metadata": None, "purge_at": None, "revision": turns.c.revision + 1}
+        tx.run(update(turns).where(turns.c.id.in_(ids)).values(done))
+    return len(ids), more
+
+
+def plan_early_purges(tx: Tx, closed: Sequence[TurnRecord]) -> None:
+    """Notes when closed turns have a call to purge whose tool has a retention of its own."""
+    days = [
+        (turn, call.policy["retention_days"])
+        for turn in closed
+        for call in turn.calls
+        if "retention_days" in call.policy
+    ]
+    first = {turn.id: (turn.closed_at or 0) + each * _DAY for turn, each in sorted(days, key=lambda pair: -pair[1])}
+    tx.run_rows(_PLAN, list(first.items()))
+
+
+def purge_early(tx: Tx, fleet: str) -> tuple[int, bool]:
+    """Like `purge`, for the calls whose tools' own retention has passed."""
+    due = HEADS.where(turns.c.fleet == fleet, turns.c.purge_at <= tx.now).order_by(turns.c.purge_at)
+    heads, more = one_step(tx, due.with_for_update(skip_locked=True))
+    if not (ids := ids_of(heads)):
+        return 0, False
+    found = _POLICY_OF.add_columns(turns.c.closed_at).where(calls.c.turn_id == turns.c.id, turns.c.id.in_(ids))
+    purged, later = [], dict[int, float | None].fromkeys(ids)
+    for turn_id, position, policy, closed_at in tx.run(found).all():
+        if "retention_days" in policy and "purged" not in policy:
+            if (at := (closed_at or tx.now) + policy["retention_days"] * _DAY) <= tx.now:
+                purged.append((turn_id, position, _without_payloads(policy) | {"purged": True}))
+            else:
+                later[turn_id] = min(later[turn_id] or at, at)
+    tx.run_rows(_POLICIES, purged)
+    which = [(turn_id, position) for turn_id, position, _ in purged]
+    _purge_calls(tx, lambda table: table.c.turn_id.in_(ids) & tuple_(*table.primary_key).in_(which))
+    tx.run_rows(_PLAN, list(later.items()))
+    tx.run(update(turns).where(turns.c.id.in_(ids)).values(revision=turns.c.revision + 1))
+    return len(ids), more
+
+
+def drop_expired(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
+    """Deletes some expired rows of the small tables. Returns how many, and whether there may be more."""
+    cutoff = tx.now - older_than
     dropped = [
         _drop_keys(tx),
         _drop(tx, failure_counts, failure_counts.c.expires_at < tx.now),
         _drop(tx, cache, cache.c.expires_at < tx.now),
-        _drop(tx, budgets, budgets.c.renews_at < tx.now - 86400),
-        _drop(tx, breakers, breakers.c.changed_at < tx.now - 7 * 86400),
+        _drop(tx, budgets, budgets.c.renews_at < tx.now - _DAY),
+        _drop(tx, breakers, breakers.c.changed_at < tx.now - 7 * _DAY),
         _drop(tx, pauses, pauses.c.until < tx.now),
         _drop(tx, rates, rates.c.idle_at < tx.now),
         _drop(tx, limit_requests, limit_requests.c.until < tx.now),
         _drop(tx, notices, notices.c.fleet == fleet, notices.c.created_at < cutoff),
         _drop(tx, bad_messages, bad_messages.c.fleet == fleet, bad_messages.c.at < cutoff),
     ]
-    return len(ids), STEP in (len(ids), *dropped)
+    return sum(dropped), STEP in dropped
 
 
 def open_turns(tx: Tx, identities: Collection[str]) -> set[str]:
@@ -71,6 +108,16 @@ def open_turns(tx: Tx, identities: Collection[str]) -> set[str]:
     return set(
         tx.run(select(turns.c.identity).where(turns.c.identity.in_(identities), turns.c.closed_at.is_(None))).scalars()
     )
+
+
+def _purge_calls(tx: Tx, which: Callable[[Table], Any]) -> None:
+    tx.run(update(calls).where(which(calls)).values(_PAYLOADS))
+    for table in (outputs, progress):
+        tx.run(delete(table).where(which(table)))
+
+
+def _without_payloads(policy: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in policy.items() if name not in POLICY_PAYLOADS}
 
 
 def _drop_keys(tx: Tx) -> int:

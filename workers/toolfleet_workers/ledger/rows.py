@@ -1,17 +1,19 @@
 """Converting between records and rows, and which columns each kind of write sets."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import orjson
 
 from toolfleet_contracts import Effect, Outcome, State
-from toolfleet_workers.ledger.payloads import CALL_TEXTS, PLAIN, Codec
+from toolfleet_contracts.identity import make_ref
+from toolfleet_workers.ledger.payloads import CALL_TEXTS, MARK, PLAIN, POLICY_PAYLOADS, WORDS, Codec
 from toolfleet_workers.ledger.schema import calls, turns
-from toolfleet_workers.lifecycle.call_fields import Approval, Attempts, BulkItems, Deferring, Result, Scheduling
-from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle import digests
+from toolfleet_workers.lifecycle.call_fields import Approval, Attempts, BulkItems, Deferring, Policy, Result, Scheduling
+from toolfleet_workers.lifecycle.records import CallRecord, Event, TurnRecord
 from toolfleet_workers.lifecycle.steps import Step
 
 
@@ -40,36 +42,80 @@ class CallColumns:
     def __init__(self, names: Sequence[str]) -> None:
         self.names = ["turn_id", *names]
         self._values = attrgetter(*names)
+        self._texts = [(index, name) for index, name in enumerate(self.names) if name in CALL_TEXTS]
+        self._images, self._policy = (self.names.index(name) if name in names else 0 for name in ("images", "policy"))
 
-    def rows(self, codec: Codec, calls_by_turn: Iterable[tuple[int, Iterable[CallRecord]]]) -> Sequence[Sequence[Any]]:
-        values = self._values
-        rows = [(turn_id, *values(call)) for turn_id, its_calls in calls_by_turn for call in its_calls]
+    def rows(self, codec: Codec, found: Iterable[tuple[TurnRecord, Iterable[CallRecord]]]) -> Sequence[Sequence[Any]]:
         if codec is PLAIN:
-            return rows
-        return [[_encode(codec, name, value) for name, value in zip(self.names, row, strict=True)] for row in rows]
+            values = self._values
+            return [(turn.id, *values(call)) for turn, its_calls in found for call in its_calls]
+        return [self._encoded(codec, turn, call) for turn, its_calls in found for call in its_calls]
 
-
-def _encode(codec: Codec, name: str, value: Any) -> Any:
-    if value is not None and name == "images":  # a JSON column, which then holds one JSON string
-        return orjson.dumps(codec.encode(orjson.dumps(value).decode())).decode()
-    return codec.encode(value) if value is not None and name in CALL_TEXTS else value
+    def _encoded(self, codec: Codec, turn: TurnRecord, call: CallRecord) -> list[Any]:
+        row: list[Any] = [turn.id, *self._values(call)]
+        ref = turn.ref(call)
+        for index, name in self._texts:
+            if row[index] is not None:
+                row[index] = codec.encode(row[index], f"{name} of {ref}")
+        if self._images and call.images is not None:  # a JSON column, which then holds one JSON string
+            row[self._images] = _json(codec.encode(_json(call.images), f"images of {ref}"))
+        if self._policy and not POLICY_PAYLOADS.isdisjoint(call.policy):
+            row[self._policy] = {
+                name: codec.encode(_json(value), f"{name} of {ref}") if name in POLICY_PAYLOADS else value
+                for name, value in call.policy.items()
+            }
+        return row
 
 
 def to_turn(codec: Codec, row: Sequence[Any]) -> TurnRecord:
     turn = TurnRecord(*row)
-    turn.outcome, turn.metadata = Outcome(turn.outcome), turn.metadata and codec.decode(turn.metadata)
+    turn.outcome = Outcome(turn.outcome)
+    if turn.metadata:
+        turn.metadata = codec.decode(turn.metadata, f"metadata of {turn.identity}")
+    if codec is not PLAIN:
+        turn.fingerprint = codec.keyed(turn.fingerprint)
     return turn
 
 
-def to_call(codec: Codec, row: Sequence[Any]) -> CallRecord:
+def to_call(codec: Codec, turn: TurnRecord, row: Sequence[Any]) -> CallRecord:
     call = CallRecord(*row)
     call.effect, call.state = Effect(call.effect), State(call.state)
     call.reported = call.reported and State(call.reported)
     call.step = call.step and Step(call.step)
-    if codec is not PLAIN:
-        for name in CALL_TEXTS:
-            if (stored := getattr(call, name)) is not None:
-                setattr(call, name, codec.decode(stored))
-        if call.images is not None:
-            call.images = orjson.loads(codec.decode(str(call.images)))
+    # A process without keys must not take ciphertext for text.
+    if codec is not PLAIN or (call.arguments or call.message or "").startswith(MARK):
+        _decode(codec, turn.ref(call), call)
     return call
+
+
+def to_policy(codec: Codec, ref: str, stored: Any) -> Policy:
+    for name in POLICY_PAYLOADS.intersection(stored):
+        if isinstance(stored[name], str):
+            stored[name] = orjson.loads(codec.decode(stored[name], f"{name} of {ref}"))
+    return cast("Policy", stored)
+
+
+def with_words(change: Callable[[str, str], str], identity: str, events: Sequence[Event]) -> list[Event]:
+    """Returns audit events with what people wrote in them passed through a codec's `encode` or `decode`."""
+    changed = []
+    for position, what, detail in events:
+        if detail and "by" in detail:
+            ref = make_ref(identity, position)
+            detail = detail | {name: change(detail[name], f"{name} on {ref}") for name in WORDS if name in detail}
+        changed.append((position, what, detail))
+    return changed
+
+
+def _decode(codec: Codec, ref: str, call: CallRecord) -> None:
+    for name in CALL_TEXTS:
+        if (stored := getattr(call, name)) is not None:
+            setattr(call, name, codec.decode(stored, f"{name} of {ref}"))
+    if call.images is not None:
+        images = call.images if isinstance(call.images, str) else _json(call.images)
+        call.images = orjson.loads(codec.decode(images, f"images of {ref}"))
+    call.policy = to_policy(codec, ref, call.policy)
+    digests.key_all(call, codec.keyed)  # it may be from before the ledger was encrypted
+
+
+def _json(value: Any) -> str:
+    return orjson.dumps(value).decode()

@@ -10,7 +10,21 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from sqlalchemy import Boolean, Column, ColumnElement, Double, Select, Table, Text, bindparam, select, true, tuple_
+from sqlalchemy import (
+    Boolean,
+    Column,
+    ColumnElement,
+    Double,
+    Select,
+    Table,
+    Text,
+    Update,
+    bindparam,
+    select,
+    true,
+    tuple_,
+    update,
+)
 from sqlalchemy.dialects.postgresql import Insert, insert
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
@@ -145,3 +159,10 @@ def insert_rows(table: Table, names: Sequence[str]) -> Insert:
     """Builds an insert of the given rows. SQLite accepts PostgreSQL's `ON CONFLICT`, but only after a `WHERE`."""
     fields = given(*(table.c[name] for name in names))
     return insert(table).from_select(list(names), select(*fields.values()).where(true()))
+
+
+def update_rows(table: Table, keys: Sequence[str], names: Sequence[str]) -> Update:
+    """Builds an update from the given rows, which have the columns `names`. Those among `keys` find each row."""
+    new = given(*(table.c[name] for name in names))
+    where = [table.c[key] == new.pop(key) for key in keys]
+    return update(table).where(*where).values(new)

@@ -4,14 +4,15 @@ from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import Text, bindparam, select, update
+from sqlalchemy import Text, bindparam, cast, select
+from sqlalchemy.dialects.postgresql import insert
 
 from toolfleet_contracts import NotFound
-from toolfleet_contracts.identity import split_ref
+from toolfleet_contracts.identity import make_ref, split_ref
 from toolfleet_workers.ledger import rows
 from toolfleet_workers.ledger.payloads import PLAIN
-from toolfleet_workers.ledger.schema import calls, events, outputs, progress, turns
-from toolfleet_workers.ledger.sql import PerRow, among, given, insert_rows
+from toolfleet_workers.ledger.schema import calls, events, forgotten, outputs, progress, turns
+from toolfleet_workers.ledger.sql import PerRow, among, given, insert_rows, update_rows
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.tools.outputs import Whole
@@ -33,13 +34,23 @@ class Locked(NamedTuple):
     weight: int
 
 
-def _update(table: Any, keys: Sequence[str], names: Sequence[str]) -> Any:
-    new = given(*(table.c[name] for name in names))
-    where = [table.c[key] == new.pop(key) for key in keys]
-    return update(table).where(*where).values(new)
-
-
-_INSERT_TURNS = insert_rows(turns, _NEW_TURN).on_conflict_do_nothing().returning(turns.c.identity, turns.c.id)
+_new = given(*(turns.c[name] for name in _NEW_TURN))
+# Both tables are read in one snapshot, so a turn that is being forgotten just now is found in one of them.
+_INSERT_TURNS = (
+    insert(turns)
+    .from_select(
+        _NEW_TURN,
+        select(*_new.values()).where(
+            select(turns.c.id).where(turns.c.identity == _new["identity"]).scalar_subquery().is_(None),
+            select(forgotten.c.identity)
+            .where(forgotten.c.identity == cast(_new["identity"], forgotten.c.identity.type))
+            .scalar_subquery()
+            .is_(None),
+        ),
+    )
+    .on_conflict_do_nothing()
+    .returning(turns.c.identity, turns.c.id)
+)
 _INSERT_CALLS = insert_rows(calls, _NEW_CALL.names)
 _INSERT_EVENTS = insert_rows(events, ["turn_id", "revision", "at", "entries"])
 _INSERT_OUTPUTS = insert_rows(outputs, ["turn_id", "position", "body", "cut"]).on_conflict_do_nothing()
@@ -48,9 +59,9 @@ _SAVE_PROGRESS = _new_progress.on_conflict_do_update(
     index_elements=list(progress.primary_key),
     set_={name: _new_progress.excluded[name] for name in ("revision", "at", "body")},
 )
-_UPDATE_TURNS = _update(turns, ["id"], ["id", *rows.TURN_CHANGES])
-_UPDATE_CALLS = _update(calls, ["turn_id", "position"], _CHANGED_CALL.names)
-_AMEND_CALLS = _update(calls, ["turn_id", "position"], _AMENDED_CALL.names)
+_UPDATE_TURNS = update_rows(turns, ["id"], ["id", *rows.TURN_CHANGES])
+_UPDATE_CALLS = update_rows(calls, ["turn_id", "position"], _CHANGED_CALL.names)
+_AMEND_CALLS = update_rows(calls, ["turn_id", "position"], _AMENDED_CALL.names)
 # Appending "" keeps the planner from choosing an index on the fleet over the one on the identity.
 _NAMED = among(turns.c.identity) & (turns.c.fleet.concat("") == bindparam("of_fleet"))
 _LOCKED = select(turns.c.identity, turns.c.revision, turns.c.weight)
@@ -81,11 +92,13 @@ _WHOLE_OUTPUT = select(outputs.c.body, outputs.c.cut).where(
 
 
 def create(tx: Tx, new: Iterable[TurnRecord]) -> set[str]:
-    """Insert and lock the turns that the ledger lacks, without their calls. Returns their identities."""
+    """Insert and lock the turns that the ledger has never had, without their calls. Returns their identities."""
     by_identity = {turn.identity: turn for turn in new}
     ordered = [_new_turn_row(by_identity[identity]) for identity in sorted(by_identity)]
     if tx.codec is not PLAIN:
-        ordered = [(*row, metadata and tx.codec.encode(metadata)) for *row, metadata in ordered]
+        ordered = [
+            (*row, metadata and tx.codec.encode(metadata, f"metadata of {row[0]}")) for *row, metadata in ordered
+        ]
     created = set()
     for identity, turn_id in tx.run_rows(_INSERT_TURNS, ordered):
         by_identity[identity].id = turn_id
@@ -112,7 +125,7 @@ def load(tx: Tx, fleet: str, identities: Iterable[str]) -> list[TurnRecord]:
     found = tx.run_rows(_LOAD_TURNS, [(identity,) for identity in identities], of_fleet=fleet)
     by_id = {turn.id: turn for turn in (rows.to_turn(tx.codec, row) for row in found)}
     for turn_id, *call in tx.run_rows(_LOAD_CALLS, [(turn_id,) for turn_id in by_id]):
-        by_id[turn_id].calls.append(rows.to_call(tx.codec, call))
+        by_id[turn_id].calls.append(rows.to_call(tx.codec, by_id[turn_id], call))
     return list(by_id.values())
 
 
@@ -138,7 +151,7 @@ def no_such_call(ref: str) -> NotFound:
 def whole_output(tx: Tx, ref: str) -> Whole | None:
     identity, position = split_ref(ref)
     row = tx.run(_WHOLE_OUTPUT, identity=identity, position=position).first()
-    return Whole(tx.codec.decode(row.body), row.cut) if row else None
+    return Whole(tx.codec.decode(row.body, f"whole output of {ref}"), row.cut) if row else None
 
 
 def mutable_state(turn: TurnRecord) -> Any:
@@ -152,20 +165,25 @@ def save(tx: Tx, created: Sequence[TurnRecord], changed: Sequence[TurnRecord], r
     for turn in both:
         for call in turn.changed.values():
             call.parked_in = turn.fleet if call.due_at is not None and call.due_at > tx.now else None
-    tx.write(_INSERT_CALLS, _NEW_CALL.rows(codec, [(turn.id, turn.calls) for turn in created]))
-    tx.write(_UPDATE_CALLS, _CHANGED_CALL.rows(codec, [(turn.id, turn.changed.values()) for turn in changed]))
+    tx.write(_INSERT_CALLS, _NEW_CALL.rows(codec, [(turn, turn.calls) for turn in created]))
+    tx.write(_UPDATE_CALLS, _CHANGED_CALL.rows(codec, [(turn, turn.changed.values()) for turn in changed]))
     tx.write(_UPDATE_TURNS, [_turn_changes(turn) for turn in rewritten])
-    tx.write(_INSERT_EVENTS, [(t.id, t.revision, tx.now, t.events) for t in both if t.events])
-    wholes = [(t.id, position, whole) for t in both if t.whole_outputs for position, whole in t.whole_outputs.items()]
-    tx.write(_INSERT_OUTPUTS, [(*call, codec.encode(whole.body), whole.cut) for *call, whole in wholes])
-    reported = [(t, *each) for t in changed if t.progress for each in t.progress.items()]
-    tx.write(
-        _SAVE_PROGRESS, [(t.id, position, t.revision, tx.now, codec.encode(body)) for t, position, body in reported]
-    )
-    tx.run_rows(_AMEND_CALLS, _AMENDED_CALL.rows(codec, [(t.id, t.amended.values()) for t in changed if t.amended]))
+    if codec is PLAIN:
+        tx.write(_INSERT_EVENTS, [(t.id, t.revision, tx.now, t.events) for t in both if t.events])
+    else:
+        encoded = [(t, rows.with_words(codec.encode, t.identity, t.events)) for t in both if t.events]
+        tx.write(_INSERT_EVENTS, [(t.id, t.revision, tx.now, entries) for t, entries in encoded])
+    for turn in [turn for turn in both if turn.whole_outputs or turn.progress]:
+        for position, (body, is_cut) in turn.whole_outputs.items():
+            stored = codec.encode(body, f"whole output of {make_ref(turn.identity, position)}")
+            tx.write(_INSERT_OUTPUTS, [(turn.id, position, stored, is_cut)])
+        for position, body in turn.progress.items():
+            stored = codec.encode(body, f"progress of {make_ref(turn.identity, position)}")
+            tx.write(_SAVE_PROGRESS, [(turn.id, position, turn.revision, tx.now, stored)])
+    tx.run_rows(_AMEND_CALLS, _AMENDED_CALL.rows(codec, [(t, t.amended.values()) for t in changed if t.amended]))
 
 
 def pairs(tx: Tx, found: Iterable[Sequence[Any]]) -> list[tuple[TurnRecord, CallRecord]]:
     """Converts rows of `WITH_TURNS` to records. Each turn comes without its other calls."""
     split = len(rows.TURN)
-    return [(rows.to_turn(tx.codec, row[:split]), rows.to_call(tx.codec, row[split:])) for row in found]
+    return [(turn := rows.to_turn(tx.codec, row[:split]), rows.to_call(tx.codec, turn, row[split:])) for row in found]

@@ -13,7 +13,11 @@ from toolfleet_workers.lifecycle.steps import Step
 
 
 def actor_of(turn: TurnRecord) -> str:
-    return digest(turn.fleet, turn.tenant, turn.actor_id)
+    return name_of_actor(turn.fleet, turn.tenant, turn.actor_id)
+
+
+def name_of_actor(fleet: str, tenant: str, actor_id: str) -> str:
+    return digest(fleet, tenant, actor_id)
 
 
 def asks(turn: TurnRecord, call: CallRecord, now: float) -> bool:

@@ -62,6 +62,9 @@ class Policy(TypedDict, total=False):
     cache: float
     #: The ref of the call whose result it has taken.
     cached_from: str
+    #: Present if its tool keeps payloads for less long than the fleet does; and whether they have gone.
+    retention_days: float
+    purged: bool
 
 
 class Deferral(TypedDict, total=False):

@@ -13,7 +13,7 @@ from toolfleet_contracts.results import Undo
 from toolfleet_contracts.states import FINAL, UNDECIDED
 from toolfleet_workers.lifecycle import order, problems
 from toolfleet_workers.lifecycle.barriers import in_order
-from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.records import CALLED_OFF, FORGOTTEN, CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.standing import standing_of
 from toolfleet_workers.lifecycle.steps import Step
 
@@ -81,6 +81,10 @@ class _Writes:
 
 def _join(turn: TurnRecord, call: CallRecord, original_turn: TurnRecord, original: CallRecord, now: float) -> None:
     """Make the call a duplicate of the original, or reject it if their actors or their arguments differ."""
+    if original is FORGOTTEN[1]:
+        call.key = None
+        turn.end(call, State.REJECTED, problems.KEY_OF_FORGOTTEN, now)
+        return
     if original_turn.actor_id != turn.actor_id:
         problem = problems.key_of_another_actor(original.state is State.SUCCEEDED and not _may_be_undone(original_turn))
     elif call.digest != original.digest:
@@ -119,6 +123,9 @@ def follow(
     `patience` is how many seconds it waits for an original that has started, before it reports `unknown`.
     `is_still` says that the original cannot change before this check commits, so its next change wakes this call.
     """
+    if original is FORGOTTEN[1]:
+        _end_without_original(turn, call, now)
+        return
     if original.versions and original.key and call.key != original.key:  # an approver's edit has changed it
         call.key = original.key
         turn.amend(call)
@@ -176,6 +183,8 @@ def _follow_other_turn(
         call.undo = "done"
     elif may_end and settled and original.undo != "unknown":
         _mirror(turn, call, original, now)
+        if original_turn.has_purged(original):
+            call.message = problems.PURGED
     elif call.state is State.UNKNOWN:
         return
     elif turn.stop and (original.untouched or not may_end or (deferred and turn.stop == Code.CANCELLED)):
@@ -190,6 +199,14 @@ def _follow_other_turn(
         turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause="duplicate")
     else:
         share_wait(turn, call, original)
+
+
+def _end_without_original(turn: TurnRecord, call: CallRecord, now: float) -> None:
+    if call.state in FINAL:
+        call.unknown_items = 0
+        turn.unplan(call)
+    else:
+        turn.end(call, State.CANCELLED, problems.KEY_OF_FORGOTTEN, now)
 
 
 def _may_be_undone(turn: TurnRecord) -> bool:

@@ -83,6 +83,12 @@ KEY_CONFLICT = Problem(
     "An earlier call already covers this, with different arguments. This one did not run.",
     NextStep.ASK_USER,
 )
+KEY_OF_FORGOTTEN = Problem(
+    Code.IDEMPOTENCY_CONFLICT,
+    "An earlier call already covers this, and its record is no longer kept. This one did not run.",
+    NextStep.DO_NOT_RETRY,
+)
+PURGED = "The details of this call are no longer kept."
 KEY_OF_ERASED = Problem(
     Code.IDEMPOTENCY_CONFLICT,
     "An earlier call already covers this. Its secret arguments are no longer kept, so they cannot be compared with "

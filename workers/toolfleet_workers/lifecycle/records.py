@@ -173,6 +173,9 @@ class TurnRecord:
     def ref(self, call: CallRecord) -> str:
         return make_ref(self.identity, call.position)
 
+    def has_purged(self, call: CallRecord) -> bool:
+        return self.purged or "purged" in call.policy
+
     def repeats_own(self, call: CallRecord) -> bool:
         return (call.duplicate_of or "").startswith(self.identity)
 
@@ -260,3 +263,7 @@ class TurnRecord:
         if detail and None in detail.values():
             detail = {name: value for name, value in detail.items() if value is not None}
         self.events.append((call.position, what, detail or None))
+
+
+#: Stands for a call whose turn has been deleted, where a dedupe key or a duplicate still leads to it.
+FORGOTTEN = (TurnRecord("", "", "", "", "", "", [], "", 0.0), CallRecord(0, "", "", "", {}))

@@ -20,7 +20,6 @@ from toolfleet_workers.tools.masking import Secrets
 _TEXT_BUDGET = 2 * MIB
 _IMAGE_BUDGET = 6 * MIB
 _JOB_BUDGET = 16 * 1024
-_PURGED = "The details of this call are no longer kept."
 
 
 def result_of(turn: TurnRecord, call: CallRecord) -> Result | None:
@@ -73,8 +72,9 @@ def _result(turn: TurnRecord, call: CallRecord) -> dict[str, Any]:
         problem = problems.STARTED if call.state is call.reported else problems.BEHIND_STARTED
         result |= (problems.ORIGINAL_PENDING if call.duplicate_of else problem)._asdict()
         result["message"] += f" {call.message}" if call.message else ""
-    elif call.code or call.message or turn.purged:
-        result |= {"code": call.code, "message": _PURGED if turn.purged else call.message, "next_step": call.next_step}
+    elif call.code or call.message or turn.has_purged(call):
+        message = problems.PURGED if turn.has_purged(call) else call.message
+        result |= {"code": call.code, "message": message, "next_step": call.next_step}
     if call.truncated and call.reported is State.SUCCEEDED:
         result["message"] = _cut_mark(turn, call, call.message)
     if call.versions:

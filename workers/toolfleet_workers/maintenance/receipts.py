@@ -12,6 +12,7 @@ from toolfleet_workers.execution.transactions import blocking
 from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.ledger import retention
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
+from toolfleet_workers.ledger.steps import STEP
 from toolfleet_workers.observer import Place
 from toolfleet_workers.observing.observers import Observers
 from toolfleet_workers.tools.registry import Registry
@@ -57,12 +58,10 @@ async def _prune(fleet: str, store: Store, cutoff: float, ledger: Database, hook
 
     after = (0.0, "") if await in_store(receipts.has_table) else None
     while after:
-        old = await in_store(
-            partial(receipts.older_than, fleet=fleet, cutoff=cutoff, after=after, count=retention.STEP)
-        )
+        old = await in_store(partial(receipts.older_than, fleet=fleet, cutoff=cutoff, after=after, count=STEP))
         identities = {ref: split_ref(ref.partition("/")[0])[0] for _, ref in old}
         still_open = await hooks.in_thread(ledger.query, retention.open_turns, set(identities.values()))
         await in_store(
             partial(receipts.delete, refs=[ref for ref, turn in identities.items() if turn not in still_open])
         )
-        after = old[-1] if len(old) == retention.STEP else None
+        after = old[-1] if len(old) == STEP else None

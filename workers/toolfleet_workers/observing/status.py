@@ -44,3 +44,5 @@ class WorkerStatus(NamedTuple):
     message_held_for: float = 0.0
     #: Whether so many threads or tasks are stuck past their timeouts that some code may not start any more.
     too_much_is_stuck: bool = False
+    #: Whether it waits for the workers without encryption keys to stop.
+    awaits_peers: bool = False

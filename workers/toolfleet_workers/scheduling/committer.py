@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from toolfleet_workers.fault_points import FaultPoint, reach
+from toolfleet_workers.ledger import encryption
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.observer import Place
 from toolfleet_workers.observing.observers import Observers
@@ -99,6 +100,8 @@ class Committer:
         with contextlib.ExitStack() as on_failure:
             with contextlib.ExitStack() as writing, self._database.transaction(large, lock_wait=lock_wait) as tx:
                 self._clock_offset = tx.now - time.monotonic()
+                if not self._lease.holds(worker):  # the ledger may have been encrypted while this worker was away
+                    encryption.require_keys(tx, self._registry.name, self._settings.keyring)
                 transaction = Transaction(tx, self._registry, self._settings, self._cache)
                 transaction.apply(operations)
                 picker = Picker(transaction, self._lanes, allowance or Allowance(0, ""))

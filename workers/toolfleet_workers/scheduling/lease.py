@@ -9,10 +9,11 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
-from toolfleet_workers.ledger import leases
+from toolfleet_workers.ledger import encryption, leases
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.ledger.errors import LedgerBlocked
 from toolfleet_workers.ledger.leases import Peer
+from toolfleet_workers.ledger.payloads import EncryptingCodec
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.observer import Place
 from toolfleet_workers.observing.observers import Observers
@@ -146,6 +147,13 @@ class Lease:
             if began - self._in_touch_since >= seconds / 2:
                 leases.reap(tx, self._registry.name)
             self.refresh_peers(tx)
+        if (
+            (keyring := self._settings.keyring)
+            and isinstance(tx.codec, EncryptingCodec)
+            and tx.codec.writing != keyring.first
+        ):
+            with self._database.transaction(patience=patience) as tx:
+                encryption.write_with_first(tx, self._registry.name, keyring)
         self._release.keep_up(patience, self.draining)
 
     def _register(self, tx: Tx) -> str:
@@ -153,7 +161,12 @@ class Lease:
         tools = sorted({*self._registry.tools, *self._given_names()})
         queues = {name: [tool.options.queue] for name, tool in self._registry.tools.items()}
         me = Peer(f"{fleet}|{self.name}|{secrets.token_hex(4)}", self._queues, tools, queues, self._release.digest)
-        leases.register(tx, fleet, me, self.name, settings.concurrency, settings.lease_seconds, self.draining)
+        encryption.lock(tx, fleet, shared=True)
+        encryption.require_keys(tx, fleet, keyring := settings.keyring)
+        first_key = keyring.first if keyring else None
+        leases.register(
+            tx, fleet, me, self.name, settings.concurrency, settings.lease_seconds, self.draining, first_key
+        )
         return me.id
 
     def _given_names(self) -> list[str]:

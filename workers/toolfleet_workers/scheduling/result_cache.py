@@ -7,7 +7,7 @@ from toolfleet_contracts.identity import split_ref
 from toolfleet_workers.ledger import cache, turns
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle import caching
-from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.records import FORGOTTEN, CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.steps import Step
 
 TurnAndCall = tuple[TurnRecord, CallRecord]
@@ -78,7 +78,7 @@ class ResultCache:
     def _leaders(self, asking: Collection[TurnAndCall]) -> dict[str, tuple[str, CallRecord]]:
         refs = cache.leaders(self._tx, {call.policy["cache_key"] for _, call in asking})
         stored = turns.load_calls(self._tx, [ref for ref in refs.values() if not self._find(ref)])
-        return {key: (ref, (self._find(ref) or stored[ref])[1]) for key, ref in refs.items()}
+        return {key: (ref, (self._find(ref) or stored.get(ref, FORGOTTEN))[1]) for key, ref in refs.items()}
 
     def _elect(
         self, asking: Collection[TurnAndCall], leaders: dict[str, tuple[str, CallRecord]]

@@ -10,6 +10,7 @@ from toolfleet_contracts.states import NO_EFFECT
 from toolfleet_workers.ledger import budgets
 from toolfleet_workers.ledger.budgets import Account, account_name
 from toolfleet_workers.ledger.tx import Tx
+from toolfleet_workers.lifecycle.digests import keyed_name
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.tools.budget import Budget
 
@@ -66,7 +67,7 @@ class Spending:
         budgets.save(self._tx, accounts.values())
 
     def _name(self, cost: Cost) -> str:
-        return account_name(cost.count_name, cost.budget.renews_at(self._tx.now))
+        return account_name(keyed_name(cost.count_name, self._tx.codec.keyed), cost.budget.renews_at(self._tx.now))
 
     def _reserve(self, request: Request, costs: Sequence[tuple[Cost, Account]]) -> None:
         turn, call = request.turn, request.call

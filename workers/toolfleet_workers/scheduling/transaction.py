@@ -6,7 +6,7 @@ from typing import Any
 
 from toolfleet_contracts import NotAllowed
 from toolfleet_contracts.identity import split_ref
-from toolfleet_workers.ledger import bulk, holds, keys, notices, parked, turns
+from toolfleet_workers.ledger import bulk, holds, keys, notices, parked, retention, turns
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.ledger.parked import Line, Wake
 from toolfleet_workers.ledger.tx import Tx
@@ -15,7 +15,7 @@ from toolfleet_workers.lifecycle import keys as key_rules
 from toolfleet_workers.lifecycle import notices as notice_rules
 from toolfleet_workers.lifecycle.advance import advance
 from toolfleet_workers.lifecycle.bulk import sum_up, wait_for_items
-from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.records import FORGOTTEN, CallRecord, TurnRecord
 from toolfleet_workers.scheduling.breaker_news import BreakerNews
 from toolfleet_workers.scheduling.cache import TurnCache
 from toolfleet_workers.scheduling.result_cache import ResultCache
@@ -188,7 +188,7 @@ class Transaction:
         counted = bulk.progress(self.tx, {ref: total for ref, total in totals.items() if ref not in busy})
         for turn, call in due:
             if ref := call.duplicate_of:
-                first_turn, first = self.find(ref) or originals[ref]
+                first_turn, first = self.find(ref) or originals.get(ref, FORGOTTEN)
                 patience, key = self.settings.duplicate_wait_seconds, call.waits_for
                 duplicates.follow(turn, call, first_turn, first, self.now, patience, first_turn.identity in still)
                 if key and not call.waits_for:
@@ -257,6 +257,7 @@ class Transaction:
         secret_counts = [count_name(turn.fleet, *count) for turn in closed for count in erasure.erase(turn)]
         turns.save(tx, created, changed, rewritten)
         holds.drop_pauses(tx, secret_counts)
+        retention.plan_early_purges(tx, closed)
         bulk.drop_lists(tx, [turn.ref(call) for turn in closed for call in turn.calls if "bulk" in call.policy])
         self._save_notices(saved)
         to_wake |= dict.fromkeys(self.breakers.passable, 1)

@@ -9,12 +9,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from toolfleet_contracts import (
+    ConfigurationError,
     FleetError,
     FleetUnavailable,
     InvalidRequest,
     NotAllowed,
     NotFound,
     TurnConflict,
+    TurnForgotten,
     TurnTooLarge,
     UnrecognisedResponse,
 )
@@ -31,6 +33,7 @@ _OF_ERROR: dict[type[Exception], tuple[int, str]] = {
     InvalidRequest: (422, "INVALID_REQUEST"),
     UnrecognisedResponse: (422, "UNRECOGNISED_RESPONSE"),
     NotFound: (404, "NOT_FOUND"),
+    TurnForgotten: (410, "TURN_FORGOTTEN"),
     Forbidden: (403, "FORBIDDEN"),
     NotAllowed: (409, "WRONG_STATE"),
 }
@@ -68,6 +71,14 @@ def refusal_of(error: Exception) -> Refusal | None:
         case TurnConflict():
             calls = [{"id": call.id, "name": call.name, "arguments": call.arguments} for call in error.calls]
             return Refusal(409, "TURN_CONFLICT", str(error), calls=calls, results=[r.to_dict() for r in error.results])
+        case ConfigurationError():
+            log.error("%s", error)
+            return Refusal(
+                503,
+                "UNAVAILABLE",
+                "The server's settings do not fit the fleet's; its log says how.",
+                {"Retry-After": "5"},
+            )
         case FleetUnavailable() | LedgerUnavailable():
             log.warning("%s", error)  # it names servers, which is for operators and not for callers
             cause = "No worker answered" if isinstance(error, FleetUnavailable) else "The ledger is out of reach"

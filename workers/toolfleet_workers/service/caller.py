@@ -40,8 +40,8 @@ class Caller:
 
     @classmethod
     def operating(cls, person: str) -> "Caller":
-        """Someone at the command line who uses the fleet's controls."""
-        return cls(person, frozenset(), frozenset({Purpose.OPERATE}), None)
+        """Someone at the command line who uses the fleet's controls, or erases or exports data."""
+        return cls(person, frozenset(), frozenset({Purpose.OPERATE, Purpose.PRIVACY}), None)
 
     def require(self, *purposes: Purpose) -> None:
         if self.purposes.isdisjoint(purposes):

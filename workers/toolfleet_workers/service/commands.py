@@ -11,7 +11,7 @@ from toolfleet_contracts import Actor, CallView, Code, InvalidRequest, NotAllowe
 from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.messages import TurnReport
-from toolfleet_workers.ledger import notices, releases
+from toolfleet_workers.ledger import encryption, notices, releases
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.ledger.turns import no_such_call
@@ -160,6 +160,7 @@ def run_outside_worker(database: Database, registry: Registry, settings: Setting
     A worker then finds in the ledger what follows from it: calls to start, watchers to answer, and observers to tell.
     """
     with database.transaction() as tx:
+        encryption.require_keys(tx, registry.name, settings.keyring)
         releases.refresh(tx, registry)
         transaction = Transaction(tx, registry, settings, TurnCache())
         transaction.apply([change])

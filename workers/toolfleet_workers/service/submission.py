@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from toolfleet_contracts import NotAllowed, State, TurnConflict
+from toolfleet_contracts import NotAllowed, State, TurnConflict, TurnForgotten
 from toolfleet_contracts.calls import ProposedCall
 from toolfleet_contracts.messages import Failure, Reply, RetryFailed, Submit
 from toolfleet_contracts.states import FINAL
@@ -34,14 +34,18 @@ class Admit(Operation):
         return self._draft.record(transaction.registry, transaction.now)
 
     def apply(self, transaction: Transaction) -> None:
-        turn = transaction.turns[self._draft.identity]
+        if not (turn := transaction.turns.get(self._draft.identity)):
+            return
         self._replayed = turn.ready and turn.request_id != self._draft.request.id
         self._same = self._draft.is_resend_of(turn, transaction.settings)
         if self._same:
             turn.add_watcher(self._draft.watcher)
 
     def committed(self, transaction: Transaction) -> None:
-        turn, request = transaction.turns[self._draft.identity], self._draft.request
+        turn, request = transaction.turns.get(self._draft.identity), self._draft.request
+        if not turn:
+            self._done(_forgotten(request))
+            return
         first_time = turn.identity in transaction.created and turn.request_id == request.id
         if not self._same:
             self._done(_conflict(turn, request))
@@ -59,7 +63,7 @@ def retry_of_failed_items(queries: Queries, request: RetryFailed) -> tuple[Submi
     turn, call = queries.bulk_call(request.ref)
     if call.state not in FINAL and call.state is not State.UNKNOWN:
         raise NotAllowed("This bulk call has not ended yet.")
-    if turn.purged or call.arguments is None:
+    if call.arguments is None:
         raise NotAllowed("The items of this bulk call are no longer kept.")
     if call.output is None or not call.frozen or not (call.mixed or call.code):
         raise NotAllowed("This bulk call has no failed items: either all succeeded, or it never ran.")
@@ -80,6 +84,13 @@ def retry_of_failed_items(queries: Queries, request: RetryFailed) -> tuple[Submi
         confirm=True,
     )
     return submit, ref
+
+
+def _forgotten(request: Submit) -> TurnForgotten:
+    return TurnForgotten(
+        f"Turn {request.turn!r} of conversation {request.conversation!r} was sent before, and its record is no longer "
+        "kept. Nothing new ran."
+    )
 
 
 def _conflict(turn: TurnRecord, request: Submit) -> Reply:

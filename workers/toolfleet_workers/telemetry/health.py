@@ -74,6 +74,8 @@ class Health:
 
     def why_not_ready(self) -> list[str]:
         worker, now = self._worker_status(), time.monotonic()
+        if worker.awaits_peers:  # a rolling deploy stops those only once this one is ready
+            return []
         if worker.state is not WorkerState.RUNNING:
             return [worker.state.value]
         if self._consumer_at is None:

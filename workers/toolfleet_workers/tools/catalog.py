@@ -41,10 +41,12 @@ class Listing(BaseModel):
     limits: dict[str, dict[str, Any]]
     #: For a mounted tool: a digest that names its server, and the server's name for it.
     source: tuple[str, str] | None = None
+    retention_days: float | None = None
 
     @classmethod
     def of(cls, tool: Tool[..., Any]) -> Self:
         options = tool.options
+        retentions = (options.retention_days, tool.bulk.child.options.retention_days if tool.bulk else None)
         return cls(
             spec=tool.spec(),
             given_name=tool.given_name,
@@ -58,6 +60,7 @@ class Listing(BaseModel):
             reads_results=tool.reads_results,
             limits={limit.name: limit.described() for limit in options.limits},
             source=tool.source,
+            retention_days=min(filter(None, retentions), default=None),
         )
 
     def visible_to(self, actor: Actor) -> bool:
@@ -105,6 +108,10 @@ class Catalog:
         self.has_cache = any(tool.has_cache for tool in listed)
         #: The built-in tools that read long results.
         self.readers = [tool for tool in self.tools.values() if tool.reads_results]
+        #: The days for which payloads are kept, by tool. A reader's output is a copy of any other tool's.
+        self.retention = {name: tool.retention_days for name, tool in self.tools.items() if tool.retention_days}
+        if self.retention:
+            self.retention |= {tool.spec.name: min(self.retention.values()) for tool in self.readers}
         queues, definitions, declarations = defaultdict(set), defaultdict(set), defaultdict(set)
         for tool in listed:
             if len(releases) > 1:

@@ -48,12 +48,19 @@ class Layer:
 
 
 def merged_options(layers: Sequence[Layer]) -> Options:
-    """An inner layer's option replaces an outer one's, but limits, secrets and tags add up. `Tool` has the roles."""
+    """An inner layer's option replaces an outer one's. `Tool` has the roles.
+
+    Limits, secrets and tags add up instead, and the shortest retention holds.
+    """
     merged: dict[str, Any] = {}
     for layer in layers:
         given: dict[str, Any] = dict(layer.options)
         for name in ("limits", "secret", "tags"):
             if merged.get(name) and isinstance(given.get(name), list | tuple | set | frozenset):
                 given[name] = [*merged[name], *(each for each in given[name] if each not in merged[name])]
+        if isinstance(outer := merged.get("retention_days"), int | float) and isinstance(
+            inner := given.get("retention_days") or outer, int | float
+        ):
+            given["retention_days"] = min(outer, inner)
         merged |= {name: value for name, value in given.items() if value is not None or name != "roles"}
     return Options.model_validate(merged)

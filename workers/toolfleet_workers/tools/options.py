@@ -47,6 +47,7 @@ class ToolOptions(TypedDict, total=False):
     database: Any
     tags: Collection[str]
     cache: float | None
+    retention_days: float | None
 
 
 class Options(BaseModel):
@@ -84,6 +85,7 @@ class Options(BaseModel):
     database: Any = Field(default=None, repr=False)
     tags: frozenset[Label] = frozenset()
     cache: Annotated[float, Field(gt=0, le=7 * 86400, strict=True)] | None = None
+    retention_days: Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] | None = None
 
     @field_validator("retry_on", "fail_on", mode="before")
     @classmethod

@@ -17,6 +17,7 @@ from toolfleet_workers.server.problems import PROBLEM_TYPE, Refusal, forbidden
 
 PREFIX = "/v1"
 OPERATING = "/operate"
+PRIVACY = "/privacy"
 
 _SMALL_BODY = 1024 * 1024
 
@@ -49,6 +50,8 @@ class TokenRoute(APIRoute):
                 raise forbidden("This token is only for /mcp.")
             if access.token.purpose == Purpose.OPERATE and "operating" not in self.tags:
                 raise forbidden(f"This token is only for {PREFIX}{OPERATING}.")
+            if access.token.purpose == Purpose.PRIVACY and "privacy" not in self.tags:
+                raise forbidden(f"This token is only for {PREFIX}{PRIVACY}.")
             limit = (_SMALL_BODY, "the most for a token that does not submit")
             if access.token.purpose == Purpose.SUBMIT:
                 # Arguments come escaped, inside a response or a stream's events.

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.security import HTTPBearer
 
-from toolfleet_workers.server.api import calls, events, operating, turns
+from toolfleet_workers.server.api import calls, events, operating, privacy, turns
 from toolfleet_workers.server.api.gate import PREFIX, Json, TokenRoute
 from toolfleet_workers.server.api.shapes import REFUSALS
 
@@ -19,6 +19,7 @@ router.include_router(turns.router)
 router.include_router(events.router)
 router.include_router(calls.router)
 router.include_router(operating.router)
+router.include_router(privacy.router)
 
 
 @router.get("/openapi.json", include_in_schema=False)

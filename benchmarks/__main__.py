@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import flow, neighbours, openapi, peers, recall, scale
+from benchmarks import flow, neighbours, openapi, peers, personal_data, recall, scale
 from benchmarks.bad_tenants import NEIGHBOURS
 
 BENCHMARKS = {
@@ -19,6 +19,8 @@ BENCHMARKS = {
     "pending": flow.pending,
     "neighbours": lambda: neighbours.beside_each(options.neighbours),
     "far": neighbours.far,
+    "encryption": lambda: personal_data.encryption(options.rounds),
+    "soak": lambda: personal_data.soak(options.minutes),
     "recall": recall.report,
     "openapi": openapi.mounting,
 }
@@ -26,6 +28,7 @@ BENCHMARKS = {
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", help=f"by default all: {', '.join(BENCHMARKS)}")
 parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--minutes", type=int, default=10, help="for soak")
 parser.add_argument("--systems", nargs="+", choices=peers.SYSTEMS, default=list(peers.SYSTEMS), help="for peers")
 parser.add_argument("--chart", type=Path, help="where peers draws its chart")
 parser.add_argument("--neighbours", nargs="+", choices=NEIGHBOURS, default=list(NEIGHBOURS), help="for neighbours")

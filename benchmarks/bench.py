@@ -30,7 +30,16 @@ def cpu_seconds(pid: int) -> float:
 
 
 class Bench:
-    def __init__(self, system: str, postgresql: PostgreSQL, broker: Redis, waits: bool = False, database_url: str = ""):
+    def __init__(
+        self,
+        system: str,
+        postgresql: PostgreSQL,
+        broker: Redis,
+        waits: bool = False,
+        database_url: str = "",
+        **variables: str,
+    ):
+        self._variables = variables
         self.system, self._postgresql, self._broker, self._waits = system, postgresql, broker, waits
         self.database_url = database_url or postgresql.new_database()
 
@@ -42,6 +51,7 @@ class Bench:
             "BENCH_DATABASE_URL": self.database_url,
             "TOOLFLEET_BROKER_URL": self._broker.url,
             "TOOLFLEET_DATABASE_URL": self.database_url,
+            **self._variables,
         }
         if self.system == "toolfleet":
             toolfleet("migrate", **variables).check_returncode()

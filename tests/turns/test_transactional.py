@@ -239,6 +239,21 @@ def test_receipts_hold_no_secret_and_are_pruned_once_their_turn_has_ended(start,
     assert client.call(pending.ref, actor=USER).state == "pending"
 
 
+def test_a_receipt_loses_its_output_once_its_turn_has_ended(start, fleet, engine):
+    @fleet.tool(database=engine, repeatable=True)
+    def pay(db: Session, later: bool):
+        """Pay."""
+        if later:
+            raise Deferred(job="job")
+        return "personal"
+
+    client = start(retention_days=8 / 86400)
+    _, pending = (one(client, call("pay", later=later)) for later in (False, True))
+    with_body = "SELECT substr(ref, 1, 34) FROM toolfleet_receipts WHERE body IS NOT NULL"
+    wait_until(lambda: rows(engine, with_body) == [pending.ref])
+    assert len(rows(engine, "SELECT ref FROM toolfleet_receipts")) == 2
+
+
 def test_a_user_who_may_not_create_tables_needs_only_the_manuals_ddl(start, fleet, postgresql_server):
     url = make_url(postgresql_server.new_database()).set(drivername="postgresql+psycopg")
     manual = (ROOT / "docs/transactional.md").read_text()

@@ -146,9 +146,11 @@ class Transactional:
         match receipt:
             case Receipt("succeeded", (shown, whole, *rest)):
                 return Output(shown, whole and Whole(*whole), *rest)
-            case Receipt("deferred", started):
+            case Receipt("succeeded", None):  # its turn has ended since, so its output has been pruned
+                return Output("null")
+            case Receipt("deferred", started) if started:
                 return AttemptResult(AttemptOutcome.DEFERRED, started=Started(*started))
-            case Receipt("open"):
+            case Receipt("open" | "deferred"):
                 return AttemptResult(AttemptOutcome.UNANSWERED, problems.CRASHED, error="CommittedByHandler")
         return None
 

@@ -1,4 +1,4 @@
-"""Deleting old receipts from the application's databases. One stays for as long as its call could still need it."""
+"""Pruning receipts in the application's databases. Once its turn has ended, one loses its output, and later it goes."""
 
 import asyncio
 import time
@@ -22,7 +22,7 @@ from toolfleet_workers.transactional.stores import Store
 
 T = TypeVar("T")
 
-_PRUNE_EVERY = 600.0
+_PRUNE_EVERY = 60.0
 _PLACE = Place("pruning of receipts")
 
 
@@ -40,14 +40,15 @@ async def keep_pruning(
     while True:
         for store in stores:
             try:
-                await _prune(fleet, store, time.time() - seconds, ledger, hooks)
+                await _prune(fleet, store, time.time() - seconds, ledger, hooks, only_body=False)
+                await _prune(fleet, store, time.time(), ledger, hooks, only_body=True)
             except Exception as error:
                 if not isinstance(error, LedgerUnavailable):
                     observers.raised(error, _PLACE)
         await asyncio.sleep(min(_PRUNE_EVERY, seconds) * chance.uniform(0.5, 1))
 
 
-async def _prune(fleet: str, store: Store, cutoff: float, ledger: Database, hooks: Hooks) -> None:
+async def _prune(fleet: str, store: Store, cutoff: float, ledger: Database, hooks: Hooks, only_body: bool) -> None:
     async def in_store(work: Callable[[Sql], T]) -> T:
         def run() -> T:
             with store.transaction() as sql:
@@ -58,10 +59,16 @@ async def _prune(fleet: str, store: Store, cutoff: float, ledger: Database, hook
 
     after = (0.0, "") if await in_store(receipts.has_table) else None
     while after:
-        old = await in_store(partial(receipts.older_than, fleet=fleet, cutoff=cutoff, after=after, count=STEP))
+        old = await in_store(
+            partial(receipts.older_than, fleet=fleet, cutoff=cutoff, after=after, count=STEP, with_body=only_body)
+        )
         identities = {ref: split_ref(ref.partition("/")[0])[0] for _, ref in old}
         still_open = await hooks.in_thread(ledger.query, retention.open_turns, set(identities.values()))
         await in_store(
-            partial(receipts.delete, refs=[ref for ref, turn in identities.items() if turn not in still_open])
+            partial(
+                receipts.delete,
+                refs=[ref for ref, turn in identities.items() if turn not in still_open],
+                only_body=only_body,
+            )
         )
         after = old[-1] if len(old) == STEP else None

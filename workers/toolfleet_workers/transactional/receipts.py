@@ -18,6 +18,8 @@ DDL = (
     body       text
 )""",
     "CREATE INDEX IF NOT EXISTS toolfleet_receipts_by_age ON toolfleet_receipts (fleet, created_at, ref)",
+    "CREATE INDEX IF NOT EXISTS toolfleet_receipts_to_empty ON toolfleet_receipts (fleet, created_at, ref)"
+    "\n    WHERE body IS NOT NULL",
 )
 _ADD = (
     "INSERT INTO toolfleet_receipts (ref, fleet, created_at, state) VALUES (:ref, :fleet, :now, :state)"
@@ -80,16 +82,20 @@ def fill_in(sql: Sql, ref: str, receipt: Receipt) -> None:
         raise RuntimeError("The handler has rolled back the whole transaction, with a statement of its own.")
 
 
-def older_than(sql: Sql, fleet: str, cutoff: float, after: tuple[float, str], count: int) -> list[tuple[float, str]]:
+def older_than(
+    sql: Sql, fleet: str, cutoff: float, after: tuple[float, str], count: int, with_body: bool
+) -> list[tuple[float, str]]:
     """Returns the time and the ref of the oldest receipts that follow `after`."""
     old = (
         "SELECT created_at, ref FROM toolfleet_receipts WHERE fleet = :fleet AND created_at < :cutoff"
+        f"{' AND body IS NOT NULL' if with_body else ''}"
         " AND (created_at, ref) > (:since, :ref) ORDER BY created_at, ref LIMIT :count"
     )
     rows = sql.run(old, fleet=fleet, cutoff=cutoff, since=after[0], ref=after[1], count=count)
     return [(created_at, ref) for created_at, ref in rows]
 
 
-def delete(sql: Sql, refs: Sequence[str]) -> None:
+def delete(sql: Sql, refs: Sequence[str], only_body: bool) -> None:
     if named := {f"ref{index}": ref for index, ref in enumerate(refs)}:
-        sql.run(f"DELETE FROM toolfleet_receipts WHERE ref IN ({', '.join(f':{name}' for name in named)})", **named)
+        action = "UPDATE toolfleet_receipts SET body = NULL" if only_body else "DELETE FROM toolfleet_receipts"
+        sql.run(f"{action} WHERE ref IN ({', '.join(f':{name}' for name in named)})", **named)

@@ -5,13 +5,14 @@ JSON string, and whose keyword arguments are a `Header`. Every request may safel
 """
 
 import json
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, JsonValue, NonNegativeInt, StringConstraints, TypeAdapter
 
 from toolfleet_contracts.actor import Actor
 from toolfleet_contracts.calls import ProposedCall, ToolSpec
 from toolfleet_contracts.codes import Problem
+from toolfleet_contracts.errors import FleetError
 from toolfleet_contracts.events import BEFORE_ALL, EventId, EventPage
 from toolfleet_contracts.identity import make_ref
 from toolfleet_contracts.merge import Outcome
@@ -77,6 +78,11 @@ class AboutCall(ByActor):
     ref: Label
 
 
+class ByApprover(AboutCall):
+    #: Added by `toolfleet serve`, once it has checked the approver's token. A worker can be set to require it.
+    signature: Label | None = None
+
+
 class Submit(AboutTurn):
     """Run a turn, or join it if the ledger has it."""
 
@@ -129,7 +135,7 @@ class ListApprovals(ByActor):
     limit: int = Field(default=100, ge=1, le=1000)
 
 
-class Decide(AboutCall):
+class Decide(ByApprover):
     kind: Literal["decide"] = "decide"
     approve: bool
     reason: str = Field(default="", max_length=2000)
@@ -137,7 +143,7 @@ class Decide(AboutCall):
     version: int | None = None
 
 
-class Edit(AboutCall):
+class Edit(ByApprover):
     """Approve a call with some of its arguments changed."""
 
     kind: Literal["edit"] = "edit"
@@ -155,7 +161,7 @@ class Confirm(AboutCall):
     version: int | None = None
 
 
-class Resolve(AboutCall):
+class Resolve(ByApprover):
     """Say how an unknown call ended."""
 
     kind: Literal["resolve"] = "resolve"
@@ -246,6 +252,19 @@ class Failure(BaseModel):
     message: str
     calls: list[ProposedCall] | None = None
 
+    @classmethod
+    def of(cls, error: FleetError) -> Self:
+        """The error, as the nearest class that clients know."""
+        known = next(kind for kind in type(error).__mro__ if kind.__module__ == FleetError.__module__)
+        return cls(error=known.__name__, message=str(error))
+
+
+class Delivery(BaseModel):
+    """One result on a durable reply queue. It comes again until it is `Received`."""
+
+    id: int
+    call: CallView
+
 
 class Reply(BaseModel):
     id: str
@@ -256,10 +275,5 @@ class Reply(BaseModel):
     progress: Progress | None = None
     items: list[Item] | None = None
     events: EventPage | None = None
-
-
-class Delivery(BaseModel):
-    """One result on a durable reply queue. It comes again until it is `Received`."""
-
-    id: int
-    call: CallView
+    #: Only from a server, in answer to `TakeDeliveries`.
+    deliveries: list[Delivery] | None = None

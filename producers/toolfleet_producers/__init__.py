@@ -1,4 +1,4 @@
-"""The orchestrator's side of a fleet. It needs the broker's credentials and nothing else."""
+"""The orchestrator's side of a fleet. It needs the broker's credentials, or a token for `toolfleet serve`."""
 
 from toolfleet_producers.async_client import AsyncClient
 from toolfleet_producers.client import Client, Handle

@@ -1,7 +1,7 @@
 """The client: a model's response in, one result for each call out.
 
 `Client` runs these same coroutines without an event loop. So, apart from `close` and `results`, they may await
-only `RpcChannel.request` and each other.
+only `Channel.request` and each other.
 """
 
 import asyncio
@@ -35,8 +35,11 @@ from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.schemas import Schema
 from toolfleet_contracts.text import storable
 from toolfleet_producers.broker import Broker
-from toolfleet_producers.deliveries import DeliveryReader
-from toolfleet_producers.handle import AsyncHandle, Until, reached, still_open, stored_as, to_turn
+from toolfleet_producers.broker_transport import BrokerTransport
+from toolfleet_producers.channel import Channel, Transport
+from toolfleet_producers.connecting import transport_for
+from toolfleet_producers.goals import Goal
+from toolfleet_producers.handle import AsyncHandle, Until, stored_as, to_turn
 from toolfleet_producers.process_channel import ProcessChannel
 from toolfleet_producers.propagation import TracePropagator
 from toolfleet_producers.proposing import Dependencies, output_as_json, propose
@@ -75,13 +78,15 @@ class Narrowing(TypedDict, total=False):
 
 
 class AsyncClient:
-    """It connects at first use, and may be shared between tasks, threads and event loops."""
+    """It connects at first use, and may be shared between tasks, threads and event loops.
+
+    It reaches the fleet through its broker, with `broker_url=`, or through `toolfleet serve`, with `url=` and `token=`.
+    """
 
     def __init__(
         self, fleet: str, *, trace_propagators: Sequence[TracePropagator] = DEFAULT_PROPAGATORS, **settings: Any
     ) -> None:
-        loaded = ClientSettings.load(**settings)
-        self._set_up(Broker.shared(fleet, loaded.broker_url, loaded.keyring), loaded, trace_propagators)
+        self._set_up(*transport_for(fleet, settings), trace_propagators)
 
     @classmethod
     def on(
@@ -92,22 +97,27 @@ class AsyncClient:
     ) -> Self:
         """A client that uses an existing `Broker`, such as an embedded fleet's."""
         client = cls.__new__(cls)
-        client._set_up(broker, settings, trace_propagators)
+        client._set_up(BrokerTransport(broker), settings, trace_propagators)
         return client
 
-    def _set_up(self, broker: Broker, settings: ClientSettings, propagators: Sequence[TracePropagator]) -> None:
-        self._broker = broker
+    def _set_up(self, transport: Transport, settings: ClientSettings, propagators: Sequence[TracePropagator]) -> None:
+        self._transport = transport
         self._settings = settings
         self._seen = SeenVersions()
         self._propagators = tuple(propagators)
-        self._channel = ProcessChannel(broker, settings.patience_seconds)
+        self._channel = ProcessChannel(transport, settings.patience_seconds)
         # The tools' schemas that `specs` last returned for each set of roles, to check calls before sending them.
         self._schemas: dict[frozenset[str], dict[str, Schema]] = {}
 
     @property
     def fleet(self) -> str:
         """The name of the fleet that this client talks to."""
-        return self._broker.prefix.split(".")[1]
+        return self._transport.fleet
+
+    @property
+    def channel(self) -> Channel:
+        """For a server, which passes on requests that it has not made itself."""
+        return self._channel()
 
     async def __aenter__(self) -> Self:
         return self
@@ -213,14 +223,8 @@ class AsyncClient:
         self, ref: str, *, actor: Actor, until: Until | None = None, timeout: float | None = None
     ) -> CallView:
         """One of this actor's calls, with its whole output: as it stands, or after waiting as `until` says."""
-        waiting = still_open(until) if until else set()
-
-        def is_final(reply: wire.Reply) -> bool:
-            results = [view.result for view in reply.calls or ()]
-            return until is None or all(result and result.status not in waiting for result in results)
-
         request = self._new_request(wire.GetCall, actor=actor, ref=ref)
-        reply = await self._channel().request(request, is_final, timeout, pause=0.2)
+        reply = await self._channel().request(request, Goal(until or None), timeout, pause=0.2)
         self._seen.note(found := value_or_raise(reply, reply.calls))
         return found[0]
 
@@ -310,10 +314,8 @@ class AsyncClient:
 
         A call counts as received when the loop comes back for the next one.
         """
-        self._channel.require_reachable()
-        with contextlib.closing(DeliveryReader(self._broker, reply_queue)) as reader:
-            while True:
-                delivery = await reader.get()
+        async with contextlib.aclosing(self._transport.deliveries(self._channel, reply_queue)) as deliveries:
+            async for delivery in deliveries:
                 yield delivery.call
                 receipt = self._new_request(wire.Received, reply_queue=reply_queue, deliveries=[delivery.id])
                 self._channel().send(receipt)
@@ -354,7 +356,7 @@ class AsyncClient:
         return found[0]
 
 
-_READY = reached("ready")
+_READY = Goal("ready")
 
 
 @lru_cache(maxsize=2048)

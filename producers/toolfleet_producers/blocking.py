@@ -1,6 +1,6 @@
 """Running the client's coroutines on the calling thread, with no event loop.
 
-Each client method is written once, as a coroutine whose only waits are for replies from `RpcChannel.request`.
+Each client method is written once, as a coroutine whose only waits are for replies from `Channel.request`.
 Under `run_blocking`, such a wait blocks the thread instead of suspending the coroutine, so the coroutine
 runs to its end in one step.
 """

@@ -74,7 +74,7 @@ class Handle:
     ) -> Generator[Event, None, None]:
         stream = self.aio.event_stream(after, until)
         while not stream.ended:
-            yield from run_blocking(self.aio.next_events(stream, timeout))
+            yield from run_blocking(self.aio.next_events(stream, until, timeout))
 
 
 def _blocking_handle(

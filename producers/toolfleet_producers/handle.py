@@ -1,45 +1,19 @@
 """A handle on a submitted turn, to wait for it, look at it or cancel it."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Literal, TypeVar
+from typing import TypeVar
 
-from toolfleet_contracts import Actor, InvalidRequest, Outcome, State, Turn, TurnConflict
+from toolfleet_contracts import Actor, Outcome, State, Turn, TurnConflict
 from toolfleet_contracts.events import Event
 from toolfleet_contracts.formats import Proposal
+from toolfleet_contracts.http_messages import Until as Until
 from toolfleet_contracts.messages import FOLLOWER, Cancel, GetEvents, Reply, TurnReport, Watch
-from toolfleet_contracts.states import UNDECIDED
+from toolfleet_producers.channel import Channel
 from toolfleet_producers.event_stream import EventStream
+from toolfleet_producers.goals import Goal, still_open
 from toolfleet_producers.replies import value_or_raise
-from toolfleet_producers.rpc_channel import RpcChannel
-
-#: How long to wait: until each call has a result; until none is pending or awaits approval; until none is unknown too.
-Until = Literal["ready", "decided", "known"]
-
-_STILL_OPEN: dict[str, set[State]] = {
-    "ready": set(),
-    "decided": {*UNDECIDED},
-    "known": {*UNDECIDED, State.UNKNOWN},
-}
 
 R = TypeVar("R", Watch, Cancel, GetEvents)
-
-
-def still_open(until: Until) -> set[State]:
-    """The statuses of a result that keep a wait for `until` going."""
-    if until not in _STILL_OPEN:
-        raise InvalidRequest(f"until is one of {', '.join(_STILL_OPEN)}; got {until!r}.")
-    return _STILL_OPEN[until]
-
-
-def reached(until: Until) -> Callable[[Reply], bool]:
-    """A test of whether a reply about a turn ends a wait for `until`."""
-    waiting = still_open(until)
-
-    def is_final(reply: Reply) -> bool:
-        results = reply.report.results if reply.report else None
-        return results is not None and not (waiting and any(result.status in waiting for result in results))
-
-    return is_final
 
 
 def stored_as(sent: Proposal, reply: Reply) -> Proposal | None:
@@ -77,7 +51,7 @@ class AsyncHandle:
 
     def __init__(
         self,
-        channel: Callable[[], RpcChannel],
+        channel: Callable[[], Channel],
         actor: Actor,
         report: TurnReport,
         dry_run: bool = False,
@@ -97,10 +71,10 @@ class AsyncHandle:
 
     async def result(self, timeout: float | None = None, until: Until = "ready") -> Turn:
         """Wait for the results. `ResultTimeout` cancels nothing."""
-        is_final = reached(until)
+        still_open(until)  # refuses None, too
         if not self.refs:
             return self._turn(self._first_report)
-        reply = await self._channel().request(self._new_request(Watch), is_final, timeout, accepted=True)
+        reply = await self._channel().request(self._new_request(Watch), Goal(until), timeout, accepted=True)
         return self._turn(value_or_raise(reply, reply.report))
 
     async def peek(self) -> Turn | None:
@@ -120,7 +94,7 @@ class AsyncHandle:
         """
         stream = self.event_stream(after, until)
         while not stream.ended:
-            for event in await self.next_events(stream, timeout):
+            for event in await self.next_events(stream, until, timeout):
                 yield event
 
     def event_stream(self, after: str | None, until: Until) -> EventStream:
@@ -128,14 +102,12 @@ class AsyncHandle:
         stream.ended = not self.refs
         return stream
 
-    async def next_events(self, stream: EventStream, timeout: float | None) -> list[Event]:
+    async def next_events(self, stream: EventStream, until: Until, timeout: float | None) -> list[Event]:
         """Waits for the stream's next events. There are none only if it has ended."""
         events: list[Event] = []
         while not (events or stream.ended):
             request = self._new_request(GetEvents).model_copy(update={"id": stream.name, "after": stream.after})
-            reply = await self._channel().request(
-                request, lambda reply: not reply.events or stream.has_news(reply.events), timeout, True, stream.pause
-            )
+            reply = await self._channel().request(request, Goal(until, stream), timeout, True, stream.pause)
             if reply.events or reply.failure:  # any other reply only says that the turn has changed
                 events = stream.take(value_or_raise(reply, reply.events))
         for event in events if self._ids else ():

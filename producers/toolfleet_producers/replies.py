@@ -7,10 +7,7 @@ from toolfleet_contracts.messages import Reply
 
 T = TypeVar("T")
 
-_ERRORS = {
-    error.__name__: error
-    for error in (errors.InvalidRequest, errors.TurnTooLarge, errors.NotFound, errors.NotAllowed, errors.TurnForgotten)
-}
+_ERRORS = {name: each for name, each in vars(errors).items() if isinstance(each, type) and issubclass(each, FleetError)}
 
 
 def value_or_raise(reply: Reply, value: T | None) -> T:

@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 
 from toolfleet_contracts import ConfigurationError, FleetError, FleetUnavailable, TurnTooLarge
-from toolfleet_contracts.messages import REQUEST, REQUESTS_TASK, Header, Reply, Request, Submit, Watch
+from toolfleet_contracts.messages import REQUEST, REQUESTS_TASK, Asked, Header, Reply, Request, Submit, Watch
 from toolfleet_producers.blocking import BlockingFuture, is_blocking, result_timeout
 from toolfleet_producers.broker import Broker, Listener, Publisher, envelope, sealing
 from toolfleet_producers.broker.unread import UnreadQueues
@@ -30,7 +30,7 @@ _REVIEW_SECONDS = 0.1
 _WORKERS_SEEN_SECONDS = 10.0
 #: For this long after a worker has shown that it has other keys, another worker may yet answer.
 _OTHER_KEYS_SECONDS = 2.0
-_CLOSED = "The client was closed. Turns that the fleet has accepted go on."
+CLOSED = "The client was closed. Turns that the fleet has accepted go on."
 
 _LoopOutcome = tuple[asyncio.Future[Reply], asyncio.TimerHandle | None, Reply | Exception]
 
@@ -79,15 +79,13 @@ class RpcChannel:
         accepted: the ledger is known to have the turn, so keep waiting even while no worker answers.
         pause: the seconds before the request is first resent.
         """
-        payload = request.model_dump_json(exclude_none=True)
-        if not envelope.fits(payload):
-            raise TurnTooLarge(f"Encoded, the turn is over a message's {envelope.MAX_MESSAGE_BYTES} bytes.")
-        future, timer = _new_future(timeout)
+        payload = encoded(request)
+        future, timer = new_future(timeout)
         now = time.monotonic()
         pending = PendingRequest(request.id, payload, is_final, future, now, now + pause, pause, accepted, timer=timer)
         self._pending.by_id[request.id] = pending
         if self._closed.is_set():
-            _wake_callers([(pending, FleetError(_CLOSED))])
+            wake_callers([(pending, FleetError(CLOSED))])
         # RabbitMQ drops a reply whose queue does not exist yet, so until then `_on_listening` does the publishing.
         elif self._listening:
             self._publisher.send(self._intake, REQUESTS_TASK, [payload], self._header)
@@ -99,7 +97,7 @@ class RpcChannel:
 
     def close(self) -> None:
         self._closed.set()
-        _wake_callers([(pending, FleetError(_CLOSED)) for pending in self._pending.all()])
+        wake_callers([(pending, FleetError(CLOSED)) for pending in self._pending.all()])
         self._publisher.close()
         self._listener.close()
 
@@ -120,17 +118,17 @@ class RpcChannel:
             return
         self._last_reply_at, self._other_keys = now, None
         replies = [Reply.model_validate_json(payload) for payload in payloads]
-        _wake_callers([(pending, reply) for reply in replies if (pending := self._pending.record_reply(reply, now))])
+        wake_callers([(pending, reply) for reply in replies if (pending := self._pending.record_reply(reply, now))])
 
     def _resend_until_closed(self) -> None:
         unanswered_since = None
         while not self._closed.wait(_REVIEW_SECONDS):
             now = time.monotonic()
             overdue, expired = self._pending.review(now)
-            _wake_callers([(pending, self._unavailable()) for pending in expired])
+            wake_callers([(pending, self._unavailable()) for pending in expired])
             if (other_keys := self._other_keys) and now - other_keys[0] > _OTHER_KEYS_SECONDS:
                 self._other_keys = None
-                _wake_callers([(pending, _other_keys(other_keys[1])) for pending in self._pending.all()])
+                wake_callers([(pending, _other_keys(other_keys[1])) for pending in self._pending.all()])
             if self._listening and (overdue or self._all_overdue) and self._worth_resending(now):
                 all_overdue, self._all_overdue, self._last_resend_at = self._all_overdue, False, now
                 self._resend(self._pending.all() if all_overdue else overdue)
@@ -164,7 +162,7 @@ class RpcChannel:
         for pending in overdue:
             self._pending.back_off(pending, now)
         if overdue:
-            self._publisher.send(self._intake, REQUESTS_TASK, list(map(_payload_to_resend, overdue)), self._header)
+            self._publisher.send(self._intake, REQUESTS_TASK, list(map(payload_to_resend, overdue)), self._header)
 
     def _unavailable(self) -> FleetUnavailable:
         trouble = self._publisher.trouble or self._listener.trouble
@@ -184,7 +182,7 @@ def _other_keys(cause: str) -> ConfigurationError:
     )
 
 
-def _payload_to_resend(pending: PendingRequest) -> str:
+def payload_to_resend(pending: PendingRequest) -> str:
     """The payload to resend. A `Submit` asks for confirmation until a worker has it, and then becomes a `Watch`."""
     request = REQUEST.validate_json(pending.payload)
     if isinstance(request, Submit):
@@ -196,7 +194,14 @@ def _payload_to_resend(pending: PendingRequest) -> str:
     return pending.payload
 
 
-def _new_future(timeout: float | None) -> tuple[ReplyFuture, asyncio.TimerHandle | None]:
+def encoded(request: Asked) -> str:
+    payload = request.model_dump_json(exclude_none=True)
+    if not envelope.fits(payload):
+        raise TurnTooLarge(f"Encoded, the turn is over a message's {envelope.MAX_MESSAGE_BYTES} bytes.")
+    return payload
+
+
+def new_future(timeout: float | None) -> tuple[ReplyFuture, asyncio.TimerHandle | None]:
     """What the caller will await and, on an event loop, the timer that enforces its timeout."""
     if is_blocking():
         return BlockingFuture(timeout), None
@@ -210,7 +215,7 @@ def _time_out(future: asyncio.Future[Reply]) -> None:
         future.set_exception(result_timeout())
 
 
-def _wake_callers(outcomes: list[tuple[PendingRequest, Reply | Exception]]) -> None:
+def wake_callers(outcomes: list[tuple[PendingRequest, Reply | Exception]]) -> None:
     """End these requests' waits, from any thread. Each event loop is woken once for all of its requests."""
     by_loop: dict[asyncio.AbstractEventLoop, list[_LoopOutcome]] = defaultdict(list)
     for pending, outcome in outcomes:

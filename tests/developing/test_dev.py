@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.processes import COMMAND, environment
 from tests.support.servers import wait_until
+from toolfleet_contracts import Actor
+from toolfleet_producers import Client
 
 SHOP = '''
 from toolfleet_workers import Fleet
@@ -75,6 +77,8 @@ def test_a_call_that_waits_outlives_a_syntax_error_and_runs_the_new_code(dev, tm
         form = {"read": "true", "csrf": re.search(r'name="csrf" value="(\w+)"', page)[1]}
         assert browser.post(f"/calls/{ref}/approve", data=form).status_code == 200
         assert agent.post("/v1/turns?until=decided", json=TURN).json()["results"][0]["output"] == "version 2"
+        with Client("shop", url=url, token=printed(r"TOOLFLEET_TOKEN=(\S+)")) as client:
+            assert client.call(ref, actor=Actor(**TURN["actor"])).result.output == "version 2"
         listing = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
         accept = {"Accept": "application/json, text/event-stream"}
         assert '"refund"' in agent.post(host["url"], headers=host["headers"] | accept, json=listing).text

@@ -49,7 +49,7 @@ def test_nothing_of_a_person_is_left_and_nothing_of_theirs_runs_again(fleet, sta
         for action in ("pause", "resume"):
             operations.switch(action, None, "acme", person.id, f"Asked by {mark}")
         with database.transaction() as tx:
-            tokens.issue(tx, fleet.name, person.id, tokens.Purpose.VIEW, ["acme"])
+            tokens.issue(tx, fleet.name, person.id, tokens.Purpose.VIEW, ["acme"], by=person.id)
             audit.dead_letter(tx, fleet.name, "malformed request", json.dumps(json.dumps({"id": person.id})))
     before = exported(url, fleet, "acme", person.id, keys=keys)
     assert {each["actor"]["id"] for each in before} == {person.id}

@@ -129,11 +129,11 @@ class Site:
     def issue(self, holder, purpose, tenants=("acme",), **options):
         """The new token's secret."""
         with self.database.transaction() as tx:
-            return tokens.issue(tx, self.fleet.name, holder, Purpose(purpose), tenants, **options)[1]
+            return tokens.issue(tx, self.fleet.name, holder, Purpose(purpose), tenants, by="admin", **options)[1]
 
     def revoke(self, secret):
         with self.database.transaction() as tx:
-            tokens.revoke(tx, self.fleet.name, secret.split("_")[1])
+            tokens.revoke(tx, self.fleet.name, secret.split("_")[1], by="admin")
 
     def http(self, url=None, **options):
         client = httpx.Client(base_url=url or self.url, timeout=60, trust_env=False, verify=False, **options)

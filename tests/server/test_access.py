@@ -136,7 +136,7 @@ def test_a_token_expires_and_is_for_one_fleet(site):
     brief = site.api(site.issue("brief", "view", seconds=0.1))
     wait_until(lambda: brief.get("/v1/approvals").status_code == 401)
     with site.database.transaction() as tx:
-        _, foreign = tokens.issue(tx, "another-fleet", "x", tokens.Purpose.VIEW, None)
+        _, foreign = tokens.issue(tx, "another-fleet", "x", tokens.Purpose.VIEW, None, by="admin")
     assert site.api(foreign).get("/v1/approvals").status_code == 401
 
 

@@ -34,6 +34,8 @@ class Settings(ClientSettings):
     duplicate_wait_seconds: PositiveFloat = 120
     #: How many times the same call may fail in a conversation before the model is told to stop sending it.
     max_repeated_failures: PositiveInt = 3
+    #: Take approvals, denials, edits and resolutions only from the console, the command line and `toolfleet serve`.
+    refuse_broker_approvals: bool = False
     retention_days: PositiveFloat = 30
     #: After this long a closed turn is deleted but for its identity. By default its audit trail is kept for ever.
     audit_days: PositiveFloat | None = None

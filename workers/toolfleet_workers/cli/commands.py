@@ -19,6 +19,7 @@ from toolfleet_workers.cli import (
     personal_data,
     run,
     serve,
+    tokens,
     worker,
 )
 from toolfleet_workers.cli.common import Exit, complain
@@ -46,6 +47,7 @@ app.command()(personal_data.export)
 app.add_typer(keys.app, name="keys")
 app.add_typer(operate.app)
 app.add_typer(serve.app)
+app.add_typer(tokens.app, name="tokens")
 app.add_typer(mcp.app)
 
 

@@ -75,8 +75,10 @@ def _serve(port: int) -> None:
             client.run(scene.response(), actor=CUSTOMER, conversation="c-42", turn=scene.turn)
         database, tenants = embedded.worker.database, [CUSTOMER.tenant]
         with database.transaction() as tx:
-            _, to_approve = tokens.issue(tx, fleet.name, APPROVER.id, Purpose.APPROVE, tenants, APPROVER.roles)
-            _, to_submit = tokens.issue(tx, fleet.name, "orchestrator", Purpose.SUBMIT, tenants)
+            _, to_approve = tokens.issue(
+                tx, fleet.name, APPROVER.id, Purpose.APPROVE, tenants, APPROVER.roles, by="demo"
+            )
+            _, to_submit = tokens.issue(tx, fleet.name, "orchestrator", Purpose.SUBMIT, tenants, by="demo")
         url = url_of(listener)
         _print("A support shop on an embedded fleet, with a scripted conversation behind it and a refund waiting.")
         out.print(

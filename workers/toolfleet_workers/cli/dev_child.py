@@ -40,7 +40,7 @@ _WAYS_IN = """
 The console, for approvals and the audit trail:
   {url}/sign-in?token={approve}
 
-An agent in any language posts turns to the HTTP API. A Client cannot reach this, as there is no broker.
+For Client("{fleet}"), or for an agent in any language that posts turns to the HTTP API:
   export TOOLFLEET_URL={url}
   export TOOLFLEET_TOKEN={submit}
 
@@ -70,7 +70,9 @@ def serve(listener: socket.socket, app: str, actor: Actor, folder: Path, announc
         secrets = _tokens(worker.database, fleet, actor, folder / f"{fleet.name}-tokens.json")
         host = {"type": "http", "url": f"{url}/mcp", "headers": {"Authorization": f"Bearer {secrets[Purpose.MCP]}"}}
         roles = ", ".join(sorted(actor.roles)) or "none; --role gives one"
-        ways_in = _WAYS_IN.format(url=url, actor=actor, roles=roles, host=json.dumps(host), ledger=ledger, **secrets)
+        ways_in = _WAYS_IN.format(
+            fleet=fleet.name, url=url, actor=actor, roles=roles, host=json.dumps(host), ledger=ledger, **secrets
+        )
         if not announced.exists() or announced.read_text("utf-8") != ways_in:
             announced.write_text(ways_in, "utf-8")
             out.print(ways_in, soft_wrap=True)
@@ -111,8 +113,8 @@ def _tokens(database: Database, fleet: Fleet, actor: Actor, file: Path) -> dict[
             if old and (old.holder, old.tenants, set(old.roles)) == (holder, tenants, set(its_roles)):
                 continue
             if old:
-                tokens.revoke(tx, fleet.name, old.id)
-            _, secrets[purpose] = tokens.issue(tx, fleet.name, holder, purpose, tenants, its_roles)
+                tokens.revoke(tx, fleet.name, old.id, by="dev")
+            _, secrets[purpose] = tokens.issue(tx, fleet.name, holder, purpose, tenants, its_roles, by="dev")
     (draft := file.with_suffix(".new")).touch(0o600)
     draft.write_text(json.dumps(secrets))
     draft.replace(file)

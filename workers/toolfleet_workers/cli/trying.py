@@ -19,6 +19,7 @@ def local_worker(fleet: Fleet, database_url: str | None = None) -> "EmbeddedForT
     """It has the settings that a real worker would have, such as its back-off, but for those that name a server."""
     settings: dict[str, Any] = {name: value for name, value in fleet.settings() if not name.endswith(("_url", "_dsn"))}
     settings.update(database_url=database_url, log_exception_text=True)
+    settings.update(refuse_broker_approvals=False)  # its broker is in this process, and `call` approves over it
     return fleet.testing(**settings)
 
 

@@ -1,9 +1,11 @@
 """Serving the requests on the broker that are not turns, by calling the service layer as the actor that they name."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from toolfleet_contracts import NotAllowed
 from toolfleet_contracts import messages as wire
 from toolfleet_contracts.identity import turn_identity
 from toolfleet_contracts.messages import Reply
@@ -16,6 +18,7 @@ from toolfleet_workers.service import commands
 from toolfleet_workers.service.caller import Caller
 from toolfleet_workers.service.queries import Queries
 from toolfleet_workers.service.submission import Done
+from toolfleet_workers.tools.approval_signatures import ApprovalSignatures
 from toolfleet_workers.tools.completion_tokens import CompletionTokens
 from toolfleet_workers.tools.registry import Registry
 
@@ -23,6 +26,21 @@ T = TypeVar("T")
 
 Command = wire.Watch | wire.Cancel | wire.Decide | wire.Confirm | wire.Resolve
 Query = wire.ListApprovals | wire.GetCall | wire.GetProgress | wire.ListItems
+
+
+def require_signature(signatures: ApprovalSignatures | None, request: wire.Request) -> None:
+    """With `signatures`, an approver's decision counts only if `toolfleet serve` has vouched for it."""
+    if not (signatures and isinstance(request, wire.ByApprover)) or signatures.is_signed(request, time.time()):
+        return
+    if request.signature:
+        raise NotAllowed(
+            "This decision's signature is wrong or too old, so nothing was decided. Send it again. "
+            "The server and the workers need one ledger, and clocks that agree."
+        )
+    raise NotAllowed(
+        "This fleet takes no approvals over the broker (refuse_broker_approvals). Use the console, the command line, "
+        "or a client with url= and a token to approve."
+    )
 
 
 def operation_for(fleet: str, request: Command, reply_to: str | None, done: Done) -> Operation:

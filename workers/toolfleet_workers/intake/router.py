@@ -21,7 +21,7 @@ from toolfleet_workers.intake import requests
 from toolfleet_workers.intake.admission_hooks import AdmissionHooks
 from toolfleet_workers.intake.edits import Edits
 from toolfleet_workers.intake.in_flight import Countdown, InFlightLimit
-from toolfleet_workers.ledger import audit, notices, releases
+from toolfleet_workers.ledger import audit, fleet_secrets, notices, releases
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.observer import Place
 from toolfleet_workers.observing.observers import Observers
@@ -68,6 +68,9 @@ class RequestRouter:
         self._query_threads = ThreadPoolExecutor(4, "toolfleet-query")
         self._in_flight = InFlightLimit(observers)
         self._edits = Edits(registry, admission.settings, database, hooks, admission, scheduler.submit)
+        self._signatures = None
+        if admission.settings.refuse_broker_approvals:
+            self._signatures = database.query(fleet_secrets.approval_signatures, registry.name)
         self._admission_hooks = AdmissionHooks(hooks, admission, scheduler.submit)
 
     def held_for(self) -> float:
@@ -136,6 +139,7 @@ class RequestRouter:
 
     def _serve(self, header: Header, request: wire.Request, done: Done) -> Operation | None:
         registry, database = self._registry, self._database
+        requests.require_signature(self._signatures, request)
         match request:
             case wire.Watch() | wire.Cancel() | wire.Decide() | wire.Confirm() | wire.Resolve():
                 return requests.operation_for(registry.name, request, header.reply_to, done)
@@ -263,9 +267,8 @@ class RequestRouter:
             finished()
 
     def _failure(self, error: Exception) -> Failure:
-        if isinstance(error, FleetError):  # it is sent as the nearest class that producers know
-            known = next(kind for kind in type(error).__mro__ if kind.__module__ == FleetError.__module__)
-            return Failure(error=known.__name__, message=str(error))
+        if isinstance(error, FleetError):
+            return Failure.of(error)
         self._observers.raised(error, Place("intake"))
         message = f"The worker failed on this request ({type(error).__name__}); see its log."
         return Failure(error=FleetError.__name__, message=message)

@@ -2,16 +2,17 @@
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import Text, bindparam, delete, func, insert, select
+from sqlalchemy import Text, bindparam, delete, func, insert, select, text
 
-from toolfleet_workers.ledger.schema import breakers, controls, operations, pauses
+from toolfleet_workers.ledger.schema import NOT_ABOUT_TOKENS, breakers, controls, operations, pauses
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.tools.controls import Control
 from toolfleet_workers.tools.registry import Registry
 
 _LOCK = 1919247207
 _FLEET = bindparam("of_fleet", type_=Text)
-VERSION = select(func.max(operations.c.id)).where(operations.c.fleet == _FLEET)
+#: The id of the newest operation. Those on tokens change no control, so workers need not hear of them.
+VERSION = select(func.max(operations.c.id)).where(operations.c.fleet == _FLEET, text(NOT_ABOUT_TOKENS))
 _IN_FORCE = select(*(controls.c[name] for name in Control._fields)).where(controls.c.fleet == _FLEET)
 
 
@@ -43,9 +44,10 @@ def record(tx: Tx, fleet: str, person: str, action: str, detail: dict[str, Any])
     return int(tx.run(new.returning(operations.c.id)).scalar_one())
 
 
-def history(tx: Tx, fleet: str, count: int) -> list[Operation]:
-    """Returns the newest operations first."""
+def history(tx: Tx, fleet: str, count: int, of_tokens: bool = False) -> list[Operation]:
+    """Returns the newest operations first: those on the controls, or else those on tokens."""
     found = select(*(operations.c[name] for name in Operation._fields)).where(operations.c.fleet == fleet)
+    found = found.where(text(f"NOT ({NOT_ABOUT_TOKENS})" if of_tokens else NOT_ABOUT_TOKENS))
     return [Operation(*row) for row in tx.run(found.order_by(operations.c.id.desc()).limit(count))]
 
 

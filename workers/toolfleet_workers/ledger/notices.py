@@ -1,10 +1,11 @@
 """The outbox: what listeners, reply queues and observers are owed. A notice stays until it has been delivered."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, delete, select, update
+from sqlalchemy import ColumnElement, bindparam, delete, select, update
 
+from toolfleet_contracts.text import digest
 from toolfleet_workers.ledger.schema import notices
 from toolfleet_workers.ledger.sql import given, insert_rows
 from toolfleet_workers.ledger.tx import Tx
@@ -21,26 +22,48 @@ class Notice(NamedTuple):
     tries: int
 
 
-_ADD = insert_rows(notices, ["fleet", "kind", "ref", "queue", "created_at", "due_at", "tries"])
-_DUE = (
+_ADD = insert_rows(notices, ["fleet", "kind", "ref", "queue", "tenant_digest", "created_at", "due_at", "tries"])
+_ANY_DUE = (
     select(*(notices.c[name] for name in Notice._fields))
-    .where(notices.c.fleet == bindparam("fleet"), notices.c.kind == bindparam("kind"))
-    .where(notices.c.due_at <= bindparam("now"))
+    .where(notices.c.fleet == bindparam("fleet"), notices.c.due_at <= bindparam("now"))
     .order_by(notices.c.due_at)
     .limit(bindparam("count"))
     .with_for_update(skip_locked=True)
 )
+_DUE = _ANY_DUE.where(notices.c.kind == bindparam("kind"))
 _new = given(notices.c.id, notices.c.due_at)
 _POSTPONE = update(notices).where(notices.c.id == _new["id"]).values(due_at=_new["due_at"], tries=notices.c.tries + 1)
 
 
 def add(tx: Tx, fleet: str, owed: Sequence[Owed]) -> None:
-    tx.write(_ADD, [(fleet, kind, ref, queue, tx.now, tx.now, 0) for kind, ref, queue in owed])
+    tx.write(
+        _ADD,
+        [(fleet, kind, ref, queue, tenant and digest(tenant), tx.now, tx.now, 0) for kind, ref, queue, tenant in owed],
+    )
 
 
 def take(tx: Tx, fleet: str, kind: str, count: int, pause: float) -> list[Notice]:
     """Returns notices that are due. Each falls due again, after a pause that doubles, unless it is cleared."""
-    due = sorted(Notice(*row) for row in tx.run(_DUE, fleet=fleet, kind=kind, now=tx.now, count=count))
+    return _postponed(tx, tx.run(_DUE, fleet=fleet, kind=kind, now=tx.now, count=count), pause)
+
+
+def take_kept(tx: Tx, fleet: str, queue: str, tenants: Sequence[str] | None, count: int, pause: float) -> list[Notice]:
+    """Like `take`, for the results of these tenants, or of all, that are kept for a reply queue."""
+    due = _ANY_DUE.where(*_kept_for(queue, tenants))
+    return _postponed(tx, tx.run(due, fleet=fleet, now=tx.now, count=count), pause)
+
+
+def clear_kept(tx: Tx, fleet: str, queue: str, tenants: Sequence[str] | None, ids: Sequence[int]) -> None:
+    tx.run(delete(notices).where(notices.c.id.in_(ids), notices.c.fleet == fleet, *_kept_for(queue, tenants)))
+
+
+def _kept_for(queue: str, tenants: Sequence[str] | None) -> list[ColumnElement[bool]]:
+    of_tenants = [] if tenants is None else [notices.c.tenant_digest.in_(list(map(digest, tenants)))]
+    return [notices.c.queue == queue, notices.c.tenant_digest.is_not(None), *of_tenants]
+
+
+def _postponed(tx: Tx, rows: Iterable[Sequence[Any]], pause: float) -> list[Notice]:
+    due = sorted(Notice(*row) for row in rows)
     tx.run_rows(
         _POSTPONE,
         [(n.id, tx.now + min(pause * 2 ** min(n.tries, 20), max(pause, LONGEST_PAUSE))) for n in due],

@@ -323,6 +323,8 @@ breakers = Table(
     Column("changed_at", Double, nullable=False, index=True),
 )
 
+NOT_ABOUT_TOKENS = "action NOT IN ('create_token', 'revoke_token')"
+
 #: The audit trail of what operators have done. Its newest id tells a worker whether the controls have changed.
 operations = Table(
     "toolfleet_operations",
@@ -334,6 +336,7 @@ operations = Table(
     Column("action", Text, nullable=False),
     Column("detail", Json, nullable=False),
     Index("toolfleet_operations_of_fleet", "fleet", "id"),
+    _partial("operations_of_controls", NOT_ABOUT_TOKENS, "fleet", "id"),
 )
 
 #: The switches and changed limits that are in force. `tools.controls` explains the columns.
@@ -368,7 +371,11 @@ notices = Table(
     Column("created_at", Double, nullable=False),
     Column("due_at", Double, nullable=False),
     Column("tries", Integer, nullable=False),
+    # Set only for a result that is kept for a reader over HTTP.
+    Column("tenant_digest", Name),
     Index("toolfleet_notices_due", "fleet", "kind", "due_at"),
+    _partial("notices_kept", "tenant_digest IS NOT NULL", "fleet", "queue", "due_at"),
+    _partial("notices_kept_by_tenant", "tenant_digest IS NOT NULL", "fleet", "queue", "tenant_digest", "due_at"),
     # A delivery is acknowledged by its notice's id, so an id must never be reused.
     sqlite_autoincrement=True,
 )
@@ -412,6 +419,8 @@ tokens = Table(
     Column("created_at", Double, nullable=False),
     Column("expires_at", Double),
     Column("revoked_at", Double),
+    Column("actor_roles", Json),
+    Column("rate", Text),
 )
 
 #: Random keys, such as the one that completion tokens are made with.

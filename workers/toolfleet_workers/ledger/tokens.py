@@ -9,13 +9,15 @@ from collections.abc import Collection
 from dataclasses import dataclass, fields
 from enum import StrEnum
 
-from sqlalchemy import delete, func, insert, or_, select, update
+from sqlalchemy import delete, insert, or_, select, update
 
 from toolfleet_contracts import InvalidRequest, NotAllowed, NotFound
 from toolfleet_contracts.text import storable
+from toolfleet_workers.ledger import controls
 from toolfleet_workers.ledger.schema import sessions, tokens
 from toolfleet_workers.ledger.sql import Clock
 from toolfleet_workers.ledger.tx import Tx
+from toolfleet_workers.tools.limit import interval_of
 
 
 class Purpose(StrEnum):
@@ -39,10 +41,15 @@ class Token:
     purpose: str
     #: The tenants that the token covers, or None for all of them.
     tenants: list[str] | None
+    #: The holder's own roles, with which they approve or call tools at `/mcp`.
     roles: list[str]
     created_at: float
     expires_at: float | None
     revoked_at: float | None
+    #: For a token that submits: the roles that it may claim for actors, or None for any.
+    actor_roles: list[str] | None = None
+    #: How many requests it may make, such as "100/min", or None for any number.
+    rate: str | None = None
 
     def covers(self, tenant: str) -> bool:
         return self.tenants is None or tenant in self.tenants
@@ -51,8 +58,8 @@ class Token:
 _ALL = select(*(tokens.c[field.name] for field in fields(Token)))
 _LIVE = _ALL.where(tokens.c.revoked_at.is_(None), or_(tokens.c.expires_at.is_(None), tokens.c.expires_at > Clock()))
 _CONFLICTING_PURPOSE = {Purpose.SUBMIT: Purpose.APPROVE, Purpose.APPROVE: Purpose.SUBMIT}
-#: Goes before the digest of a token that may not read.
-#: A server of 0.1.0 lets a token of any purpose read, and so must not find these.
+#: Goes before the digest of a token that may not read, or that has `actor_roles` or a rate.
+#: A server of 0.1.0 would not hold such a token to its bounds, and so must not find it.
 _MARK = "narrow:"
 
 
@@ -64,19 +71,24 @@ def issue(
     tenants: Collection[str] | None,
     roles: Collection[str] = (),
     seconds: float | None = None,
+    *,
+    by: str,
+    actor_roles: Collection[str] | None = None,
+    rate: str | None = None,
 ) -> tuple[Token, str]:
-    """Create a token, and return it with its secret. The secret is not stored, so it cannot be shown again."""
+    """Create a token, and return it with its secret. The secret is not stored, so it cannot be shown again.
+
+    by: who gives it, for the audit trail.
+    """
+    if actor_roles is not None and purpose is not Purpose.SUBMIT:
+        raise InvalidRequest("Only a token that submits names actors, so only it can be bound to their roles.")
+    if rate is not None:
+        try:
+            interval_of(rate)
+        except ValueError as error:
+            raise InvalidRequest(str(error)) from None
     if purpose is Purpose.MCP and len(set(tenants or ())) != 1:
         raise InvalidRequest("A token for MCP names one actor, so it takes exactly one tenant.")
-    rivals = _LIVE.where(
-        tokens.c.fleet == fleet, tokens.c.holder == holder, tokens.c.purpose == _CONFLICTING_PURPOSE.get(purpose)
-    )
-    for rival in (Token(*row) for row in tx.run(rivals).all()):
-        if tenants is None or any(map(rival.covers, tenants)):
-            raise NotAllowed(
-                f"{holder} holds the {rival.purpose} token {rival.id} for the same tenant. Whoever submits can name "
-                "any actor, so with both they could approve their own calls."
-            )
     token = Token(
         id=secrets.token_hex(6),
         holder=holder,
@@ -86,10 +98,24 @@ def issue(
         created_at=tx.now,
         expires_at=None if seconds is None else tx.now + seconds,
         revoked_at=None,
+        actor_roles=None if actor_roles is None else sorted(set(actor_roles)),
+        rate=rate,
     )
+    # This comes first, because its lock keeps a rival token from being issued at the same moment.
+    _audit(tx, fleet, by, "create_token", token)
+    rivals = _LIVE.where(
+        tokens.c.fleet == fleet, tokens.c.holder == holder, tokens.c.purpose == _CONFLICTING_PURPOSE.get(purpose)
+    )
+    for rival in (Token(*row) for row in tx.run(rivals).all()):
+        if tenants is None or any(map(rival.covers, tenants)):
+            raise NotAllowed(
+                f"{holder} holds the {rival.purpose} token {rival.id} for the same tenant. Whoever submits can name "
+                "any actor, so with both they could approve their own calls."
+            )
     secret = f"tf_{token.id}_{secrets.token_hex(32)}"
     row = {field.name: getattr(token, field.name) for field in fields(Token)}
-    mark = _MARK if purpose in (Purpose.MCP, Purpose.OPERATE, Purpose.PRIVACY) else ""
+    is_narrow = purpose in (Purpose.MCP, Purpose.OPERATE, Purpose.PRIVACY) or actor_roles is not None or rate
+    mark = _MARK if is_narrow else ""
     tx.run(insert(tokens), digest=mark + _digest(secret), fleet=fleet, **row)
     return token, secret
 
@@ -106,11 +132,19 @@ def listing(tx: Tx, fleet: str) -> list[Token]:
     return [Token(*row) for row in tx.run(_ALL.where(tokens.c.fleet == fleet).order_by(tokens.c.created_at))]
 
 
-def revoke(tx: Tx, fleet: str, token_id: str) -> None:
-    named = update(tokens).where(tokens.c.fleet == fleet, tokens.c.id == storable(token_id))
-    if not tx.run(named.values(revoked_at=func.coalesce(tokens.c.revoked_at, tx.now))).rowcount:
+def revoke(tx: Tx, fleet: str, token_id: str, *, by: str) -> None:
+    """Revoking a token again changes nothing. by: who revokes it, for the audit trail."""
+    named = (tokens.c.fleet == fleet, tokens.c.id == storable(token_id))
+    if not (row := tx.run(_ALL.where(*named)).first()):
         # The message does not quote the id, in case the secret was passed by mistake.
         raise NotFound("There is no token with this id. `toolfleet tokens list` shows the ids.")
+    if tx.run(update(tokens).where(*named, tokens.c.revoked_at.is_(None)).values(revoked_at=tx.now)).rowcount:
+        _audit(tx, fleet, by, "revoke_token", Token(*row))
+
+
+def _audit(tx: Tx, fleet: str, by: str, action: str, token: Token) -> None:
+    told = ("holder", "purpose", "tenants", "roles", "actor_roles", "rate", "expires_at")
+    controls.record(tx, fleet, by, action, {"token": token.id} | {name: getattr(token, name) for name in told})
 
 
 def open_session(tx: Tx, token: Token, seconds: float) -> str:

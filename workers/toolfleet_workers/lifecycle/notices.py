@@ -1,24 +1,37 @@
 """Who must be told of a change to a turn. Notices are stored with the change, and delivered from the outbox."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from toolfleet_contracts import State
 from toolfleet_contracts.states import UNDECIDED
+from toolfleet_contracts.text import digest
 from toolfleet_workers.lifecycle.records import TurnRecord
 
 #: The kinds of notice for the fleet's two kinds of listener, and for reply queues.
 APPROVAL, SETTLED, RESULT = "approval", "settled", "result"
 #: The kind that tells a worker's observers of a change made outside any worker, such as from the command line.
 OUTSIDE_CHANGE = "outside_change"
+#: The kind for a reply queue that is read over HTTP. No worker delivers it: it is kept until a server takes it.
+KEPT_RESULT = "kept_result"
+
+_KEPT_QUEUE = re.compile("kept-for-http-[0-9a-f]{32}")
 
 
 class Owed(NamedTuple):
     kind: str
     #: A call's ref. For `OUTSIDE_CHANGE` it names a turn and a revision; see `split_outside_change`.
     ref: str
-    #: The reply queue, for `RESULT`.
+    #: The reply queue, for `RESULT` and `KEPT_RESULT`.
     queue: str | None = None
+    #: For `KEPT_RESULT`, since a reader may be bound to some tenants.
+    tenant: str | None = None
+
+
+def kept_queue(name: str) -> str:
+    """Returns the name that a reply queue has in the ledger when its turns come over HTTP."""
+    return f"kept-for-http-{digest(name)}"
 
 
 def for_team(kind: str, team: str) -> str:
@@ -36,7 +49,9 @@ def owed(turn: TurnRecord) -> Iterator[Owed]:
     settled = [kind for kind in turn.listeners or () if kind.startswith(SETTLED)]
     approval = [kind for kind in turn.listeners or () if kind.startswith(APPROVAL)]
     for call in turn.new_results:
-        if turn.reply_queue:
+        if turn.reply_queue and _KEPT_QUEUE.fullmatch(turn.reply_queue):
+            yield Owed(KEPT_RESULT, turn.ref(call), turn.reply_queue, turn.tenant)
+        elif turn.reply_queue:
             yield Owed(RESULT, turn.ref(call), turn.reply_queue)
         if settled and call.reported not in UNDECIDED:
             yield from (Owed(kind, turn.ref(call)) for kind in settled)

@@ -8,14 +8,17 @@ from fastapi import Depends, Request
 
 from toolfleet_contracts import Actor
 from toolfleet_producers import AsyncClient
-from toolfleet_workers.ledger import fleet_secrets
+from toolfleet_workers.ledger import fleet_secrets, token_rates
 from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.ledger.token_rates import Allowance
 from toolfleet_workers.ledger.tokens import Token
 from toolfleet_workers.scheduling.operations import Change
+from toolfleet_workers.server.problems import Refusal
 from toolfleet_workers.service.caller import Caller
 from toolfleet_workers.service.commands import run_outside_worker
 from toolfleet_workers.service.queries import Queries
 from toolfleet_workers.settings import Settings
+from toolfleet_workers.tools.approval_signatures import ApprovalSignatures
 from toolfleet_workers.tools.completion_tokens import CompletionTokens
 from toolfleet_workers.tools.registry import Registry
 
@@ -32,6 +35,10 @@ class Backend:
     @cached_property
     def completion_tokens(self) -> CompletionTokens:
         return self.database.query(fleet_secrets.completion_tokens, self.registry.name)
+
+    @cached_property
+    def approval_signatures(self) -> ApprovalSignatures:
+        return self.database.query(fleet_secrets.approval_signatures, self.registry.name)
 
     def run(self, command: Change[T]) -> T:
         return run_outside_worker(self.database, self.registry, self.settings, command)
@@ -51,6 +58,20 @@ class Access:
 
     def run(self, command: Change[T]) -> T:
         return self.backend.run(command)
+
+    def spend(self, requests: int) -> Allowance:
+        """Counts as many of these requests as the token's rate allows. It blocks, if the token has a rate."""
+        if not (requests and self.token.rate):
+            return Allowance(requests, 0)
+        with self.backend.database.transaction(durable=False) as tx:
+            return token_rates.spend(tx, self.token.id, self.token.rate, requests)
+
+    def count_request(self) -> None:
+        """Raises `Refusal` if the token is over its rate."""
+        granted, seconds = self.spend(1)
+        if not granted:
+            detail = f"This token is over its rate of {self.token.rate}. Try again in {seconds} s."
+            raise Refusal(429, "RATE_LIMITED", detail, {"Retry-After": str(seconds)})
 
     def client_for(self, actor: Actor) -> AsyncClient:
         """Returns the client through which turns are sent, if the token may act for this actor."""

@@ -31,8 +31,7 @@ async def mcp(request: Request) -> Response:
     if "origin" in request.headers:
         raise forbidden(f"{PATH} is not for web pages, so it takes no request with an Origin header.")
     backend = backend_of(request)
-    access = await run_in_threadpool(authenticate, backend, request.headers.get("authorization", ""))
-    request.state.access = access
+    access = await run_in_threadpool(authenticate, request)
     if access.token.purpose != Purpose.MCP:
         raise forbidden(f"{PATH} takes a token made with --purpose mcp; this one is to {access.token.purpose}.")
     app = await run_in_threadpool(

@@ -22,6 +22,8 @@ class Caller:
     tenants: Sequence[str] | None
     #: Whether it may look up and cancel only its own turns. It may still decide on the calls of others.
     own_turns_only: bool = False
+    #: The roles that it may claim for actors, or None for any.
+    actor_roles: Collection[str] | None = None
 
     @classmethod
     def of_actor(cls, actor: Actor) -> "Caller":
@@ -31,7 +33,13 @@ class Caller:
     @classmethod
     def of_token(cls, token: Token) -> "Caller":
         """The holder of a token for the API or the console."""
-        return cls(token.holder, frozenset(token.roles), frozenset({token.purpose}), token.tenants)
+        return cls(
+            token.holder,
+            frozenset(token.roles),
+            frozenset({token.purpose}),
+            token.tenants,
+            actor_roles=token.actor_roles,
+        )
 
     @classmethod
     def operator(cls, person: str | None = None, roles: Collection[str] = ()) -> "Caller":
@@ -50,8 +58,21 @@ class Caller:
     def require_to_act_for(self, actor: Actor) -> None:
         """Raises `Forbidden` unless the caller may list tools and submit turns for this actor."""
         self.require(Purpose.SUBMIT)
-        if not self.covers(actor.tenant):
-            raise Forbidden(f"This token is not for the tenant {actor.tenant!r}.")
+        self.require_tenant(actor.tenant)
+        if self.actor_roles is not None:
+            _require_within(actor, self.actor_roles)
+
+    def require_to_decide_as(self, approver: Actor) -> None:
+        """Raises `Forbidden` unless this is the caller, with none but their own roles."""
+        self.require(Purpose.APPROVE)
+        self.require_tenant(approver.tenant)
+        if approver.id != self.id:
+            raise Forbidden(f"This token decides only as {self.id!r}, not as {approver.id!r}.")
+        _require_within(approver, self.roles)
+
+    def require_tenant(self, tenant: str) -> None:
+        if not self.covers(tenant):
+            raise Forbidden(f"This token is not for the tenant {tenant!r}.")
 
     def covers(self, tenant: str) -> bool:
         return self.tenants is None or tenant in self.tenants
@@ -67,3 +88,8 @@ class Caller:
         if Purpose.APPROVE not in self.purposes:
             return "Your token is not for deciding."
         return approval.objection(self.as_person_of(turn), turn, call, registry.options_of(call.tool))
+
+
+def _require_within(actor: Actor, roles: Collection[str]) -> None:
+    if beyond := actor.roles.difference(roles):
+        raise Forbidden(f"This token may not claim the role {min(beyond)!r}.")

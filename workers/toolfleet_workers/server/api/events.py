@@ -12,7 +12,8 @@ from pydantic import Field
 
 from toolfleet_contracts.events import EventId, EventPage
 from toolfleet_producers.event_stream import EventStream
-from toolfleet_producers.handle import Until, still_open
+from toolfleet_producers.goals import still_open
+from toolfleet_producers.handle import Until
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.lifecycle.records import TurnRecord
 from toolfleet_workers.server.access import Access, Granted

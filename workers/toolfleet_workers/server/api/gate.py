@@ -12,7 +12,7 @@ from fastapi.routing import APIRoute
 from toolfleet_workers.ledger import tokens
 from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.server import bodies, exact_json
-from toolfleet_workers.server.access import Access, Backend, backend_of
+from toolfleet_workers.server.access import Access, backend_of
 from toolfleet_workers.server.problems import PROBLEM_TYPE, Refusal, forbidden
 
 PREFIX = "/v1"
@@ -44,8 +44,7 @@ class TokenRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             backend = backend_of(request)
-            access = await run_in_threadpool(authenticate, backend, request.headers.get("authorization", ""))
-            request.state.access = access
+            access = await run_in_threadpool(authenticate, request)
             if access.token.purpose == Purpose.MCP:
                 raise forbidden("This token is only for /mcp.")
             if access.token.purpose == Purpose.OPERATE and "operating" not in self.tags:
@@ -64,13 +63,16 @@ class TokenRoute(APIRoute):
         return guarded
 
 
-def authenticate(backend: Backend, header: str) -> Access:
-    scheme, _, secret = header.partition(" ")
+def authenticate(request: Request) -> Access:
+    """Finds the request's token, and counts the request against that token's rate. It blocks."""
+    backend = backend_of(request)
+    scheme, _, secret = request.headers.get("authorization", "").partition(" ")
     detail = "Send a token, as Authorization: Bearer <token>. `toolfleet tokens create` makes one."
     if scheme.lower() == "bearer":
-        with backend.database.direct() as tx:
-            if token := tokens.find(tx, backend.registry.name, secret.strip()):
-                return Access(backend, token)
+        if token := backend.database.query(tokens.find, backend.registry.name, secret.strip()):
+            request.state.access = access = Access(backend, token)
+            access.count_request()
+            return access
         detail = "This token is unknown, has expired or was revoked."
     raise Refusal(401, "UNAUTHENTICATED", detail, {"WWW-Authenticate": "Bearer"})
 

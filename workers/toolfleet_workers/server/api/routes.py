@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.security import HTTPBearer
 
-from toolfleet_workers.server.api import calls, events, operating, privacy, turns
+from toolfleet_workers.server.api import calls, events, messages, operating, privacy, turns
 from toolfleet_workers.server.api.gate import PREFIX, Json, TokenRoute
 from toolfleet_workers.server.api.shapes import REFUSALS
 
@@ -18,6 +18,7 @@ router = APIRouter(
 router.include_router(turns.router)
 router.include_router(events.router)
 router.include_router(calls.router)
+router.include_router(messages.router)
 router.include_router(operating.router)
 router.include_router(privacy.router)
 

@@ -25,7 +25,8 @@ from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.input_limits import InputLimits
 from toolfleet_contracts.messages import TurnReport
 from toolfleet_contracts.text import Label
-from toolfleet_producers.handle import Until, still_open, to_turn
+from toolfleet_producers.goals import still_open
+from toolfleet_producers.handle import Until, to_turn
 from toolfleet_workers.lifecycle.reports import report_of
 from toolfleet_workers.server import exact_json
 from toolfleet_workers.server.access import Granted

@@ -89,6 +89,7 @@ class SessionRoute(APIRoute):
         async def guarded(request: Request) -> Response:
             if not await run_in_threadpool(_admit, request):
                 return _to_sign_in(request)
+            await run_in_threadpool(request.state.access.count_request)
             if request.method == "POST":
                 request = await _receive_form(request)
                 given = str((await request.form()).get("csrf", ""))

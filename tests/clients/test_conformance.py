@@ -5,6 +5,7 @@ import contextlib
 import multiprocessing
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from types import SimpleNamespace
 
@@ -28,15 +29,22 @@ from toolfleet_contracts import (
 from toolfleet_producers import AsyncClient
 from toolfleet_producers.adapters.link import AdapterClient
 from toolfleet_producers.broker import Broker
+from toolfleet_producers.encryption import new_key
 from toolfleet_workers import Fleet
+from toolfleet_workers.ledger import encryption
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.server.access import Backend
+
+KEY = new_key()
 
 
 @pytest.fixture(scope="module")
 def deployment(tmp_path_factory, redis_server, postgresql_url):
+    """It is encrypted, and only a client over HTTP has no keys."""
     folder = tmp_path_factory.mktemp("deployed")
-    with Deployment(folder, "tests.apps.conformance:fleet", redis_server.url, postgresql_url) as deployment:
+    with Deployment(
+        folder, "tests.apps.conformance:fleet", redis_server.url, postgresql_url, TOOLFLEET_ENCRYPTION_KEYS=KEY
+    ) as deployment:
         deployment.worker()
         yield deployment
 
@@ -51,16 +59,18 @@ def way(request, tmp_path_factory):
         return
     deployment = request.getfixturevalue("deployment")
     if request.param == "broker":
-        client = deployment.client()
-        yield SimpleNamespace(client=client, boss=client, another=deployment.client, folder=deployment.folder)
+        another = partial(deployment.client, encryption_keys=KEY)
+        client = another()
+        yield SimpleNamespace(client=client, boss=client, another=another, folder=deployment.folder)
         return
     fleet = Fleet(deployment.name)  # as for `toolfleet serve --fleet`, which has none of the tools' code
-    settings = fleet.settings()
-    to_workers = AsyncClient.on(Broker.shared(fleet.name, deployment.broker_url), settings)
+    settings = fleet.settings(encryption_keys=KEY)
+    to_workers = AsyncClient.on(Broker.shared(fleet.name, deployment.broker_url, settings.keyring), settings)
     with (
         contextlib.closing(Database(deployment.database_url)) as database,
         Front(Backend(fleet.registry, settings, database, to_workers)) as front,
     ):
+        encryption.use_keys(database, fleet.name, settings.keyring)
         token, boss = front.issue("app", "submit"), front.client(front.issue(BOSS.id, "approve", roles=BOSS.roles))
         yield SimpleNamespace(
             client=front.client(token), boss=boss, another=lambda: front.client(token), folder=deployment.folder

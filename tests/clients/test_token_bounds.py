@@ -14,7 +14,7 @@ from tests.clients.front import Front
 from tests.support.processes import toolfleet
 from tests.support.servers import wait_until
 from tests.support.turns import BOSS, STRANGER, USER, call, one, submit, where
-from toolfleet_contracts import Actor, FleetUnavailable, NotAllowed, NotFound
+from toolfleet_contracts import Actor, FleetUnavailable, NotAllowed, NotFound, TurnForgotten
 from toolfleet_contracts import messages as wire
 from toolfleet_contracts.http_messages import Frame, TakeDeliveries
 from toolfleet_workers.ledger import controls, migrations, status, token_rates
@@ -123,6 +123,18 @@ def test_tenants_that_share_a_reply_queues_name_get_and_acknowledge_only_their_o
         assert [view.result.output for view in islice(results, 2)] == ["theirs", "ours"]
         wait_until(lambda: kept() == {delivery.id})
     assert front.backend.database.query(status.undelivered, front.fleet) == {"kept_result": 1}
+
+
+def test_an_erased_persons_turn_is_refused_and_their_name_leaves_the_tokens_trail(front):
+    person, client = Actor(tenant="acme", id="leaver"), front.client(front.issue("acme", "submit", None))
+    front.issue(person.id, "mcp")
+    one(client, call("echo"), actor=person, turn="erased")
+    whose = {"tenant": "acme", "actor": person.id}
+    http(front, front.issue("dpo", "privacy"), "POST", "/v1/privacy/erase", json=whose).raise_for_status()
+    with pytest.raises(TurnForgotten):
+        one(client, call("echo"), actor=person, turn="erased")
+    trail = str(front.backend.database.query(controls.history, front.fleet, 100, True))
+    assert "dpo" in trail and person.id not in trail
 
 
 def test_a_malformed_request_fails_alone(front):

@@ -161,7 +161,7 @@ def history(
             expiry = {"expires_at": (at := detail.get("expires_at")) and moment(at).isoformat()}
             print_json({"at": moment(each.at).isoformat(), "by": each.person, "action": each.action} | detail | expiry)
         cells = (each.person, each.action, *(detail.get(key, "") for key in ("token", "holder", "purpose")))
-        tenants = _names(detail.get("tenants", ()))
+        tenants = _names(detail.get("tenants"))
         listing.add_row(f"{moment(each.at):%Y-%m-%d %H:%M:%S}", *map(plain, cells), plain(tenants))
     if not as_json:
         out.print(listing if found else "No token has been given or revoked.")

@@ -143,8 +143,10 @@ def revoke(tx: Tx, fleet: str, token_id: str, *, by: str) -> None:
 
 
 def _audit(tx: Tx, fleet: str, by: str, action: str, token: Token) -> None:
+    """What is not bounded is left out, so a token without `tenants` is for all."""
     told = ("holder", "purpose", "tenants", "roles", "actor_roles", "rate", "expires_at")
-    controls.record(tx, fleet, by, action, {"token": token.id} | {name: getattr(token, name) for name in told})
+    bounds = {name: value for name in told if (value := getattr(token, name)) is not None}
+    controls.record(tx, fleet, by, action, {"token": token.id} | bounds)
 
 
 def open_session(tx: Tx, token: Token, seconds: float) -> str:

@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field, TypeAdapter, ValidationError
 
-from toolfleet_contracts import FleetError, FleetUnavailable, InvalidRequest, ResultTimeout
+from toolfleet_contracts import ConfigurationError, FleetError, FleetUnavailable, InvalidRequest, ResultTimeout
 from toolfleet_contracts import messages as wire
 from toolfleet_contracts.http_messages import HEARTBEAT_SECONDS, Frame, Message, TakeDeliveries
 from toolfleet_contracts.messages import Failure, Reply
@@ -172,6 +172,9 @@ def _frame(message: Message, reply: Reply) -> Frame:
 
 
 def _refusal(message: Message, error: FleetError) -> Frame:
+    if isinstance(error, ConfigurationError):  # it is about the server's settings, such as its keys
+        log.error("%s", error)
+        error = ConfigurationError("The server's settings do not fit the fleet's; its log says how.")
     return _frame(message, Reply(id=message.id, failure=Failure.of(error)))
 
 

@@ -9,14 +9,17 @@ from alembic import command
 from sqlalchemy import MetaData, insert, text
 
 from tests.ledger.released import ANN, BOB, FOR_EVER, PIN, TURNS, make_fleet
+from tests.privacy.shop import personal_data
 from tests.support.ledger import dump, resolve
 from tests.support.processes import toolfleet
 from tests.support.servers import wait_until
 from tests.support.turns import BOSS, call, codes, statuses
 from toolfleet_contracts import Call, NotAllowed, TurnConflict
 from toolfleet_contracts.text import digest
-from toolfleet_workers.ledger import migrations
+from toolfleet_producers.encryption import Keyring, new_key
+from toolfleet_workers.ledger import encryption, migrations, rotation
 from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.ledger.subjects import Subject
 
 ROWS = json.loads(Path(__file__).with_name("released_0002.json").read_text())
 
@@ -75,6 +78,21 @@ def test_every_turn_is_replayed_and_only_what_was_waiting_runs(client, done):
     assert send(client, "new", [call("pay", card="a")]).results[0].duplicate
     assert codes(send(client, "newer", [call("withdraw", card="a", pin=PIN)])) == ["IDEMPOTENCY_CONFLICT"]
     assert done == [2]
+
+
+def test_it_can_be_encrypted_and_then_erased(url, done, monkeypatch):
+    monkeypatch.setattr(encryption, "FRESH_SECONDS", 0.05)
+    fleet, key = make_fleet(done), new_key()
+    with fleet.testing(database_url=url, retention_days=FOR_EVER / 86400, encryption_keys=key) as client:
+        with contextlib.closing(Database(url)) as database:
+            assert sum(rotation.rotate(database, "bank", Keyring(key))) > len(TURNS)
+        assert [word for word in (r"card\":\"", "silent", "declined") if word in dump(url)] == []
+        test_every_turn_is_replayed_and_only_what_was_waiting_runs(client, done)
+        test_failed_items_can_still_be_retried(client, done)
+        test_a_waiting_call_needs_the_default_approver(client, done)
+        with personal_data(url, fleet, key) as data:
+            assert data.erase(Subject("acme", ANN.id)).open_turns == 3
+        assert codes(send(client, "later", [call("pay", card="a")])) == ["IDEMPOTENCY_CONFLICT"]
 
 
 def test_a_waiting_call_needs_the_default_approver(client, done):

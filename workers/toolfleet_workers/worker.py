@@ -30,6 +30,7 @@ from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.intake.router import RequestRouter
 from toolfleet_workers.ledger import controls, encryption, fleet_secrets, migrations, rotation
 from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.ledger.payloads import PLAIN
 from toolfleet_workers.lifecycle.digests import Keyed
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.maintenance.cleaner import keep_cleaning
@@ -226,7 +227,16 @@ class Worker:
         }
         pacing, slots = Pacing(rates, database, hooks, loop), Slots(self.lanes, scheduler.submit)
         new_attempt = partial(
-            Attempt, registry, hooks, self.lease, pacing, slots, admission.validation, tokens, scheduler.submit
+            Attempt,
+            registry,
+            hooks,
+            self.lease,
+            pacing,
+            slots,
+            admission.validation,
+            tokens,
+            keyed or PLAIN.keyed,
+            scheduler.submit,
         )
         self.runner = Runners(registry, tool_loop, loop, lambda each: Runner(each, steps, new_attempt, observers))
         self.outbox = OutboxRelay(registry, database, hooks, replies, observers, settings.lease_seconds)

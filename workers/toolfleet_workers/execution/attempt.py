@@ -23,6 +23,7 @@ from toolfleet_workers.hooks.stuck import StillStuck
 from toolfleet_workers.hooks.timeouts import Timeout
 from toolfleet_workers.lifecycle import errors, problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult, Started
+from toolfleet_workers.lifecycle.digests import Keyed
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.observer import Place
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
@@ -67,6 +68,7 @@ class Attempt:
         slots: Slots,
         validation: Validation,
         tokens: CompletionTokens,
+        keyed: Keyed,
         submit: Callable[[Operation], None],
         claim: Claim,
     ) -> None:
@@ -78,6 +80,7 @@ class Attempt:
         self._slots = slots
         self._validation = validation
         self.tokens = tokens
+        self.keyed = keyed
         self.submit = submit
         self._loop = asyncio.get_running_loop()
         self._progress: ProgressReports | None = None

@@ -64,7 +64,7 @@ async def _check_approval(
     tool = attempt.claim.tool
     if claimed.approved or claimed.covered:
         digest = claimed.digest if claimed.approved else None
-        if deploys.differs_from_approved(tool, loaded, claimed.stored, claimed.policy, digest):
+        if deploys.differs_from_approved(tool, loaded, claimed.stored, claimed.policy, digest, attempt.keyed):
             return _refused(problems.CHANGED_SINCE_APPROVAL)
         if approval.still_stands(claimed.policy, tool.options):
             return None

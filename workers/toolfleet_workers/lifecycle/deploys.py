@@ -6,6 +6,7 @@ from toolfleet_contracts import Actor, Effect, State
 from toolfleet_contracts.codes import Problem
 from toolfleet_workers.lifecycle import deferrals, problems
 from toolfleet_workers.lifecycle.call_fields import Policy
+from toolfleet_workers.lifecycle.digests import Keyed
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.results import end_unknown
 from toolfleet_workers.lifecycle.steps import Step
@@ -40,7 +41,7 @@ def refusal(tool: Tool[..., Any], actor: Actor, in_doubt: bool, effect: Effect, 
 
 
 def differs_from_approved(
-    tool: Tool[..., Any], loaded: Arguments, stored: Frozen, policy: Policy, approved_digest: str | None
+    tool: Tool[..., Any], loaded: Arguments, stored: Frozen, policy: Policy, approved_digest: str | None, keyed: Keyed
 ) -> bool:
     """Whether the handler would now get other arguments than the approver saw.
 
@@ -51,7 +52,7 @@ def differs_from_approved(
     # Without frozen defaults, a write's digest still tells whether they are those of its admission.
     if approved_digest is None or tool.options.effect is Effect.READ:
         return False
-    return defaults.digest_of(tool.signature, loaded) != approved_digest
+    return keyed(defaults.digest_of(tool.signature, loaded)) != approved_digest
 
 
 def patience(step: Step) -> float:

@@ -5,17 +5,25 @@ from collections.abc import Iterable, Mapping
 from toolfleet_contracts import NextStep, State
 from toolfleet_contracts.text import digest
 from toolfleet_workers.lifecycle import problems
+from toolfleet_workers.lifecycle.digests import Keyed
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 
 #: The name of the counter for a failure, with the turn and the call that failed.
 Failure = tuple[str, TurnRecord, CallRecord]
 
 
-def new_failures(turns: Iterable[TurnRecord]) -> list[Failure]:
+def new_failures(turns: Iterable[TurnRecord], keyed: Keyed) -> list[Failure]:
     return [
         (
-            digest(
-                turn.fleet, turn.tenant, turn.conversation, turn.actor_id, call.tool, _arguments_without_secrets(call)
+            keyed(
+                digest(
+                    turn.fleet,
+                    turn.tenant,
+                    turn.conversation,
+                    turn.actor_id,
+                    call.tool,
+                    _arguments_without_secrets(call),
+                )
             ),
             turn,
             call,

@@ -311,7 +311,7 @@ class Transaction:
         admitting.admit(new, owners, self.now)
 
     def _count_failures(self) -> None:
-        failures = repeated_failures.new_failures(self.turns.values())
+        failures = repeated_failures.new_failures(self.turns.values(), self.tx.codec.keyed)
         counts = keys.count_failures(self.tx, {name for name, _, _ in failures})
         repeated_failures.warn(failures, counts, self.settings.max_repeated_failures)
 

@@ -55,5 +55,5 @@ class TurnConflict(FleetError):
         self.results = list(results)
 
 
-class TurnForgotten(FleetError):
+class TurnForgotten(NotFound):
     """This turn was sent before, and its record has been erased or has passed `audit_days`. Nothing new ran."""

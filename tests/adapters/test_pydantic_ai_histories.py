@@ -18,7 +18,7 @@ from tests.adapters.approving import APPROVER
 from tests.adapters.graphs import GO, answers, calls, scripted
 from tests.adapters.test_pydantic_ai import agent_that_calls, drain, returns, shown, stored
 from tests.support.turns import USER
-from toolfleet_contracts import Call, FleetUnavailable, NotFound
+from toolfleet_contracts import Call, FleetUnavailable, NotFound, TurnForgotten
 from toolfleet_producers.adapters.pydantic_ai import FleetTools
 
 STEP = [("pay", {"amount": 5}), ("refund", {"amount": 9})]
@@ -238,3 +238,21 @@ async def test_a_history_that_the_first_release_paused_is_not_sent_again(client,
     with pytest.raises(NotFound):
         await paying().run(message_history=vercel(history), capabilities=[pausing(client)], conversation_id="chat")
     assert effects == [("pay", 5), ("refund", 9)]
+
+
+async def test_a_deleted_turn_is_not_sent_again_and_does_not_keep_a_new_response_from_its_name(fleet, effects):
+    @fleet.tool(description="Pay.")
+    def pay(amount: int):
+        effects.append(amount)
+
+    async with fleet.testing(audit_days=30) as client:
+        agent, tools = agent_that_calls(STEP[:1]), [FleetTools(client, USER)]
+        first = await agent.run("Pay.", capabilities=tools, conversation_id="chat")
+        await client.advance(31 * 86400)
+        asked, response = first.all_messages()[:2]
+        for resumed in (response, replace(response, metadata=None)):
+            with pytest.raises(TurnForgotten):
+                await agent.run(message_history=[asked, resumed], capabilities=tools)
+        assert effects == [5]
+        await agent.run("Pay.", capabilities=tools, conversation_id="chat")
+        assert effects == [5, 5]

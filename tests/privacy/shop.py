@@ -6,10 +6,13 @@ from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
 
+from typer.testing import CliRunner
+
 from tests.support.ledger import dump
 from tests.support.turns import call, one, run, submit
 from toolfleet_contracts import Actor, Image
 from toolfleet_workers import Budget, Context, Deferred, Limit, ToolError
+from toolfleet_workers.cli.commands import app
 from toolfleet_workers.ledger import encryption
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.service.caller import Caller
@@ -103,6 +106,12 @@ def use_everything(client, seen, actor, mark, approver=BOSS, words=None, convers
     client.approve(bulk.result().results[0].ref, approver=approver, reason=words)
     assert bulk.result(until="decided").results[0].output["failures"]["NO"]["example"] == f"Not {mark}!"
     return SimpleNamespace(long=long.ref, paid=paid.ref, denied=ref, bulk=bulk.result().results[0].ref)
+
+
+def cli(fleet_name, url, *words, keys=None):
+    """Runs a command in this process, which is quicker than starting one."""
+    variables = {"TOOLFLEET_DATABASE_URL": url, "TOOLFLEET_ENCRYPTION_KEYS": keys, "COLUMNS": "200"}
+    return CliRunner().invoke(app, [*words, "--fleet", fleet_name], env=variables)
 
 
 def stored(url):

@@ -1,9 +1,10 @@
 """The ledger under encryption keys: what it shows, and how it is taken in and rotated."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from sqlalchemy import select, update
+from sqlalchemy import delete, select, text, update
 
 from tests.privacy.shop import BOSS, add_tools, opened, personal_data, stored, use_everything
 from tests.support.ledger import dump
@@ -13,11 +14,12 @@ from toolfleet_contracts import ConfigurationError, TurnConflict
 from toolfleet_contracts.text import digest
 from toolfleet_producers.encryption import Keyring, new_key
 from toolfleet_workers import ToolError
-from toolfleet_workers.ledger import encryption, rotation, turns
+from toolfleet_workers.ledger import encryption, rotation, steps, turns
 from toolfleet_workers.ledger.database import Database
-from toolfleet_workers.ledger.schema import calls
+from toolfleet_workers.ledger.schema import calls, secrets
 from toolfleet_workers.ledger.schema import turns as turn_rows
 from toolfleet_workers.ledger.subjects import Subject
+from toolfleet_workers.tools.masking import MASK
 
 A, B = new_key(), new_key()
 
@@ -59,8 +61,10 @@ def test_no_payload_and_no_plain_digest_is_stored(fleet, database_url, under):
         use_everything(client, seen, USER, mark)
         assert one(client, call("write_all", text=mark)).status == "pending_approval"  # its list is still stored
         assert one(client, call("ship", order=f"{mark}-2")).status == "pending"
+        assert one(client, call("write", text=f"{mark}!", pin="123456")).status == "failed"  # which is counted
         found = stored(database_url)
     assert mark not in found and guessable(fleet, mark) not in found
+    assert digest(fleet.name, "acme", "c", USER.id, "write", f'{{"text":"{mark}!","pin":"{MASK}"}}') not in found
     with opened(database_url, fleet, A) as database, database.direct() as tx:
         rows = tx.run(select(calls.c.digest, calls.c.key, calls.c.policy).where(own_rows(fleet))).all()
     assert all(each.startswith("k") for *digests, _ in rows for each in digests if each)
@@ -132,14 +136,14 @@ def test_a_key_is_replaced_while_workers_run_and_is_needed_until_rotation_ends(f
         assert client.call(refs.long, actor=USER).result.output[0] == "before" * 100
 
 
-@pytest.mark.parametrize(("keys", "told"), [(None, "is not set"), (B, "has only"), ("tfk_short", "Entry 1")])
-def test_a_missing_or_wrong_key_starts_nothing_and_loses_nothing(fleet, under, keys, told):
+def test_a_missing_or_wrong_key_starts_nothing_and_loses_nothing(fleet, under):
     add_tools(fleet)
     with under(A) as client:
         waiting = one(client, call("ask", text="kept"))
-    with pytest.raises(ConfigurationError, match=told) as raised, under(keys):
-        pass
-    assert "tfk_" not in str(raised.value)
+    for keys, told in ((None, "is not set"), (B, "has only"), ("tfk_short", "Entry 1")):
+        with pytest.raises(ConfigurationError, match=told) as raised, under(keys):
+            pass
+        assert "tfk_" not in str(raised.value)
     with under(A) as client:
         assert client.call(waiting.ref, actor=USER).arguments == {"text": "kept"}
 
@@ -162,6 +166,42 @@ def test_a_payload_that_is_moved_altered_or_plain_is_refused(fleet, database_url
         pytest.raises(ConfigurationError, match="does not list"),
     ):
         keyless.query(turns.load_call, fleet.name, second.ref)
+
+
+def test_rotation_takes_large_results_a_few_at_a_time(fleet, database_url, under, monkeypatch):
+    monkeypatch.setattr(steps, "PART_BYTES", 100)
+    add_tools(fleet)
+    with under(None) as client:
+        for word in "ab":
+            run(client, call("write", text=word), call("write", text=word * 2), call("ask", text=word))
+    before = exported(database_url, fleet, None)
+    with contextlib.closing(Database(database_url)) as database:
+        assert list(rotation.rotate(database, fleet.name, Keyring(A))) == [1, 1]
+    assert exported(database_url, fleet, A) == before
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_rotation_waits_for_a_writer_and_not_for_a_vacuum(fleet, database_url, under):
+    add_tools(fleet)
+    with under(None) as client:
+        one(client, call("pay", order="1"))
+    with ThreadPoolExecutor() as pool, opened(database_url, fleet) as database, database.transaction() as vacuum:
+        vacuum.run(text("LOCK TABLE toolfleet_turns IN SHARE UPDATE EXCLUSIVE MODE"))
+        with database.transaction() as writer:
+            writer.run(text("LOCK TABLE toolfleet_turns IN ROW EXCLUSIVE MODE"))
+            rotating = pool.submit(rotate, database_url, fleet, A)
+            with pytest.raises(TimeoutError):
+                rotating.result(0.6)
+        assert rotating.result(10) == 1
+
+
+def test_a_process_never_goes_back_to_writing_in_clear(fleet, database_url, under):
+    with under(A):
+        pass
+    with opened(database_url, fleet, A) as database:
+        database.query(lambda tx: tx.run(delete(secrets).where(secrets.c.name == f"encryption:{fleet.name}")))
+        with pytest.raises(ConfigurationError, match="no longer says"):
+            wait_until(lambda: database.query(lambda _: None), 5, "the refusal")
 
 
 def test_text_that_looks_like_ciphertext_stays_readable(fleet, under):

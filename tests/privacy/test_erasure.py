@@ -5,8 +5,7 @@ import threading
 
 import pytest
 
-from tests.privacy.shop import BOSS, add_tools, opened, personal_data, stored, use_everything
-from tests.support.processes import toolfleet
+from tests.privacy.shop import BOSS, add_tools, cli, opened, personal_data, stored, use_everything
 from tests.support.servers import wait_until
 from tests.support.turns import USER, call, one, run, submit
 from toolfleet_contracts import Actor, NotFound, TurnForgotten
@@ -31,10 +30,14 @@ def exported(url, fleet, *subject, keys=None):
 def let_workers_clean(url, fleet):
     with opened(url, fleet) as database:
         list(clean(database, fleet.name, 30, None))
-        database.wipe_log()
+        database.scrub()
 
 
-@pytest.mark.parametrize("keys", [None, new_key()], ids=["plain", "encrypted"])
+@pytest.mark.parametrize(
+    ("database_url", "keys"),
+    [("sqlite", None), ("postgresql", None), pytest.param("postgresql", new_key(), id="encrypted")],
+    indirect=["database_url"],
+)
 def test_nothing_of_a_person_is_left_and_nothing_of_theirs_runs_again(fleet, start, database_url, keys):
     seen, mark, url = add_tools(fleet), f"mark{fleet.name}", database_url
     person = Actor(tenant="acme", id=f'{mark}-Åse "x"', roles={"approver", f"{mark}-role"})
@@ -142,17 +145,17 @@ def test_the_commands_erase_only_when_told_and_never_take_an_empty_name_for_all(
     add_tools(fleet)
     url = f"sqlite:///{tmp_path}/ledger.db"
 
-    def cli(*arguments):
-        return toolfleet(*arguments, "--fleet", fleet.name, TOOLFLEET_DATABASE_URL=url)
+    def command(*words):
+        return cli(fleet.name, url, *words)
 
     with fleet.testing(database_url=url) as client:
         one(client, call("pay", order="Åse-1"))
         unknown = one(client, call("write", text="?"))
-    assert cli("erase", "--tenant", "acme", "--actor", "", "--yes").returncode == 2
-    asked = cli("erase", "--tenant", "acme", "--actor", "u-1")
-    assert asked.returncode == 2 and "would erase 2 turns" in asked.stdout and "--yes" in asked.stderr
-    lines = cli("export", "--tenant", "acme", "--actor", "u-1").stdout.splitlines()
+    assert command("erase", "--tenant", "acme", "--actor", "", "--yes").exit_code == 2
+    asked = command("erase", "--tenant", "acme", "--actor", "u-1")
+    assert asked.exit_code == 2 and "would erase 2 turns" in asked.stdout and "--yes" in asked.stderr
+    lines = command("export", "--tenant", "acme", "--actor", "u-1").stdout.splitlines()
     assert [json.loads(line)["arguments"] for line in lines] == [{"order": "Åse-1"}, {"text": "?"}]
-    done = cli("erase", "--tenant", "acme", "--actor", "u-1", "--yes")
-    assert done.returncode == 0 and "Erased 1 turns" in done.stdout and unknown.ref in done.stdout
+    done = command("erase", "--tenant", "acme", "--actor", "u-1", "--yes")
+    assert done.exit_code == 0 and "Erased 1 turns" in done.stdout and unknown.ref in done.stdout
     assert "se-1" not in stored(url)

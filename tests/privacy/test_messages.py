@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import urllib.request
+from functools import partial
 
 import pytest
 
+from tests.privacy.shop import cli
 from tests.support.servers import free_port, wait_until
 from tests.support.turns import call, one, submit
 from toolfleet_contracts import ConfigurationError, FleetUnavailable
@@ -59,7 +61,7 @@ def test_the_broker_carries_no_payload_and_other_keys_get_a_clear_error(deploy, 
     assert asyncio.run(delivered()).result.output == "refused"
 
 
-def test_workers_with_keys_wait_for_the_others_and_clients_can_follow_later(deploy, app):
+def test_workers_with_keys_wait_for_the_others_and_clients_can_follow_later(deploy, app, postgresql_url):
     fleet = deploy(app)
     old, plain = fleet.worker(), fleet.client()
     assert not one(plain, call("echo", text="once")).duplicate
@@ -72,10 +74,11 @@ def test_workers_with_keys_wait_for_the_others_and_clients_can_follow_later(depl
     for client in (plain, fleet.client(encryption_keys=f"{A},plain")):
         assert one(client, call("echo", text="once")).duplicate
     assert "is not set" in fleet.cli("worker").stderr
-    assert "does not list" in fleet.cli("calls").stderr
-    assert "not encrypted yet" in fleet.cli("keys", "list").stdout
-    assert fleet.cli("keys", "rotate", TOOLFLEET_ENCRYPTION_KEYS=A).returncode == 0
-    assert "not encrypted" not in fleet.cli("keys", "list").stdout
+    command = partial(cli, fleet.name, postgresql_url)
+    assert "does not list" in str(command("calls").exception)
+    assert "not encrypted yet" in command("keys", "list").stdout
+    assert command("keys", "rotate", keys=A).exit_code == 0
+    assert "written with" in (listed := command("keys", "list").stdout) and "not encrypted" not in listed
 
 
 def test_a_message_cannot_be_changed_or_moved_to_another_queue():

@@ -105,5 +105,5 @@ def test_a_deleted_turn_takes_under_150_bytes_in_postgresql(postgresql_server):
     with contextlib.closing(Database(postgresql_server.new_database())) as database:
         migrations.migrate(database)
         with database.transaction() as tx:
-            tx.run_rows(forgetting._REMEMBER, [(secrets.token_hex(16),) for _ in range(20_000)])
-            assert tx.run(text("SELECT pg_total_relation_size('toolfleet_forgotten')")).scalar() / 20_000 < 150
+            tx.run_rows(forgetting._REMEMBER, [(secrets.token_hex(16),) for _ in range(5000)])
+            assert tx.run(text("SELECT pg_total_relation_size('toolfleet_forgotten')")).scalar() / 5000 < 150

@@ -18,6 +18,7 @@ from toolfleet_contracts import (
     State,
     ToolSpec,
     Turn,
+    TurnForgotten,
 )
 from toolfleet_contracts.formats import Proposal
 from toolfleet_contracts.merge import Merge
@@ -92,9 +93,11 @@ class AdapterClient:
         return await self.wait_for(handle)
 
     async def find(self, actor: Actor, conversation: str | int, turn: str) -> AsyncHandle | None:
-        """The turn of that name, if this actor has sent one."""
+        """The turn of that name, if this actor has sent one. Raises `TurnForgotten` if it has been deleted."""
         try:
             return await self.client.attach(actor=actor, conversation=conversation, turn=turn)
+        except TurnForgotten:  # its calls must not be taken for new ones, and sent under another name
+            raise
         except NotFound:
             return None
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, ValidationError
 from pydantic_ai import ModelMessage, ModelResponse, ToolCallPart
 
-from toolfleet_contracts import Actor, Call
+from toolfleet_contracts import Actor, Call, TurnForgotten
 from toolfleet_contracts.text import Label, digest
 from toolfleet_producers.adapters.link import AdapterClient
 from toolfleet_producers.adapters.matching import StoredCall, is_same_turn
@@ -50,10 +50,10 @@ class TurnNames:
     async def unused(self, name: TurnName) -> TurnName:
         """The first name, counting up from `name`, that no turn has."""
         used, step = name.number - 1, 1
-        while await self._find(name, used + step):
+        while await self._is_used(name, used + step):
             used, step = used + step, step * 2
         while step := step // 2:
-            if await self._find(name, used + step):
+            if await self._is_used(name, used + step):
                 used += step
         return name.model_copy(update={"number": used + 1})
 
@@ -93,6 +93,12 @@ class TurnNames:
                 return False
             calls.append(call)
         return await is_same_turn(self._link, self._actor, handle, calls)
+
+    async def _is_used(self, name: TurnName, number: int) -> bool:
+        try:
+            return await self._find(name, number) is not None
+        except TurnForgotten:
+            return True
 
     async def _find(self, name: TurnName, number: int) -> AsyncHandle | None:
         return await self._link.find(self._actor, name.conversation, name.model_copy(update={"number": number}).turn)

@@ -104,7 +104,7 @@ def purge(
     with common.open_ledger(fleet, ledger) as database:
         for chore, count in clean(database, fleet.name, days, audit_days):
             totals[chore] += count
-        database.wipe_log()
+        (database.scrub if totals["erased"] else database.wipe_log)()
     out.print(f"Purged the payloads of {totals['purged']:,} turns.")
     if audit_days is not None:
         out.print(f"Deleted {totals['deleted']:,} turns, which still never run again.")

@@ -12,13 +12,14 @@ from typing import Any
 from pydantic import BaseModel
 
 from toolfleet_contracts import Code, NextStep, arguments
+from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.input_limits import MIB
 from toolfleet_contracts.text import digest, storable
 from toolfleet_workers.execution.attempt import Attempt, Results
 from toolfleet_workers.execution.calls import preview
 from toolfleet_workers.execution.pre_checks import pre_check
 from toolfleet_workers.execution.wrapping import wrapped
-from toolfleet_workers.ledger import bulk
+from toolfleet_workers.ledger import bulk, forgetting
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
 from toolfleet_workers.tools import defaults
@@ -29,6 +30,7 @@ from toolfleet_workers.tools.signals import Retry, ToolError
 from toolfleet_workers.tools.tool import Bulk, Tool
 
 _PAGE_BYTES = MIB
+_NOT_KEPT = "The items of this bulk call are no longer kept."
 _SAMPLES = 3
 _END: Any = object()
 
@@ -104,8 +106,11 @@ class BulkList:
         for first in sorted(await in_thread(query, bulk.page_turns, ref)):
             for item in await in_thread(query, bulk.failed_items, ref, first):
                 if item is None:
-                    raise ToolError(Code.TOOL_FAILED, "The items of this bulk call are no longer kept.")
+                    raise ToolError(Code.TOOL_FAILED, _NOT_KEPT)
                 yield defaults.text_as_sent(item)
+        # Pages are deleted after their bulk call, so if that is still there, none was missing.
+        if await in_thread(query, forgetting.is_forgotten, split_ref(ref)[0]):
+            raise ToolError(Code.TOOL_FAILED, _NOT_KEPT)
 
 
 async def _generated(attempt: Attempt, ctx: Context, provided: dict[str, Any]) -> AsyncIterator[str]:

@@ -90,8 +90,8 @@ class BulkPages:
 
 def _stop(identities: list[str], reason: Code) -> Change[None]:
     def change(transaction: Transaction) -> None:
-        for identity in identities:
-            if paging.overrides(reason, transaction.turns[identity].stop):
-                advance.stop(transaction.turns[identity], reason, transaction.now)
+        for turn in filter(None, map(transaction.turns.get, identities)):
+            if paging.overrides(reason, turn.stop):
+                advance.stop(turn, reason, transaction.now)
 
     return Change(identities, change, lambda _: None)

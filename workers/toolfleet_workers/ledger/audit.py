@@ -70,7 +70,9 @@ def search(tx: Tx, fleet: str, wanted: Filter, after: str | None = None, oldest_
 
 
 def history(tx: Tx, turn: TurnRecord) -> list[Entry]:
-    found = tx.run(select(events.c.at, events.c.entries).where(events.c.turn_id == turn.id).order_by(events.c.revision))
+    # If the turn has been deleted since it was loaded, SQLite may have given its id to another.
+    own = events.c.turn_id == select(turns.c.id).where(turns.c.identity == turn.identity).scalar_subquery()
+    found = tx.run(select(events.c.at, events.c.entries).where(own).order_by(events.c.revision))
     return [
         Entry(moment(at), position, what, detail or {})
         for at, entries in found

@@ -78,7 +78,7 @@ class Database:
             try:
                 tx.begin(mode)
                 tx.began = time.monotonic()
-                yield tx
+                yield self._with_codec(tx)  # again, since the keys may have changed while it waited to begin
                 tx.flush()
                 tx.end(commit=True)
             except BaseException:
@@ -88,6 +88,16 @@ class Database:
                     except _DRIVER_ERRORS:
                         tx.connection.invalidate()
                 raise
+
+    def scrub(self) -> None:
+        """Leaves nothing in SQLite's files that has been overwritten or deleted.
+
+        `secure_delete` is not enough: a row that has moved to another page leaves a copy behind.
+        """
+        if self.is_sqlite:
+            with self.direct() as tx:
+                tx.driver.execute("VACUUM")
+            self.wipe_log()
 
     def wipe_log(self) -> None:
         """Empties SQLite's write-ahead log, which keeps old copies of what has been overwritten or deleted."""

@@ -53,7 +53,12 @@ class _Codecs:
     def __call__(self, tx: Tx) -> Codec:
         (codec, read_at), now = self._known, time.monotonic()
         if codec is PLAIN or now - read_at > FRESH_SECONDS:
-            codec = codec_of(self._fleet, self._keyring, read(tx, self._fleet))
+            if (state := read(tx, self._fleet)) is None and codec is not PLAIN:
+                raise Undecryptable(
+                    f"The ledger of the fleet {self._fleet} no longer says that it is encrypted. If an older copy has "
+                    "been restored, restart the workers and `serve`."
+                )
+            codec = codec_of(self._fleet, self._keyring, state)
             self._known = (codec, now)
         return codec
 

@@ -1,23 +1,26 @@
 """Deleting closed turns, because they are old or their actor is erased. Only each one's identity stays.
 
 A dedupe key outlasts its turn, so neither the turn nor its action can run again. A turn stays while the outbox has a
-notice about it, and the pages of a bulk call's items go after that call.
+notice about it. The pages of a bulk call's items go after that call, and are remembered too: a worker that was paused
+may still try to admit one.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 
-from sqlalchemy import delete, exists, func, select, text
+from sqlalchemy import cast, delete, exists, func, select, text, true
 
 from toolfleet_contracts.identity import make_ref
 from toolfleet_workers.ledger import rewriting
 from toolfleet_workers.ledger import turns as stored_turns
 from toolfleet_workers.ledger.schema import calls, events, forgotten, notices, outputs, progress, turns, workers
-from toolfleet_workers.ledger.sql import insert_rows, update_rows
-from toolfleet_workers.ledger.steps import HEADS, Head, ids_of, one_step
+from toolfleet_workers.ledger.sql import given, insert_rows, update_rows
+from toolfleet_workers.ledger.steps import HEADS, Head, ids_of, in_parts, one_step
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle import anonymity
 
 _REMEMBER = insert_rows(forgotten, ["identity"]).on_conflict_do_nothing()
+_asked = cast(given(turns.c.identity)["identity"], forgotten.c.identity.type)
+_RECALL = select(true()).where(forgotten.c.identity == _asked)
 _MARK = update_rows(turns, ["id"], ["id", "erasing"])
 #: The condition of a partial index.
 IS_MARKED = text("erasing IS NOT NULL")
@@ -35,13 +38,20 @@ def forget_old(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
     return len(heads), more and bool(heads)
 
 
+def is_forgotten(tx: Tx, identity: str) -> bool:
+    return bool(tx.run_rows(_RECALL, [(identity,)]))
+
+
 def mark(tx: Tx, people: Mapping[Head, Collection[str]]) -> None:
     """Has these people erased from each of these turns once it is closed. The turns must be locked."""
     tx.run_rows(_MARK, [(head.id, sorted({*(head.erasing or ()), *names})) for head, names in people.items()])
 
 
 def erase_marked(tx: Tx, fleet: str, after: int, wait: bool = False) -> tuple[int, int]:
-    """Erases people from closed turns that are marked. Returns from how many, and the id to go on `after` or else 0."""
+    """Erases people from closed turns that are marked. Returns from how many, and the id to go on `after` or else 0.
+
+    Purged pages are not counted, since they may be going only for their age.
+    """
     marked = HEADS.where(turns.c.fleet == fleet, IS_MARKED, turns.c.id > after, turns.c.closed_at.is_not(None))
     found, _ = one_step(tx, marked.order_by(turns.c.id).with_for_update(skip_locked=not wait))
     if not (heads := _free_to_go(tx, fleet, found)):
@@ -49,7 +59,8 @@ def erase_marked(tx: Tx, fleet: str, after: int, wait: bool = False) -> tuple[in
     pages = _mark_pages(tx, {head: head.erasing or () for head in heads})
     _delete(tx, [head for head in heads if head.actor_id in (head.erasing or ())])
     _anonymize(tx, fleet, [head for head in heads if head.actor_id not in (head.erasing or ())])
-    return len(heads), min([found[-1].id, *(page.id - 1 for page in pages)])
+    count = sum(not (head.parent and head.purged) for head in heads)
+    return count, min([found[-1].id, *(page.id - 1 for page in pages)])
 
 
 def _free_to_go(tx: Tx, fleet: str, heads: Sequence[Head]) -> list[Head]:
@@ -80,15 +91,16 @@ def _delete(tx: Tx, heads: Sequence[Head]) -> None:
         for table in (calls, events, outputs, progress):
             tx.run(delete(table).where(table.c.turn_id.in_(ids)))
         tx.run(delete(turns).where(turns.c.id.in_(ids)))
-        tx.run_rows(_REMEMBER, [(head.identity,) for head in heads if not head.parent])
+        tx.run_rows(_REMEMBER, [(head.identity,) for head in heads])
 
 
 def _anonymize(tx: Tx, fleet: str, heads: Sequence[Head]) -> None:
     if not (people := {head.identity: head.erasing or () for head in heads}):
         return
-    loaded = stored_turns.load(tx, fleet, people)
-    for turn in loaded:
-        turn.revision += 1
-        anonymity.from_calls(turn, people[turn.identity])
-    rewriting.rewrite_records(tx, loaded, lambda turn, events: anonymity.from_events(events, people[turn.identity]))
+    for part in in_parts(tx, heads):
+        loaded = stored_turns.load(tx, fleet, [head.identity for head in part])
+        for turn in loaded:
+            turn.revision += 1
+            anonymity.from_calls(turn, people[turn.identity])
+        rewriting.rewrite_records(tx, loaded, lambda turn, found: anonymity.from_events(found, people[turn.identity]))
     tx.run_rows(_MARK, [(head.id, None) for head in heads])

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+import orjson
 from sqlalchemy import Text, cast, select, update
 
 from toolfleet_contracts.identity import make_ref
-from toolfleet_workers.ledger import rows
+from toolfleet_workers.ledger import rows, steps
 from toolfleet_workers.ledger.bulk import place_of_page
 from toolfleet_workers.ledger.schema import calls, events, outputs, pages, progress, turns
 from toolfleet_workers.ledger.sql import update_rows
@@ -27,7 +28,10 @@ def rewrite_records(
     codec, by_id = tx.codec, {turn.id: turn for turn in loaded}
     own = [(t, t.metadata and codec.encode(t.metadata, f"metadata of {t.identity}")) for t in loaded]
     tx.run_rows(_TURNS, [(turn.id, turn.revision, turn.fingerprint, metadata) for turn, metadata in own])
-    tx.run_rows(_CALLS, _CALL.rows(codec, [(turn, turn.calls) for turn in loaded]))
+    # One turn's results may be more than PostgreSQL takes in a statement.
+    every = (row for turn in loaded for call in turn.calls for row in _CALL.rows(codec, [(turn, [call])]))
+    for part in steps.split(every, lambda row: len(orjson.dumps(row)), steps.PART_BYTES):
+        tx.run_rows(_CALLS, part)
     found = select(events.c.turn_id, events.c.revision, events.c.entries).where(events.c.turn_id.in_(by_id))
     edited = []
     for turn_id, revision, entries in tx.run(found.where(NAMES_SOMEONE)).all():

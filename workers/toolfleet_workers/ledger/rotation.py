@@ -16,13 +16,18 @@ from toolfleet_workers.ledger.errors import LedgerBlocked
 from toolfleet_workers.ledger.payloads import PLAIN
 from toolfleet_workers.ledger.schema import breakers, budgets, cache, calls, failure_counts, holds, keys, pauses
 from toolfleet_workers.ledger.sql import given, insert_rows
-from toolfleet_workers.ledger.steps import HEADS, STEP, of_fleet, one_step
+from toolfleet_workers.ledger.steps import HEADS, STEP, in_parts, of_fleet, one_step
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle import digests
 from toolfleet_workers.tools.limit import count_name
 
 _TURNS = tables.turns
 _LONGEST_START = 3600
+_WRITERS = text(
+    "SELECT virtualtransaction FROM pg_locks WHERE mode IN ('RowShareLock', 'RowExclusiveLock')"
+    f" AND relation IN ('{_TURNS.name}'::regclass, '{calls.name}'::regclass)"
+    " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+)
 
 
 def _renaming(table: Table, name: str) -> Any:
@@ -80,24 +85,28 @@ def rotate(database: Database, fleet: str, keyring: Keyring) -> Iterator[int]:
             names = ", ".join((others or encryption.workers_with_other_keys(tx, fleet, keyring))[:5])
             raise ConfigurationError(f"First deploy this {VARIABLE} to all workers. These have another: {names}.")
         state = encryption.read(tx, fleet)
-    if state is None or state.is_uniform:
-        return
-    time.sleep(max(state.since + 2 * encryption.FRESH_SECONDS - tx.now, 0))  # until every process knows
-    last = None
-    while True:
-        with contextlib.suppress(LedgerBlocked):
-            last = _last_turn(database) if last is None else last
-            if (count := _rewrite_some(database, fleet, state.since, last)) is None:
-                break
-            yield count
-    database.wipe_log()
+    if state and not state.is_uniform:
+        time.sleep(max(state.since + 2 * encryption.FRESH_SECONDS - tx.now, 0))  # until every process knows
+        last = _last_turn(database)
+        while True:
+            with contextlib.suppress(LedgerBlocked):
+                if (count := _rewrite_some(database, fleet, state.since, last)) is None:
+                    break
+                yield count
+    database.scrub()
 
 
 def _last_turn(database: Database) -> int:
-    """Returns the id of the newest turn, once the transactions that may be writing with another key have ended."""
-    with database.transaction(lock_wait=0.2) as tx:
-        if not database.is_sqlite:
-            tx.run(text(f"LOCK TABLE {_TURNS.name} IN EXCLUSIVE MODE"))
+    """Returns the id of the newest turn, once the transactions that may be writing with another key have ended.
+
+    It watches them, and takes no lock: one would wait for any vacuum, and all workers would wait behind it.
+    """
+    if not database.is_sqlite:  # whose one writer is waited for below
+        with database.direct(patience=_LONGEST_START) as tx:
+            writers = set(tx.run(_WRITERS).scalars())
+            while writers := writers & set(tx.run(_WRITERS).scalars()):
+                time.sleep(0.05)
+    with database.transaction() as tx:
         return tx.run(select(func.max(_TURNS.c.id))).scalar() or 0
 
 
@@ -106,7 +115,7 @@ def _rewrite_some(database: Database, fleet: str, since: float, last: int) -> in
         state = encryption.read(tx, fleet)
         assert state is not None
         rest = HEADS.where(of_fleet(fleet), _TURNS.c.id > state.rewritten, _TURNS.c.id <= last)
-        heads, _ = one_step(tx, rest.order_by(_TURNS.c.id))
+        heads = next(iter(in_parts(tx, one_step(tx, rest.order_by(_TURNS.c.id))[0])), [])
         identities = [head.identity for head in heads]
         turns.lock(tx, fleet, identities)
         loaded = turns.load(tx, fleet, identities)
@@ -115,8 +124,8 @@ def _rewrite_some(database: Database, fleet: str, since: float, last: int) -> in
         encryption.lock(tx, fleet)
         if (current := encryption.read(tx, fleet)) is None or current.since != since:
             raise ConfigurationError("The workers have changed to another key meanwhile. Rotate with their keys.")
-        done = state._replace(in_use=[state.writing], has_plain=False)
-        encryption.write(tx, fleet, state._replace(rewritten=heads[-1].id) if heads else done)
+        done = current._replace(in_use=[current.writing], has_plain=False)
+        encryption.write(tx, fleet, current._replace(rewritten=heads[-1].id) if heads else done)
     return len(loaded) if heads else None
 
 
@@ -125,7 +134,8 @@ def _key_open_turns(tx: Tx, fleet: str) -> None:
     while more:
         rest = HEADS.where(of_fleet(fleet), _TURNS.c.closed_at.is_(None), _TURNS.c.id > after)
         heads, more = one_step(tx, rest.order_by(_TURNS.c.id).with_for_update())
-        after, tx.codec = heads[-1].id if heads else after, PLAIN
+        heads, *later = in_parts(tx, heads) or [[]]
+        after, more, tx.codec = heads[-1].id if heads else after, more or bool(later), PLAIN
         loaded = turns.load(tx, fleet, [head.identity for head in heads])
         tx.codec, names = codec, set[str]()
         for turn in loaded:

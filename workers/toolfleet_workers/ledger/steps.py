@@ -1,15 +1,20 @@
 """Working through many turns in transactions that stay small, so that workers never wait long for them."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from sqlalchemy import select
+from sqlalchemy import Text, cast, func, select
 
-from toolfleet_workers.ledger.schema import turns
+from toolfleet_contracts.input_limits import MIB
+from toolfleet_workers.ledger.schema import calls, turns
 from toolfleet_workers.ledger.tx import Tx
+
+T = TypeVar("T")
 
 #: The most rows, and about the most weight of turns, that one transaction takes on.
 STEP = 500
+#: About the most bytes of results that are loaded or written at once. A turn's weight does not count those.
+PART_BYTES = 16 * MIB
 
 
 class Head(NamedTuple):
@@ -18,6 +23,7 @@ class Head(NamedTuple):
     actor_id: str
     parent: str | None
     weight: int
+    purged: bool
     erasing: tuple[str, ...] | None
 
     @classmethod
@@ -26,6 +32,7 @@ class Head(NamedTuple):
 
 
 HEADS = select(*(turns.c[name] for name in Head._fields))
+_SIZES = [func.coalesce(func.length(cast(calls.c[name], Text)), 0) for name in ("output", "unmasked", "images")]
 
 
 def of_fleet(fleet: str) -> Any:
@@ -40,12 +47,23 @@ def one_step(tx: Tx, query: Any) -> tuple[list[Head], bool]:
 
 
 def in_steps(heads: Sequence[Head]) -> Iterator[list[Head]]:
-    part, weight = list[Head](), 0
-    for head in heads:
-        part.append(head)
-        if (weight := weight + head.weight) >= STEP:
+    return split(heads, lambda head: head.weight, STEP)
+
+
+def in_parts(tx: Tx, heads: Sequence[Head]) -> list[list[Head]]:
+    """Splits a step whose results are too large to load together."""
+    sizes = select(calls.c.turn_id, func.sum(sum(_SIZES))).where(calls.c.turn_id.in_(ids_of(heads)))
+    by_id: dict[int, int] = dict(tx.run(sizes.group_by(calls.c.turn_id)).all())
+    return list(split(heads, lambda head: by_id.get(head.id, 0), PART_BYTES))
+
+
+def split(items: Iterable[T], size_of: Callable[[T], int], enough: int) -> Iterator[list[T]]:
+    part, size = list[T](), 0
+    for item in items:
+        part.append(item)
+        if (size := size + size_of(item)) >= enough:
             yield part
-            part, weight = [], 0
+            part, size = [], 0
     if part:
         yield part
 

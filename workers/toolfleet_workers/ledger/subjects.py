@@ -37,14 +37,20 @@ class Subject(NamedTuple):
         return None if self.conversation else self.actor
 
     @property
+    def name(self) -> str:
+        return self.conversation or self.actor or self.tenant or ""
+
+    @property
     def kind(self) -> str:
         return "conversation" if self.conversation else "actor" if self.actor else "tenant" if self.tenant else "fleet"
 
 
 def ranges(tx: Tx) -> list[tuple[int, int]]:
     """Returns ranges of ids that cover all turns, oldest first. Each includes its start and not its end."""
-    first, last = (tx.run(select(edge(turns.c.id))).scalar() or 0 for edge in (func.min, func.max))
-    return [(start, start + _IDS_AT_ONCE) for start in range(first, last + 1, _IDS_AT_ONCE)]
+    found, end = [], 0
+    while start := tx.run(select(func.min(turns.c.id)).where(turns.c.id >= end)).scalar():  # deleting leaves wide gaps
+        found.append((start, end := start + _IDS_AT_ONCE))
+    return found
 
 
 def own_turns(tx: Tx, fleet: str, subject: Subject, ids: tuple[int, int], before: float | None = None) -> list[Head]:
@@ -69,7 +75,9 @@ def decided_turns(tx: Tx, fleet: str, subject: Subject, ids: tuple[int, int]) ->
 
 def lock(tx: Tx, heads: list[Head]) -> list[Head]:
     """Locks the turns, in the order in which workers do, and returns them as they are now."""
-    found = HEADS.where(turns.c.id.in_([head.id for head in heads])).order_by(turns.c.identity).with_for_update()
+    # Not by id: SQLite gives a deleted turn's id to a new one.
+    found = HEADS.where(turns.c.identity.in_([head.identity for head in heads]))
+    found = found.order_by(turns.c.identity).with_for_update()
     return [Head.of(row) for row in tx.run(found)] if heads else []
 
 
@@ -98,9 +106,8 @@ def open_calls(tx: Tx, identities: list[str], most: int) -> list[dict[str, str]]
 
 def erase_from_small_tables(tx: Tx, fleet: str, subject: Subject) -> tuple[int, int]:
     """Returns how many switches and tokens still name the subject. Removing those would change what others may do."""
-    name = subject.conversation or subject.actor or subject.tenant or ""
     # A dead letter may have the name escaped in any way, so its longest run of plain characters stands for it.
-    plain = max(re.findall("[A-Za-z0-9]*", name), key=len)
+    plain = max(re.findall("[A-Za-z0-9]*", subject.name), key=len)
     letters = update(bad_messages).where(bad_messages.c.fleet == fleet, bad_messages.c.body.contains(plain))
     tx.run(letters.values(body=""))
     _erase_from_operations(tx, fleet, subject)
@@ -128,7 +135,7 @@ def _erase_from_operations(tx: Tx, fleet: str, subject: Subject) -> None:
     for id, person, detail in tx.run(found.where(operations.c.fleet == fleet, or_(*spellings))).all():
         if subject.tenant in (detail.get("tenant"), *detail.get("tenants", ())):
             changed, by = _without(subject, detail), ERASED if person == subject.person else person
-            if (changed, by) != (detail, person):
+            if (changed, by) != (detail, person) or subject.name in detail.get("reason", ""):
                 changed.pop("reason", None)
                 tx.run(update(operations).where(operations.c.id == id).values(person=by, detail=changed))
 

@@ -64,7 +64,7 @@ async def keep_cleaning(
                 while done := await hooks.in_thread(next, steps, None):
                     has_erased |= done[0] == "erased" and done[1] > 0
                 if has_erased:
-                    await hooks.in_thread(database.wipe_log)
+                    await hooks.in_thread(database.scrub)
         except Exception as error:
             observers.raised(error, Place("purge"))
         shortest = min([settings.retention_days, *registry.catalog.retention.values()]) * _DAY

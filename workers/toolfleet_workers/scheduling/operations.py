@@ -173,9 +173,8 @@ class Reserve(Operation):
         self.outcome.set_running_or_notify_cancel()
 
     def apply(self, transaction: Transaction) -> None:
-        turn = transaction.turns[self._claimed.identity]
-        call, self._shortfalls = turn.calls[self._claimed.position], None
-        if call.token == self._claimed.token.value:
+        turn, self._shortfalls = transaction.turns.get(self._claimed.identity), None
+        if turn and (call := turn.calls[self._claimed.position]).token == self._claimed.token.value:
             self._shortfalls = []
             if "spent" not in call.policy:
                 transaction.spending.requests.append(spending.Request(turn, call, self._costs, self._shortfalls))
@@ -200,8 +199,9 @@ class Recover(Operation):
 
     def apply(self, transaction: Transaction) -> None:
         for identity, position, token, worker in self._claims:
-            turn, backoff = transaction.turns[identity], transaction.settings.backoff_seconds
-            settling.recover(turn, turn.calls[position], token, worker == self._me, transaction.now, backoff)
+            if turn := transaction.turns.get(identity):
+                backoff = transaction.settings.backoff_seconds
+                settling.recover(turn, turn.calls[position], token, worker == self._me, transaction.now, backoff)
         transaction.released += self._holds
 
 

@@ -73,7 +73,8 @@ class Quarantine:
 
 def _give_up(identity: str, position: int) -> Operation:
     def change(transaction: Transaction) -> None:
-        turn = transaction.turns[identity]
+        if not (turn := transaction.turns.get(identity)):
+            return
         call = turn.calls[position]
         # A call that follows others has no outcome of its own to report.
         if call.due_at is not None and call.step is not Step.FOLLOW:

@@ -32,8 +32,8 @@ _OF_ERROR: dict[type[Exception], tuple[int, str]] = {
     TurnTooLarge: (413, "TOO_LARGE"),
     InvalidRequest: (422, "INVALID_REQUEST"),
     UnrecognisedResponse: (422, "UNRECOGNISED_RESPONSE"),
-    NotFound: (404, "NOT_FOUND"),
     TurnForgotten: (410, "TURN_FORGOTTEN"),
+    NotFound: (404, "NOT_FOUND"),
     Forbidden: (403, "FORBIDDEN"),
     NotAllowed: (409, "WRONG_STATE"),
 }

@@ -7,11 +7,11 @@ import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from toolfleet_contracts import Actor, CallView, Code, InvalidRequest, NotAllowed, NotFound
+from toolfleet_contracts import Actor, CallView, Code, InvalidRequest, NotAllowed, NotFound, TurnForgotten
 from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.messages import TurnReport
-from toolfleet_workers.ledger import encryption, notices, releases
+from toolfleet_workers.ledger import encryption, forgetting, notices, releases
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.ledger.turns import no_such_call
@@ -210,6 +210,9 @@ def _change_turn(
 
     def find(transaction: Transaction) -> TurnRecord:
         turn = transaction.turns.get(identity)
+        # Nothing says whose a forgotten turn was, so only an actor is told, whose own tenant is part of the identity.
+        if turn is None and caller.own_turns_only and forgetting.is_forgotten(transaction.tx, identity):
+            raise TurnForgotten(f"The turn {named} was sent before, and its record is no longer kept.")
         if turn is None or not caller.sees(turn):
             raise NotFound(f"{'This actor has' if caller.own_turns_only else 'There is'} no turn {named}.")
         return turn

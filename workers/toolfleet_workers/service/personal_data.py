@@ -11,7 +11,7 @@ from toolfleet_contracts.text import storable
 from toolfleet_workers.ledger import audit, cache, controls, encryption, forgetting, subjects, turns
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.errors import LedgerBlocked
-from toolfleet_workers.ledger.steps import Head, in_steps
+from toolfleet_workers.ledger.steps import Head, in_parts, in_steps
 from toolfleet_workers.ledger.subjects import Subject
 from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.ledger.tx import Tx
@@ -76,7 +76,7 @@ class PersonalData:
             _, after = self._commit(partial(forgetting.erase_marked, fleet=fleet, after=after, wait=True))
             more = bool(after)
         self._count_what_is_left(subject, done)
-        database.wipe_log()
+        database.scrub()
         return done
 
     def export(self, subject: Subject, days: float | None = None) -> Iterator[dict[str, Any]]:
@@ -92,7 +92,8 @@ class PersonalData:
     def _exported(self, subject: Subject, before: float | None) -> Iterator[dict[str, Any]]:
         database = self._database
         for ids in database.query(subjects.ranges):
-            for heads in in_steps(database.query(subjects.own_turns, self._fleet, subject, ids, before)):
+            own = database.query(subjects.own_turns, self._fleet, subject, ids, before)
+            for heads in (part for step in in_steps(own) for part in database.query(in_parts, step)):
                 loaded = database.query(turns.load, self._fleet, [head.identity for head in heads])
                 for turn in sorted(loaded, key=lambda turn: turn.id):
                     trail: list[list[dict[str, Any]]] = [[] for _ in turn.calls]
@@ -115,11 +116,10 @@ class PersonalData:
 
     def _record(self, action: str, subject: Subject, reason: str, tx: Tx) -> None:
         """The audit trail says what kind of subject it was, and never which."""
-        name = subject.conversation or subject.actor or subject.tenant
         detail = {
             "of": subject.kind,
             "tenant": subject.tenant if subject.kind != "tenant" else None,
-            "reason": storable(reason.replace(name, ERASED) if name else reason, 2000),
+            "reason": storable(reason.replace(subject.name, ERASED) if subject.name else reason, 2000),
         }
         person = ERASED if action == "erase" and self._caller.id == subject.person else self._caller.id
         controls.record(tx, self._fleet, person, action, {name: value for name, value in detail.items() if value})

@@ -10,6 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
+from toolfleet_contracts import NotFound
 from toolfleet_contracts.events import EventId, EventPage
 from toolfleet_producers.event_stream import EventStream
 from toolfleet_producers.goals import still_open
@@ -65,7 +66,7 @@ async def _follow(
             if not page.more:
                 await changes.wait(turn, now, min(now + stream.pause, close_at) if page.counts else close_at)
             turn, page = await run_in_threadpool(access.queries.events, turn.identity, stream.after)
-        except LedgerUnavailable:
+        except (LedgerUnavailable, NotFound):  # the next connection is told which
             return
         if text := _text_of(stream, page):
             yield text

@@ -161,6 +161,17 @@ def test_a_token_claims_only_its_roles_on_every_route(front, bound, allowed):
             one(client, call("echo"), actor=actor)
 
 
+def test_a_token_confirms_no_call_of_a_role_that_it_may_not_claim(front):
+    token, bare = front.issue("widget", "submit", actor_roles=["verified"]), Actor(tenant="acme", id=ADMIN.id)
+    theirs, ours = (one(front.direct, call("close_account", name=who.id), actor=who).ref for who in (ADMIN, USER))
+    with pytest.raises(NotAllowed, match="role 'admin'"):
+        front.client(token).confirm(theirs, actor=bare)
+    answer = {"actor": bare.model_dump(mode="json"), "confirmed": True}
+    assert http(front, token, "POST", f"/v1/calls/{theirs}/confirm", json=answer).status_code == 403
+    assert front.direct.call(theirs, actor=ADMIN).state == "pending_approval"
+    assert front.client(token).confirm(ours, actor=USER).state != "pending_approval"
+
+
 def test_a_rate_holds_across_replicas_and_on_every_route(front):
     token = front.issue("auditor", "view", rate="3/h")
     with Front(front.backend) as replica:
@@ -171,7 +182,7 @@ def test_a_rate_holds_across_replicas_and_on_every_route(front):
         browser.post("/login", data={"token": token})
         assert browser.get("/").status_code == 429
     host = front.issue("u-1", "mcp", rate="1/h")
-    assert [http(front, host, "POST", "/mcp").status_code == 429 for _ in range(2)] == [False, True]
+    assert [http(front, host, "POST", "/mcp?limit=x").status_code for _ in range(2)] == [422, 429]
 
 
 def test_each_request_of_a_post_counts(front):

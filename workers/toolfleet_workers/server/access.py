@@ -73,6 +73,12 @@ class Access:
             detail = f"This token is over its rate of {self.token.rate}. Try again in {seconds} s."
             raise Refusal(429, "RATE_LIMITED", detail, {"Retry-After": str(seconds)})
 
+    def require_to_confirm(self, actor: Actor, ref: str) -> None:
+        """A confirmed call runs with the roles of its turn, whichever roles the answer names. It may block."""
+        self.caller.require_to_act_for(actor)
+        if self.caller.actor_roles is not None:
+            self.caller.require_to_claim(self.queries.call(ref)[0].roles)
+
     def client_for(self, actor: Actor) -> AsyncClient:
         """Returns the client through which turns are sent, if the token may act for this actor."""
         self.caller.require_to_act_for(actor)

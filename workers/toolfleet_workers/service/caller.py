@@ -59,8 +59,11 @@ class Caller:
         """Raises `Forbidden` unless the caller may list tools and submit turns for this actor."""
         self.require(Purpose.SUBMIT)
         self.require_tenant(actor.tenant)
+        self.require_to_claim(actor.roles)
+
+    def require_to_claim(self, roles: Collection[str]) -> None:
         if self.actor_roles is not None:
-            _require_within(actor, self.actor_roles)
+            _require_within(roles, self.actor_roles)
 
     def require_to_decide_as(self, approver: Actor) -> None:
         """Raises `Forbidden` unless this is the caller, with none but their own roles."""
@@ -68,7 +71,7 @@ class Caller:
         self.require_tenant(approver.tenant)
         if approver.id != self.id:
             raise Forbidden(f"This token decides only as {self.id!r}, not as {approver.id!r}.")
-        _require_within(approver, self.roles)
+        _require_within(approver.roles, self.roles)
 
     def require_tenant(self, tenant: str) -> None:
         if not self.covers(tenant):
@@ -90,6 +93,6 @@ class Caller:
         return approval.objection(self.as_person_of(turn), turn, call, registry.options_of(call.tool))
 
 
-def _require_within(actor: Actor, roles: Collection[str]) -> None:
-    if beyond := actor.roles.difference(roles):
+def _require_within(claimed: Collection[str], allowed: Collection[str]) -> None:
+    if beyond := set(claimed).difference(allowed):
         raise Forbidden(f"This token may not claim the role {min(beyond)!r}.")

@@ -111,7 +111,7 @@ async def approve_call(access: Granted, ref: Ref, body: Approving | None = None)
 @router.post("/calls/{ref}/confirm", response_model=CallBody)
 def confirm_call(access: Granted, ref: Ref, body: Confirmation) -> Response:
     """Pass on the yes or no of the call's own actor, with a token that submits."""
-    access.caller.require_to_act_for(body.actor)
+    access.require_to_confirm(body.actor, ref)
     return Json(call_body(access.run(commands.confirm(body.actor, ref, body.confirmed, body.reason, body.version))))
 
 

@@ -12,9 +12,10 @@ def require_permit(access: Access, request: wire.Request | TakeDeliveries) -> No
     """Raises `Forbidden` or `NotFound` unless the token allows the request. It may ask the ledger."""
     caller = access.caller
     match request:
-        # A confirmation is the answer of the call's own actor, for whom the orchestrator speaks.
-        case wire.Submit() | wire.Cancel() | wire.RetryFailed() | wire.ListTools() | wire.Confirm():
+        case wire.Submit() | wire.Cancel() | wire.RetryFailed() | wire.ListTools():
             caller.require_to_act_for(request.actor)
+        case wire.Confirm():  # the answer of the call's own actor, for whom the orchestrator speaks
+            access.require_to_confirm(request.actor, request.ref)
         case wire.Watch() | wire.GetEvents() | wire.GetCall() | wire.GetProgress() | wire.ListItems():
             caller.require(Purpose.SUBMIT, Purpose.APPROVE, Purpose.VIEW)
             caller.require_tenant(request.actor.tenant)

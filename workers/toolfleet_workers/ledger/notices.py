@@ -1,13 +1,13 @@
 """The outbox: what listeners, reply queues and observers are owed. A notice stays until it has been delivered."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, bindparam, delete, select, update
+from sqlalchemy import ColumnElement, Select, bindparam, delete, select, update
 
 from toolfleet_contracts.text import digest
 from toolfleet_workers.ledger.schema import notices
-from toolfleet_workers.ledger.sql import given, insert_rows
+from toolfleet_workers.ledger.sql import Clock, PerRow, given, insert_rows
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.notices import Owed
 
@@ -22,6 +22,23 @@ class Notice(NamedTuple):
     tries: int
 
 
+class Reader(NamedTuple):
+    """A reader over HTTP of a reply queue, for these tenants or for all."""
+
+    queue: str
+    tenants: tuple[str, ...] | None
+
+
+def _first_due(*conditions: ColumnElement[bool]) -> Select[str | None, str | None]:
+    is_due = (notices.c.fleet == bindparam("fleet"), notices.c.tenant_digest.is_not(None), notices.c.due_at <= Clock())
+    return select(notices.c.queue, notices.c.tenant_digest).where(*is_due, *conditions).limit(1)
+
+
+_DUE_ON_QUEUE = PerRow({"queue": notices.c.queue}, lambda queue: _first_due(notices.c.queue == queue))
+_DUE_FOR_TENANT = PerRow(
+    {"queue": notices.c.queue, "tenant": notices.c.tenant_digest},
+    lambda queue, tenant: _first_due(notices.c.queue == queue, notices.c.tenant_digest == tenant),
+)
 _ADD = insert_rows(notices, ["fleet", "kind", "ref", "queue", "tenant_digest", "created_at", "due_at", "tries"])
 _ANY_DUE = (
     select(*(notices.c[name] for name in Notice._fields))
@@ -51,6 +68,15 @@ def take_kept(tx: Tx, fleet: str, queue: str, tenants: Sequence[str] | None, cou
     """Like `take`, for the results of these tenants, or of all, that are kept for a reply queue."""
     due = _ANY_DUE.where(*_kept_for(queue, tenants))
     return _postponed(tx, tx.run(due, fleet=fleet, now=tx.now, count=count), pause)
+
+
+def readers_with_due(tx: Tx, fleet: str, readers: Collection[Reader]) -> set[Reader]:
+    """Returns those for whom `take_kept` would find something."""
+    of_all = [(reader.queue,) for reader in readers if reader.tenants is None]
+    wanted = {reader: {(reader.queue, digest(tenant)) for tenant in reader.tenants or ()} for reader in readers}
+    queues = {queue for queue, _ in tx.run_each(_DUE_ON_QUEUE, of_all, fleet=fleet)}
+    pairs = set(map(tuple, tx.run_each(_DUE_FOR_TENANT, list(set().union(*wanted.values())), fleet=fleet)))
+    return {each for each in readers if (each.queue in queues if each.tenants is None else wanted[each] & pairs)}
 
 
 def clear_kept(tx: Tx, fleet: str, queue: str, tenants: Sequence[str] | None, ids: Sequence[int]) -> None:

@@ -34,6 +34,10 @@ def kept_queue(name: str) -> str:
     return f"kept-for-http-{digest(name)}"
 
 
+def is_kept(queue: str | None) -> bool:
+    return bool(queue and _KEPT_QUEUE.fullmatch(queue))
+
+
 def for_team(kind: str, team: str) -> str:
     """Each team's listeners hear of every call, so each team has its own kinds of notice."""
     return f"{kind}:{team}" if team else kind
@@ -49,7 +53,7 @@ def owed(turn: TurnRecord) -> Iterator[Owed]:
     settled = [kind for kind in turn.listeners or () if kind.startswith(SETTLED)]
     approval = [kind for kind in turn.listeners or () if kind.startswith(APPROVAL)]
     for call in turn.new_results:
-        if turn.reply_queue and _KEPT_QUEUE.fullmatch(turn.reply_queue):
+        if is_kept(turn.reply_queue):
             yield Owed(KEPT_RESULT, turn.ref(call), turn.reply_queue, turn.tenant)
         elif turn.reply_queue:
             yield Owed(RESULT, turn.ref(call), turn.reply_queue)

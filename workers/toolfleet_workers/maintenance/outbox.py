@@ -13,7 +13,15 @@ from toolfleet_workers.ledger import audit, notices, turns
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
 from toolfleet_workers.ledger.notices import Notice
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle.notices import RESULT, for_team, kinds, split_outside_change
+from toolfleet_workers.lifecycle.notices import (
+    KEPT_RESULT,
+    RESULT,
+    Owed,
+    for_team,
+    is_kept,
+    kinds,
+    split_outside_change,
+)
 from toolfleet_workers.lifecycle.records import TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of
 from toolfleet_workers.maintenance.listeners import Listeners
@@ -118,7 +126,10 @@ class OutboxRelay:
 
     async def _to_reply_queues(self, due: list[Notice]) -> list[int]:
         """Publishes results. A notice stays until the consumer of its queue has sent a receipt."""
-        by_queue, obsolete, due = defaultdict(list), [], await self._without_copies(due)
+        if strays := [notice for notice in due if is_kept(notice.queue)]:
+            await self._hooks.in_thread(self._keep_for_http, strays, await self._calls_of(strays))
+        by_queue, obsolete = defaultdict(list), []
+        due = await self._without_copies([notice for notice in due if notice not in strays])
         for notice, call in zip(due, await self._calls_of(due), strict=True):
             if call.result:
                 by_queue[notice.queue or ""].append(Delivery(id=notice.id, call=call))
@@ -127,6 +138,13 @@ class OutboxRelay:
         for queue, deliveries in by_queue.items():
             self._replies.deliver(queue, deliveries)
         return obsolete
+
+    def _keep_for_http(self, strays: list[Notice], calls: list[CallView]) -> None:
+        """A worker of 0.1.0 owes every result to the broker, where a reader over HTTP would never find it."""
+        kept = [Owed(KEPT_RESULT, n.ref, n.queue, call.actor.tenant) for n, call in zip(strays, calls, strict=True)]
+        with self._database.transaction() as tx:
+            notices.clear(tx, self._registry.name, [notice.id for notice in strays])
+            notices.add(tx, self._registry.name, kept)
 
     async def _without_copies(self, due: list[Notice]) -> list[Notice]:
         """Leaves out the results that were sent before to a queue that nobody reads, since they are still in it.

@@ -22,7 +22,7 @@ from toolfleet_workers.server.api import routes as api
 from toolfleet_workers.server.console import pages, rendering, signing_in
 from toolfleet_workers.server.problems import Refusal, refusal_of
 from toolfleet_workers.server.tracing import Tracing
-from toolfleet_workers.server.waiting import TurnChanges
+from toolfleet_workers.server.waiting import DueResults, TurnChanges
 
 log = logging.getLogger("toolfleet.server")
 
@@ -55,6 +55,7 @@ def create_app(backend: Backend) -> FastAPI:
     )
     app.state.backend = backend
     app.state.turn_changes = TurnChanges(backend.database)
+    app.state.due_results = DueResults(backend.database, backend.registry.name)
     app.add_middleware(_Outermost)
     app.add_middleware(Tracing, (gate.PREFIX, mcp_route.PATH))
     app.include_router(api.router)

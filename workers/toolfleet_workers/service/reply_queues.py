@@ -26,6 +26,7 @@ class ReplyQueue:
         self._fleet = fleet
         self._tenants = caller.tenants
         self._queue = kept_queue(name)
+        self.reader = notices.Reader(self._queue, None if caller.tenants is None else tuple(caller.tenants))
 
     def take(self, retry_seconds: float) -> list[Delivery]:
         """Returns results that are due. Each falls due again, first after `retry_seconds`, until it is received."""

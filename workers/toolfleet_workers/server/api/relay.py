@@ -23,14 +23,13 @@ from toolfleet_workers.lifecycle.notices import kept_queue
 from toolfleet_workers.observing.exceptions import describe
 from toolfleet_workers.server.access import Access
 from toolfleet_workers.server.api.permits import require_permit
+from toolfleet_workers.server.waiting import DueResults
 from toolfleet_workers.service.reply_queues import ReplyQueue
 
 log = logging.getLogger("toolfleet.server")
 
 #: A response ends after this many seconds, so that its token is checked again and a server can stop in time.
 LONGEST_POST = 20.0
-#: The first and the longest pause between two looks at an empty reply queue.
-_FIRST_LOOK, _LONGEST_LOOK = 0.04, 0.5
 _CALL_POLL_SECONDS = 0.2
 
 _Relayed = wire.Request | TakeDeliveries
@@ -43,8 +42,9 @@ class _Permitted(NamedTuple):
 
 
 class Relay:
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Access, due_results: DueResults) -> None:
         self._access = access
+        self._due_results = due_results
         self._backend = access.backend
         self._permitted: list[_Permitted] = []
         self._known: list[Frame] = []
@@ -127,12 +127,11 @@ class Relay:
         return await self._backend.client.channel.request(request, goal, end_at - time.monotonic(), pause=pause)
 
     async def _take_deliveries(self, message: Message, request: TakeDeliveries, end_at: float) -> Frame:
-        queue, pause = self._reply_queue(request.reply_queue), _FIRST_LOOK
+        queue, began_at = self._reply_queue(request.reply_queue), time.monotonic()
         while time.monotonic() < end_at:
             if found := await run_in_threadpool(queue.take, self._backend.settings.lease_seconds):
                 return _frame(message, Reply(id=message.id, deliveries=found))
-            await asyncio.sleep(pause)
-            pause = min(pause * 1.5, _LONGEST_LOOK)
+            await self._due_results.wait(queue.reader, began_at, end_at)
         return Frame(id=message.id)
 
     def _reply_queue(self, name: str) -> ReplyQueue:

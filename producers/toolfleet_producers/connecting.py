@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, SecretStr
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.broker import Broker
@@ -15,9 +15,16 @@ from toolfleet_producers.settings import ClientSettings
 class ConnectionSettings(ClientSettings):
     #: The address of `toolfleet serve`, and a token for it.
     url: str | None = Field(default=None, repr=False)
-    token: str | None = Field(default=None, repr=False)
+    token: SecretStr | None = None
     #: Send the token over plain HTTP to a host other than this one.
     allow_http: bool = False
+
+
+def hide_token(given: dict[str, Any]) -> dict[str, Any]:
+    """Changes the keyword arguments in place, since Sentry reports the variables of an exception's frames."""
+    if isinstance(token := given.get("token"), str):
+        given["token"] = SecretStr(token)
+    return given
 
 
 def transport_for(fleet: str, given: dict[str, Any]) -> tuple[Transport, ClientSettings]:

@@ -1,6 +1,7 @@
 """The client over HTTP: where its token goes, and what it does when the way to the server is in trouble."""
 
 import asyncio
+import contextlib
 import dataclasses
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from tests.clients.front import Front
 from tests.support.processes import environment
 from tests.support.servers import free_port, make_certificate, wait_until
 from tests.support.turns import USER, call, one, submit, where
-from toolfleet_contracts import ConfigurationError, FleetUnavailable, TurnTooLarge
+from toolfleet_contracts import ConfigurationError, FleetUnavailable, NotFound, ResultTimeout, TurnTooLarge
 from toolfleet_producers import AsyncClient, Client
 from toolfleet_producers.broker import Broker
 from toolfleet_producers.http import poster
@@ -47,6 +48,14 @@ def test_bad_settings_are_refused_before_anything_is_sent(settings, complaint):
     assert "s3cret" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("kind", [Client, AsyncClient])
+def test_no_frame_of_a_bad_settings_error_shows_the_token_to_sentry(kind):
+    with pytest.raises(ConfigurationError) as refusal:
+        kind("shop", url="http://tools.invalid", token="s3cret")
+    variables = str([entry.locals for entry in refusal.traceback[1:]])
+    assert "tools.invalid" in variables and "s3cret" not in variables
+
+
 def test_plain_http_beyond_loopback_can_be_asked_for():
     assert AsyncClient("shop", url="http://tools.invalid", token="t", allow_http=True).fleet == "shop"
 
@@ -65,17 +74,57 @@ def test_the_environment_names_the_server_unless_it_also_names_a_broker(front, t
         client.specs(USER)
 
 
-def test_httpx_is_imported_only_for_a_url_and_its_absence_is_explained():
+@pytest.fixture(scope="module")
+def program_output(shared_front, token):
+    """What a program prints that first lacks httpx, and later uses a client after its main thread has ended."""
     script = """
-import sys
+import sys, threading
+from toolfleet_contracts import Actor, ConfigurationError
 from toolfleet_producers import Client
 Client("shop", broker_url="redis://localhost")
 assert "httpx" not in sys.modules
 sys.modules["httpx"] = None
-Client("shop", url="http://localhost", token="t")
+try:
+    Client("shop")
+except ConfigurationError as error:
+    print(error)
+del sys.modules["httpx"]
+
+def late():
+    threading.main_thread().join()
+    print("Late:", client.specs(Actor(tenant="acme", id="u"), only=["echo"])[0].name)
+
+client = Client(sys.argv[1], patience_seconds=10)
+client.aio.channel
+threading.Thread(target=late).start()
 """
-    done = subprocess.run([sys.executable, "-c", script], env=environment(), capture_output=True, text=True)
-    assert 'pip install ".[http]"' in done.stderr
+    variables = environment(TOOLFLEET_URL=f"http://localhost:{shared_front.port}", TOOLFLEET_TOKEN=token)
+    done = subprocess.run([sys.executable, "-c", script, shared_front.fleet], env=variables, capture_output=True)
+    return (done.stdout + done.stderr).decode()
+
+
+def test_httpx_is_imported_only_for_a_url_and_its_absence_is_explained(program_output):
+    assert 'pip install ".[http]"' in program_output
+
+
+def test_a_thread_can_connect_after_the_main_thread_has_ended(program_output):
+    assert "Late: echo" in program_output
+
+
+def test_a_turn_goes_on_though_its_timeout_passed_before_it_was_posted(front, token, monkeypatch):
+    def attached():
+        with contextlib.suppress(NotFound):
+            return front.direct.attach(actor=USER, conversation="c", turn="impatient")
+
+    async def slowly(*arguments):
+        await asyncio.sleep(0.25)  # like a handshake, for longer than the client takes to notice that nobody waits
+        await post(*arguments)
+
+    post = poster.Poster._post
+    monkeypatch.setattr(poster.Poster, "_post", slowly)
+    with pytest.raises(ResultTimeout):
+        one(front.client(token), call("echo", text="a"), turn="impatient", timeout=0)
+    assert wait_until(attached, 10).result(60).results[0].output == "a"
 
 
 def test_a_wrong_token_fleet_or_address_is_told_at_once(front, token):

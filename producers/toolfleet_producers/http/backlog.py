@@ -27,6 +27,11 @@ class HttpRequest(PendingRequest):
     #: Whether it must have a post to itself, because a shared one was too large.
     alone: bool = False
 
+    @property
+    def is_abandoned(self) -> bool:
+        """A timeout cancels nothing, so a turn is posted once even if its caller has gone by then."""
+        return self.future.done() and not (self.is_turn and self.posted_at is None)
+
 
 class Backlog:
     """Only the channel's thread uses it."""
@@ -57,7 +62,7 @@ class Backlog:
         batch: list[HttpRequest] = []
         size = 0
         for request in sorted((r for r in self.unposted if r.resend_at <= now), key=attrgetter("resend_at")):
-            if request.future.done():
+            if request.is_abandoned:
                 self.remove(request)
                 continue
             self.unposted.remove(request)
@@ -89,7 +94,7 @@ class Backlog:
         """
         expired = []
         for request in list(self.open):
-            if request.future.done():
+            if request.is_abandoned:
                 self.remove(request)
             elif not request.accepted:
                 if request.throttled or request.sent_at > self._answered_up_to:

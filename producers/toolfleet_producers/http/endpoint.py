@@ -5,6 +5,7 @@ import re
 import ssl
 
 import httpx
+from pydantic import SecretStr
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_contracts.http_messages import HEARTBEAT_SECONDS, MEDIA_TYPE, PATH
@@ -18,7 +19,7 @@ _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepa
 class Endpoint:
     """No error quotes the URL as it was given, or the token: either may hold a secret."""
 
-    def __init__(self, fleet: str, url: str | None, token: str | None, allow_http: bool) -> None:
+    def __init__(self, fleet: str, url: str | None, token: SecretStr | None, allow_http: bool) -> None:
         self.fleet = slug(fleet, "fleet")
         base = _parse(url)
         self._is_tls = base.scheme == "https"
@@ -29,7 +30,7 @@ class Endpoint:
                 f"The token would travel to {self.location} in clear. Use https://. If something else encrypts that "
                 "network, such as a service mesh, pass allow_http=True or set TOOLFLEET_ALLOW_HTTP=true."
             )
-        self._token = (token or "").strip()
+        self._token = token.get_secret_value().strip() if token else ""
         if not re.fullmatch("[!-~]+", self._token):
             raise ConfigurationError(
                 "With a URL, set TOOLFLEET_TOKEN, or token=, to what `toolfleet tokens create` printed."

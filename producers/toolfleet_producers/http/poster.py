@@ -43,6 +43,8 @@ class Poster:
         self._backlog = Backlog(patience)
         self._longest_backoff = min(LONGEST_PAUSE, patience / 4)
         self._posts: dict[asyncio.Task[None], _Post] = {}
+        #: The posts whose response has begun. To cancel any other might keep its requests from the server.
+        self._arrived: set[asyncio.Task[None] | None] = set()
         self._awaited_by_nobody: set[HttpRequest] = set()
         self._wake = asyncio.Event()
         self._close_by: float | None = None
@@ -91,7 +93,8 @@ class Poster:
         sparse = []
         for task, post in self._posts.items():
             waiting = self._backlog.open.intersection(post.values())
-            if post and not waiting:  # an empty post is about to end, and its connection can be used again
+            # An empty post is about to end, and its connection can be used again.
+            if post and not waiting and task in self._arrived:
                 task.cancel()
             elif 0 < len(waiting) < MAX_SPARSE_POSTS and all(_is_slow(request, now) for request in waiting):
                 sparse.append(task)
@@ -119,12 +122,14 @@ class Poster:
                 if self._trouble and not self._trouble.is_rate:
                     log.info("Can use %s again.", self._endpoint.location)
                 self._has_worked, self._trouble, self._backoff = True, None, _FIRST_BACKOFF
+                self._arrived.add(asyncio.current_task())
                 async for frame in responses.frames(response):
                     self._receive(post, frame)
         except Exception as error:
             self._set_back(post, responses.setback_of_error(error, self._has_worked))
 
     def _after_post(self, task: asyncio.Task[None]) -> None:
+        self._arrived.discard(task)
         for request in self._posts.pop(task).values():
             self._post_after_pause(request)
 

@@ -16,6 +16,7 @@ from toolfleet_producers.channel import Channel
 from toolfleet_producers.goals import ANY_REPLY, Goal
 from toolfleet_producers.http.backlog import HttpRequest
 from toolfleet_producers.http.endpoint import Endpoint
+from toolfleet_producers.http.loop import ChannelLoop
 from toolfleet_producers.http.poster import Poster
 from toolfleet_producers.pending_requests import FIRST_PAUSE
 from toolfleet_producers.replies import value_or_raise
@@ -31,7 +32,7 @@ class HttpChannel:
         self._name = secrets.token_hex(8)
         self._ids = itertools.count()
         self._poster = Poster(endpoint, patience)
-        self._loop = asyncio.new_event_loop()
+        self._loop = ChannelLoop()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="toolfleet-http", daemon=True)
         self._thread.start()

@@ -37,7 +37,7 @@ from toolfleet_contracts.text import storable
 from toolfleet_producers.broker import Broker
 from toolfleet_producers.broker_transport import BrokerTransport
 from toolfleet_producers.channel import Channel, Transport
-from toolfleet_producers.connecting import hide_token, transport_for
+from toolfleet_producers.connecting import hide_secrets, transport_for
 from toolfleet_producers.goals import Goal
 from toolfleet_producers.handle import AsyncHandle, Until, stored_as, to_turn
 from toolfleet_producers.process_channel import ProcessChannel
@@ -86,7 +86,7 @@ class AsyncClient:
     def __init__(
         self, fleet: str, *, trace_propagators: Sequence[TracePropagator] = DEFAULT_PROPAGATORS, **settings: Any
     ) -> None:
-        self._set_up(*transport_for(fleet, hide_token(settings)), trace_propagators)
+        self._set_up(*transport_for(fleet, hide_secrets(settings)), trace_propagators)
 
     @classmethod
     def on(

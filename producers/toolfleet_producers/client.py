@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from toolfleet_contracts import CallView, Event
 from toolfleet_producers.async_client import AsyncClient
 from toolfleet_producers.blocking import run_blocking
-from toolfleet_producers.connecting import hide_token
+from toolfleet_producers.connecting import hide_secrets
 from toolfleet_producers.handle import AsyncHandle, Until
 from toolfleet_producers.propagation import TracePropagator
 from toolfleet_producers.tracing import DEFAULT_PROPAGATORS
@@ -95,7 +95,7 @@ class Client:
         self, fleet: str, *, trace_propagators: Sequence[TracePropagator] = DEFAULT_PROPAGATORS, **settings: Any
     ) -> None:
         #: The same client, for code that awaits.
-        self.aio = AsyncClient(fleet, trace_propagators=trace_propagators, **hide_token(settings))
+        self.aio = AsyncClient(fleet, trace_propagators=trace_propagators, **hide_secrets(settings))
 
     @classmethod
     def over(cls, aio: AsyncClient) -> Self:

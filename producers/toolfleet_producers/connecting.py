@@ -20,10 +20,11 @@ class ConnectionSettings(ClientSettings):
     allow_http: bool = False
 
 
-def hide_token(given: dict[str, Any]) -> dict[str, Any]:
+def hide_secrets(given: dict[str, Any]) -> dict[str, Any]:
     """Changes the keyword arguments in place, since Sentry reports the variables of an exception's frames."""
-    if isinstance(token := given.get("token"), str):
-        given["token"] = SecretStr(token)
+    for name in ("token", "encryption_keys"):
+        if isinstance(given.get(name), str):
+            given[name] = SecretStr(given[name])
     return given
 
 

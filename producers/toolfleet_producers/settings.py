@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import Field, PositiveFloat, ValidationError
+from pydantic import Field, PositiveFloat, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from toolfleet_contracts import ConfigurationError
@@ -16,11 +16,15 @@ class ClientSettings(BaseSettings, InputLimits):
     broker_url: str | None = Field(default=None, repr=False)
     #: How long to keep trying while no worker answers, before `FleetUnavailable`.
     patience_seconds: PositiveFloat = 30
-    encryption_keys: str | None = Field(default=None, repr=False)
+    encryption_keys: SecretStr | None = None
 
     @property
     def keyring(self) -> Keyring | None:
-        return keyring_of(self.encryption_keys) if self.encryption_keys else None
+        try:
+            return keyring_of(self.encryption_keys.get_secret_value()) if self.encryption_keys else None
+        except ConfigurationError as error:
+            message = str(error)
+        raise ConfigurationError(message)  # a new one, since Sentry would report the keys in the other's frames
 
     @classmethod
     def load(cls, **given: Any) -> Self:

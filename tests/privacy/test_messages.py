@@ -12,7 +12,7 @@ from tests.support.servers import free_port, wait_until
 from tests.support.turns import call, one, submit
 from toolfleet_contracts import ConfigurationError, FleetUnavailable
 from toolfleet_contracts.messages import Header
-from toolfleet_producers import rpc_channel
+from toolfleet_producers import Client, rpc_channel
 from toolfleet_producers.broker import Broker, Listener, envelope, sealing
 from toolfleet_producers.encryption import Keyring, Undecryptable, new_key
 
@@ -94,3 +94,9 @@ def test_a_message_cannot_be_changed_or_moved_to_another_queue():
     ):
         with pytest.raises(Undecryptable, match="altered"):
             sealing.unseal(keys, queue, forged)
+
+
+def test_no_frame_of_a_mistyped_keys_error_shows_a_key_to_sentry():
+    with pytest.raises(ConfigurationError, match="Entry 2") as refusal:
+        Client("shop", broker_url="redis://127.0.0.1:1", encryption_keys=f"{A},{B[:-1]}")
+    assert A not in str([entry.locals for entry in refusal.traceback[1:]]) and not refusal.value.__context__

@@ -19,7 +19,8 @@ from toolfleet_workers.server import mcp_route
 from toolfleet_workers.server.access import Backend, backend_of
 from toolfleet_workers.server.api import completions, gate
 from toolfleet_workers.server.api import routes as api
-from toolfleet_workers.server.console import pages, rendering, signing_in
+from toolfleet_workers.server.console import rendering
+from toolfleet_workers.server.console import routes as console
 from toolfleet_workers.server.problems import Refusal, refusal_of
 from toolfleet_workers.server.tracing import Tracing
 from toolfleet_workers.server.waiting import TurnChanges
@@ -31,8 +32,8 @@ HEALTH = "/healthz"
 _DRAIN_SECONDS = 25
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; frame-ancestors 'none'; "
-        "base-uri 'none'"
+        "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'self'; img-src data:; "
+        "form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
     ),
     "Cache-Control": "no-store",
     "Cross-Origin-Opener-Policy": "same-origin",
@@ -60,8 +61,7 @@ def create_app(backend: Backend) -> FastAPI:
     app.include_router(api.router)
     app.include_router(completions.router)
     app.include_router(mcp_route.router, include_in_schema=False)
-    app.include_router(signing_in.router, include_in_schema=False)
-    app.include_router(pages.router, include_in_schema=False)
+    app.include_router(console.router, include_in_schema=False)
 
     @app.get(HEALTH, tags=["health"], operation_id="health")
     async def health() -> dict[str, str]:

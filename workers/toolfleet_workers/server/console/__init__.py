@@ -1,1 +1,1 @@
-"""The pages for people. They are rendered on the server, and run no script."""
+"""The pages for people. They are rendered on the server, and work without their script."""

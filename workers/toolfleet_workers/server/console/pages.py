@@ -2,16 +2,13 @@
 
 import time
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Query, Request, Response
 from fastapi.responses import RedirectResponse
-from pydantic import BaseModel, StringConstraints, model_validator
+from pydantic import StringConstraints
 
 from toolfleet_contracts import CallView, InvalidRequest, State
-from toolfleet_contracts.text import Label
-from toolfleet_workers.ledger import tokens
 from toolfleet_workers.ledger.audit import Filter, Found
 from toolfleet_workers.lifecycle.reports import view_of
 from toolfleet_workers.server.access import Access, Granted
@@ -35,22 +32,6 @@ class Card:
     objection: str | None
 
 
-class Search(BaseModel):
-    state: State | None = None
-    tool: Label | None = None
-    actor: Label | None = None
-    tenant: Label | None = None
-    conversation: Label | None = None
-    code: Label | None = None
-    since: date | None = None
-    after: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_blanks(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in given.items() if value != ""}
-
-
 @router.get("/")
 def approvals_page(request: Request, access: Granted, after: str | None = None) -> Response:
     found, next = access.queries.inbox(after, CARDS)
@@ -61,15 +42,6 @@ def approvals_page(request: Request, access: Granted, after: str | None = None) 
 def unknown_page(request: Request, access: Granted, after: str | None = None) -> Response:
     found, next = access.queries.unknown(after, CARDS)
     return page(request, "unknown", cards=_cards(access, found), next=next)
-
-
-@router.get("/calls")
-def search_page(request: Request, access: Granted, query: Annotated[Search, Query()]) -> Response:
-    since = datetime.combine(query.since, datetime.min.time(), UTC) if query.since else None
-    wanted = Filter(**query.model_dump(exclude={"since", "after"}), since=since)
-    found, next = access.queries.search(wanted, query.after, ROWS)
-    given = query.model_dump(mode="json", exclude={"after"}, exclude_none=True)
-    return page(request, "search", calls=[view_of(*pair) for pair in found], next=next, given=given, states=State)
 
 
 @router.get("/bulk")
@@ -132,15 +104,6 @@ def resolve_form(
         raise InvalidRequest("Go back and say how you know: it is kept in the audit trail.")
     access.run(commands.resolve(access.caller, ref, outcome == "succeeded", None, note))
     return _decided(ref)
-
-
-@router.post("/logout")
-def sign_out(request: Request, access: Granted) -> Response:
-    with access.backend.database.transaction() as tx:
-        tokens.close_session(tx, sessions.secret_of(request))
-    response = RedirectResponse("/login", 303)
-    sessions.set_cookie(request, response, "")
-    return response
 
 
 def _decided(ref: str) -> Response:

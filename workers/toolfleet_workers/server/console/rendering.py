@@ -1,8 +1,11 @@
 """Templates, and the words that they use for states and events."""
 
+import time
 from collections.abc import Mapping
+from datetime import UTC, tzinfo
 from typing import Any
 from urllib.parse import urlencode
+from zoneinfo import ZoneInfo
 
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse
@@ -10,6 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from toolfleet_contracts.identity import split_ref
 from toolfleet_workers.lifecycle.reports import moment
+from toolfleet_workers.lifecycle.verdicts import verdict
 from toolfleet_workers.server.access import backend_of
 from toolfleet_workers.server.console import showing
 from toolfleet_workers.server.problems import Refusal
@@ -41,7 +45,7 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals["link"] = _link
+_templates.globals |= {"link": _link, "verdict": lambda call: verdict(call, time.time())}
 _templates.tests["hiding"] = showing.hides
 _templates.filters |= {
     "duration": showing.duration,
@@ -54,11 +58,20 @@ _templates.filters |= {
 }
 
 
+def zone_of(request: Request) -> tzinfo:
+    """The reader's time zone, which the script keeps in a cookie. Without it, times are in UTC."""
+    try:
+        return ZoneInfo(request.cookies["toolfleet-zone"])
+    except (KeyError, ValueError, OSError):
+        return UTC
+
+
 def page(request: Request, template: str, status: int = 200, **values: Any) -> Response:
     access = getattr(request.state, "access", None)
     text = _templates.get_template(f"{template}.html").render(
         fleet=backend_of(request).registry.name,
-        token=access and access.token,
+        caller=access and access.caller,
+        zone=zone_of(request),
         csrf=getattr(request.state, "csrf", None),
         **values,
     )

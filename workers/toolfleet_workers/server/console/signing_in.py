@@ -1,7 +1,6 @@
-"""The routes that are open: the sign-in form and the stylesheet."""
+"""The routes that are open: the sign-in form."""
 
 import re
-from importlib.resources import files
 from typing import Annotated
 
 from fastapi import APIRouter, Form, Request, Response
@@ -15,14 +14,8 @@ from toolfleet_workers.server.console.rendering import page
 
 router = APIRouter(route_class=sessions.OpenRoute)
 
-_STYLESHEET = (files(__package__) / "static" / "console.css").read_bytes()
 #: A path on this server. Browsers read `//host` and `/\host` as other sites.
 _OWN_PATH = re.compile(r"/[a-z][!-~]{0,2000}")
-
-
-@router.get("/static/console.css")
-async def stylesheet() -> Response:
-    return Response(_STYLESHEET, media_type="text/css")
 
 
 @router.get("/login")

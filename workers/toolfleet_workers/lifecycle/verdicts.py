@@ -1,0 +1,69 @@
+"""How a call stands, in a few words for a person. Its state alone can mislead: `succeeded` may since have been undone."""
+
+import json
+from typing import Literal, NamedTuple
+
+from toolfleet_contracts import Code, State
+from toolfleet_workers.lifecycle import approval
+from toolfleet_workers.lifecycle.records import CallRecord
+from toolfleet_workers.lifecycle.steps import Step
+
+Tone = Literal["good", "bad", "warning", "active", "doubt", "plain"]
+
+
+class Verdict(NamedTuple):
+    label: str
+    tone: Tone
+
+
+_OF_STATE = {
+    State.REQUESTED: Verdict("Waiting", "plain"),
+    State.PENDING_APPROVAL: Verdict("Awaits approval", "warning"),
+    State.APPROVED: Verdict("Approved, waiting", "active"),
+    State.RUNNING: Verdict("Running", "active"),
+    State.PENDING: Verdict("Pending", "active"),
+    State.SUCCEEDED: Verdict("Succeeded", "good"),
+    State.FAILED: Verdict("Failed", "bad"),
+    State.REJECTED: Verdict("Refused", "bad"),
+    State.CANCELLED: Verdict("Cancelled", "plain"),
+    State.UNKNOWN: Verdict("Outcome unknown", "doubt"),
+}
+_OF_CODE: dict[str | None, Verdict] = {
+    Code.APPROVAL_DENIED: Verdict("Denied", "bad"),
+    Code.APPROVAL_EXPIRED: Verdict("Expired", "plain"),
+    Code.DRY_RUN: Verdict("Dry run", "plain"),
+}
+_OF_UNDO = {
+    "done": Verdict("Undone", "plain"),
+    "failed": Verdict("Undo failed", "bad"),
+    "unknown": Verdict("Undo in doubt", "doubt"),
+}
+
+
+def verdict(call: CallRecord, now: float) -> Verdict:
+    if call.contradicted:
+        return Verdict("Contradicted", "bad")
+    if call.undo:
+        return _OF_UNDO[call.undo]
+    if call.step is Step.UNDO:
+        return Verdict("Being undone", "active")
+    if call.state is State.SUCCEEDED and call.mixed:
+        return _of_mixed_items(call)
+    if call.state is State.PENDING_APPROVAL:
+        # A worker records the expiry, and there may be none running.
+        if call.approval_expires_at is not None and call.approval_expires_at <= now:
+            return _OF_CODE[Code.APPROVAL_EXPIRED]
+        if approval.awaits_confirmation(call):
+            return Verdict("Awaits its user", "warning")
+    if call.state in (State.REJECTED, State.CANCELLED) and call.code in _OF_CODE:
+        return _OF_CODE[call.code]
+    return _OF_STATE[call.state]
+
+
+def _of_mixed_items(call: CallRecord) -> Verdict:
+    if not call.output:  # purged
+        return Verdict("Partly succeeded", "warning")
+    counts = json.loads(call.output)
+    parts = (f"{counts[name]:,} {name}" for name in ("succeeded", "failed", "unknown", "cancelled") if counts.get(name))
+    tone: Tone = "doubt" if counts["unknown"] else "bad" if counts["failed"] > counts["succeeded"] else "warning"
+    return Verdict(", ".join(parts), tone)

@@ -11,7 +11,7 @@ import jsonschema_rs
 
 from tests.server.site import ACTOR, Process, call, program, submission
 from tests.support.processes import ROOT, environment, toolfleet
-from toolfleet_contracts import messages
+from toolfleet_contracts import State, messages
 from toolfleet_contracts.calls import ProposedCall
 from toolfleet_workers.server import message_schemas
 
@@ -43,7 +43,7 @@ def bearer(secret):
 def test_the_node_example_closes_a_turn_on_the_demo_where_a_refund_waits(tmp_path):
     node = program("node", "nodejs")
     with Process(tmp_path, "demo", "--serve") as demo:
-        to_approve, to_submit = re.findall(r"tf_\w+", demo.output())
+        to_approve, to_submit, _ = re.findall(r"tf_\w+", demo.output())
         command = [node, ROOT / "examples" / "node" / "close-turn.mjs"]
         variables = environment(TOOLFLEET_URL=demo.url, TOOLFLEET_TOKEN=to_submit)
         first, again = (subprocess.run(command, env=variables, capture_output=True, text=True) for _ in range(2))
@@ -52,7 +52,9 @@ def test_the_node_example_closes_a_turn_on_the_demo_where_a_refund_waits(tmp_pat
         assert json.loads(ticket["content"])["ticket"] == "T-2"
         assert again.stdout == first.stdout and "replayed" in again.stderr
 
-        (waiting,) = httpx.get(f"{demo.url}/v1/approvals", **bearer(to_approve)).json()["calls"]
+        calls = httpx.get(f"{demo.url}/v1/calls?limit=200", **bearer(to_approve)).json()["calls"]
+        assert {each["state"] for each in calls} == set(State)
+        waiting = httpx.get(f"{demo.url}/v1/approvals", **bearer(to_approve)).json()["calls"][0]
         httpx.post(f"{demo.url}/v1/calls/{waiting['ref']}/approve", **bearer(to_approve))
         httpx.get(f"{demo.url}/v1/turns/{waiting['ref'][:32]}?wait=30&until=decided", **bearer(to_submit))
         assert demo.stop() == 0

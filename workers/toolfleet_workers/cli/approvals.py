@@ -120,6 +120,7 @@ def resolve(
     failed: Annotated[bool, typer.Option("--failed", help="It is not, and can no longer arrive.")] = False,
     output: Annotated[str | None, typer.Option(help="With --succeeded: JSON for the model to see.")] = None,
     note: Annotated[str, typer.Option(help="How you know, for the audit trail.")] = "",
+    contradiction: Annotated[bool, typer.Option("--contradiction", help="Settle a contradicted result.")] = False,
     ledger: Ledger = None,
 ) -> None:
     """Settle an unknown call or undo, once you have looked upstream. --failed lets the action be tried again."""
@@ -129,7 +130,8 @@ def resolve(
         value = None if output is None else json.loads(output)
     except ValueError as error:
         raise ConfigurationError(f"--output is not JSON: {error}") from None
-    _run(fleet_without_tools(app, name), ledger, commands.resolve(_caller(person, role), ref, succeeded, value, note))
+    resolution = commands.resolve(_caller(person, role), ref, succeeded, value, note, contradiction)
+    _run(fleet_without_tools(app, name), ledger, resolution)
 
 
 def _caller(person: str, roles: list[str] | None) -> Caller:
@@ -140,3 +142,9 @@ def _run(fleet: Fleet, ledger: Path | None, command: Change[CallView]) -> None:
     with open_ledger(fleet, ledger) as database:
         call = commands.run_outside_worker(database, fleet.registry, fleet.settings(), command)
     out.print(plain(f"The call {call.ref} to {call.tool} is {call.state}."), soft_wrap=True)
+    if call.result and call.result.contradicted:
+        out.print("Its result has been contradicted since. Check upstream, and resolve it with --contradiction.")
+    elif call.result and call.result.undo:
+        out.print(f"Its undo is {call.result.undo}.")
+    elif call.waiting and call.waiting.reason != "worker":
+        out.print(f"It waits for: {call.waiting.reason.replace('_', ' ')}.")

@@ -1,5 +1,6 @@
 """Finding calls, and replaying one."""
 
+import time
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Annotated
@@ -23,6 +24,8 @@ from toolfleet_workers.cli.common import (
 )
 from toolfleet_workers.ledger import audit
 from toolfleet_workers.lifecycle.reports import view_of
+from toolfleet_workers.lifecycle.resolving import may_still_take_effect
+from toolfleet_workers.lifecycle.verdicts import beyond_state
 from toolfleet_workers.service.caller import Caller
 from toolfleet_workers.service.queries import Queries, all_pages
 
@@ -60,7 +63,9 @@ def calls(
                 plain(f"{call.ref:35} {call.created_at:%Y-%m-%d %H:%M:%S}"),
                 common.status(call.state).append(" " * (16 - len(call.state))),
                 plain(f"{call.tool[:64]:20} {call.actor.tenant}/{call.actor.id}"),
-                plain("CONTRADICTED", "bold red") if found[1].contradicted else plain(call.result and call.result.code),
+                plain(more.upper(), "bold red")
+                if (more := beyond_state(found[1], time.time()))
+                else plain(call.result and call.result.code),
             )
             out.print(Text("  ").join(cells), soft_wrap=True)
     if not as_json and count in (0, limit):
@@ -93,6 +98,8 @@ def show(
             ref=call.ref,
             tool=f"{call.tool} ({call.effect})",
             state=common.status(call.state),
+            status=beyond_state(record, time.time()),
+            warning="It was never seen to stop, so it may yet take effect." if may_still_take_effect(record) else None,
             actor=f"{call.actor.id} of {call.actor.tenant}, roles: {', '.join(sorted(call.actor.roles)) or 'none'}",
             conversation=call.conversation,
             turn=f"{call.turn}, call {call.position + 1}, id {call.call_id}{', dry run' if turn.dry_run else ''}",

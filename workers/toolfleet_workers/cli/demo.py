@@ -18,9 +18,7 @@ _LABEL_WIDTH = 19
 
 
 def demo(
-    serve: Annotated[
-        bool, typer.Option("--serve", help="Open the console and the API, with a refund waiting.")
-    ] = False,
+    serve: Annotated[bool, typer.Option("--serve", help="Open the console and the API on a shop at work.")] = False,
     port: Port = 8000,
 ) -> None:
     """See a fleet handle a model's good and bad calls. It needs no server and no API key."""
@@ -61,6 +59,7 @@ def _play() -> None:
 
 def _serve(port: int) -> None:
     require_extra()
+    from toolfleet_workers.demo import back_office, staging
     from toolfleet_workers.demo.script import APPROVER, CUSTOMER, SCENES
     from toolfleet_workers.demo.shop import Shop, fleet
     from toolfleet_workers.server.access import Backend
@@ -68,27 +67,32 @@ def _serve(port: int) -> None:
 
     start_logging()
     shop = Shop()
+    fleet.include(back_office.tools)
     embedded = fleet.testing(deps=shop)
     with listen(LOOPBACK, port) as listener, embedded as client:
         for scene in SCENES:
             shop.rate_limited = scene.rate_limited
             client.run(scene.response(), actor=CUSTOMER, conversation="c-42", turn=scene.turn)
+        staging.stage(client, shop)
         database, tenants = embedded.worker.database, [CUSTOMER.tenant]
         with database.transaction() as tx:
             _, to_approve = tokens.issue(
                 tx, fleet.name, APPROVER.id, Purpose.APPROVE, tenants, APPROVER.roles, by="demo"
             )
             _, to_submit = tokens.issue(tx, fleet.name, "orchestrator", Purpose.SUBMIT, tenants, by="demo")
+            _, to_operate = tokens.issue(tx, fleet.name, "on-call", Purpose.OPERATE, None, by="demo")
         url = url_of(listener)
-        _print("A support shop on an embedded fleet, with a scripted conversation behind it and a refund waiting.")
+        _print("A support shop on an embedded fleet, with a refund waiting, a call in every state, and live traffic.")
         out.print(
             f"\nOpen {url} and sign in with:\n  {to_approve}\n\n"
             f"For the API:\n  export TOOLFLEET_URL={url}\n  export TOOLFLEET_TOKEN={to_submit}\n\n"
+            f"To pause and resume tools, sign in with:\n  {to_operate}\n\n"
             "Ctrl-C stops it. Nothing is kept.",
             soft_wrap=True,
         )
         try:
-            run(Backend(fleet.registry, embedded.worker.settings, database, client.aio), listener)
+            with staging.traffic(client, shop):
+                run(Backend(fleet.registry, embedded.worker.settings, database, client.aio), listener)
         finally:
             out.print(f"\nBy its own count, the shop paid {_paid(shop.refunds)}.", soft_wrap=True)
 

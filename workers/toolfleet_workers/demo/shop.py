@@ -38,6 +38,8 @@ class Shop:
     rate_limited: int = 0
     #: The completion token that the carrier was given for each order.
     callbacks: dict[str, str] = field(default_factory=dict)
+    #: Long work ends early once this is False.
+    is_open: bool = True
 
 
 @contextlib.contextmanager

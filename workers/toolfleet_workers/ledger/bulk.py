@@ -88,6 +88,7 @@ def failed_items(tx: Tx, ref: str, first_item: int) -> list[Frozen | None]:
     failed = select(_REF, kept, calls.c.arguments.is_not(None), turns.c.purged, calls.c.policy).where(
         _OF_PAGE, turns.c.parent == ref, turns.c.first_item == first_item, calls.c.state.in_(list(NO_EFFECT))
     )
+    failed = failed.where(calls.c.contradicted.is_not(True))
     return [
         text
         and Frozen(tx.codec.decode(text, f"arguments of {item}"), to_policy(tx.codec, item, policy).get("defaults", []))
@@ -140,12 +141,16 @@ def _progress(tx: Tx, counted: Sequence[Any], total: int | None) -> Progress:
     )
 
 
-def items(tx: Tx, ref: str, state: State | None, start: int, limit: int) -> list[tuple[TurnRecord, CallRecord]]:
+def items(
+    tx: Tx, ref: str, state: State | None, start: int, limit: int, code: str = ""
+) -> list[tuple[TurnRecord, CallRecord]]:
     found = WITH_TURNS.where(
         turns.c.parent == ref,
         turns.c.first_item > start - PAGE_ITEMS,
         turns.c.first_item + calls.c.position >= start,
     )
+    if code:
+        found = found.where(calls.c.code == code)
     if state:
         # As in `Progress`, an item that was refused counts as failed.
         found = found.where(calls.c.state.in_([state, State.REJECTED] if state is State.FAILED else [state]))

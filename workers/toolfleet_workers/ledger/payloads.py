@@ -9,7 +9,9 @@ from toolfleet_producers.encryption import Keyring, Undecryptable, missing_key
 
 #: The columns of a call that hold text from a model, a tool or a person. The other payloads are a call's `images`,
 #: a turn's `metadata`, the `body` of the tables `outputs`, `pages` and `progress`, and the fields that follow.
-CALL_TEXTS = ("arguments", "masked", "message", "output", "unmasked", "evidence", "preview", "job", "versions")
+CALL_TEXTS = (
+    "arguments", "masked", "message", "output", "unmasked", "evidence", "preview", "job", "versions", "earlier_results",
+)  # fmt: skip
 #: The fields of a call's policy that are made from its arguments.
 POLICY_PAYLOADS = frozenset({"spent", "costs", "defaults"})
 #: The details of an audit event that a person wrote, if the event says `by` whom.

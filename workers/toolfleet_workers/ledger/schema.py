@@ -142,6 +142,7 @@ calls = Table(
     Column("job", Text),
     Column("priority", Integer, nullable=False, server_default="0"),
     Column("versions", Text),
+    Column("earlier_results", Text),
     # A call with a step to take is either due or claimed, never both or neither, so no call can be forgotten.
     CheckConstraint(
         "(step IS NULL AND due_at IS NULL AND worker IS NULL)"
@@ -167,6 +168,7 @@ calls = Table(
     _partial("calls_in_line", "waits_for IS NOT NULL", "waits_for", "tool", "turn_id", "position"),
     _partial("calls_of_batch", "batch IS NOT NULL", "batch"),
     _partial("calls_for_people", "state IN ('pending_approval', 'unknown')", "turn_id", "position"),
+    _partial("calls_to_check", "(contradicted OR undo = 'unknown')", "turn_id", "position"),
     _partial("calls_pending", "state = 'pending'", "turn_id", "position"),
 )
 

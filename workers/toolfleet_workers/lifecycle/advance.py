@@ -31,7 +31,7 @@ def advance(turn: TurnRecord, now: float) -> None:
             call.state is State.PENDING_APPROVAL and not turn.repeats_own(call) for call in standing.undecided.values()
         )
         again = not turn.admitting and order.release(turn, standing, now, all_held)
-    if merge.atomic and turn.stop:
+    if merge.atomic and turn.stop and turn.closed_at is None:  # a closed turn has lost the secrets that an undo needs
         _undo_next(turn, now)
     _report(turn, standing_of(turn))
     if standing.barriers.dependents:

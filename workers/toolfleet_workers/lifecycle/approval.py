@@ -1,4 +1,4 @@
-"""What people decide: approvals, and the outcomes that nothing else could establish.
+"""What people decide: approvals, denials and confirmations.
 
 `options` are those of the call's tool as it is deployed now, or None where it is not known. Where they differ from
 the policy that was stored with the call, both must be met.
@@ -6,7 +6,7 @@ the policy that was stored with the call, both must be met.
 
 from typing import cast
 
-from toolfleet_contracts import Actor, NotAllowed, State
+from toolfleet_contracts import Actor, Code, NotAllowed, State
 from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.text import storable
 from toolfleet_workers.lifecycle import problems
@@ -19,6 +19,17 @@ from toolfleet_workers.tools.options import Options
 DEFAULT_ROLE = "approver"
 #: What a policy says of who was asked and has answered.
 _ANSWERS = ("approvals", "approvals_needed", "confirmed", "over_budget")
+_SINCE = {
+    State.REQUESTED: "it waits to start",
+    State.APPROVED: "it began to wait for its turn",
+    State.RUNNING: "it started",
+    State.PENDING: "it started",
+    State.SUCCEEDED: "it succeeded",
+    State.FAILED: "it failed",
+    State.REJECTED: "it was refused",
+    State.CANCELLED: "it was cancelled",
+    State.UNKNOWN: "its outcome became unknown",
+}
 
 
 class Forbidden(NotAllowed):
@@ -173,44 +184,32 @@ def confirm(turn: TurnRecord, call: CallRecord, options: Options | None, yes: bo
         turn.move(call, State.APPROVED, by=call.approver)
 
 
+def has_expired(call: CallRecord, now: float) -> bool:
+    """Whether nobody decided in time. A worker records that, and there may be none running."""
+    if call.state is State.PENDING_APPROVAL:
+        return call.approval_expires_at is not None and call.approval_expires_at <= now
+    return call.code == Code.APPROVAL_EXPIRED
+
+
 def require_open(call: CallRecord, now: float) -> None:
     if call.duplicate_of:
         raise NotAllowed(f"This call repeats {call.duplicate_of}; decide on that one.")
-    if call.state is not State.PENDING_APPROVAL:
-        decided = f", decided by {call.approver}" if call.approver else ""
-        raise NotAllowed(f"This call does not await approval: it is {call.state}{decided}.")
-    if call.approval_expires_at is not None and call.approval_expires_at <= now:
+    if has_expired(call, now):
         raise NotAllowed("The time to approve this call has run out.")
+    if call.state is not State.PENDING_APPROVAL:
+        raise NotAllowed(f"This call does not await approval: {_what_became_of(call)}.")
 
 
-def resolve(
-    turn: TurnRecord,
-    call: CallRecord,
-    options: Options | None,
-    person: Actor,
-    stands: bool,
-    output: str | None,
-    note: str,
-    now: float,
-) -> None:
-    """Settles an unknown call or undo. A person has looked upstream, and `stands` says whether the effect is there."""
-    if why := objection(person, turn, call, options):
-        raise Forbidden(why)
-    if call.duplicate_of:
-        raise NotAllowed(f"This call repeats {call.duplicate_of}; resolve that one, and this follows.")
-    if call.policy.get("bulk"):
-        raise NotAllowed("A bulk call has no outcome of its own; resolve its unknown items, and it follows.")
-    if call.policy.get("resolved") == [person.id, stands] and "unknown" not in (call.state, call.undo):
-        return  # the request has come twice
-    detail = {"by": person.id, "note": storable(note, 2000) or None}
-    if call.undo == "unknown":
-        turn.undone(call, "failed" if stands else "done", **detail)
-    elif call.state is not State.UNKNOWN:
-        raise NotAllowed(f"Only an unknown call can be resolved; this one is {call.state}.")
-    elif stands:
-        call.output = output or call.output
-        turn.end(call, State.SUCCEEDED, None, now, **detail)
-    else:
-        turn.end(call, State.FAILED, problems.NOT_APPLIED, now, **detail)
-    call.policy["resolved"] = [person.id, stands]
-    turn.amend(call)
+def approvers_of(call: CallRecord) -> list[str]:
+    """Returns who has approved the call as it is now. Older versions recorded only the last of them."""
+    is_approved = call.approver and call.code != Code.APPROVAL_DENIED
+    return list(call.policy.get("approvals") or ([call.approver] if call.approver and is_approved else []))
+
+
+def _what_became_of(call: CallRecord) -> str:
+    if call.code == Code.APPROVAL_DENIED and call.approver:
+        return f"it was denied by {call.approver}"
+    code = f" ({call.code})" if call.code else ""
+    outcome = "it was undone" if call.undo == "done" else _SINCE[call.state] + code
+    approvers = " and ".join(approvers_of(call))
+    return f"it was approved by {approvers}, and then {outcome}" if approvers else outcome

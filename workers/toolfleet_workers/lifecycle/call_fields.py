@@ -55,6 +55,8 @@ class Policy(TypedDict, total=False):
     item_of: str
     bulk: bool
     retry_of: str
+    #: Whether a person has asked for its failed items to be retried.
+    retry_asked: bool
     #: The name of the tool with which this actor can read an output that was cut.
     reader: str
     #: For a read whose result may be shared: what names identical calls, and for how many seconds.
@@ -168,6 +170,8 @@ class Result:
     undo: Undo | None = None
     #: Whether the opposite of its final result has been reported since.
     contradicted: bool | None = None
+    #: The results that it gave before its current one, as JSON. See `told.py`.
+    earlier_results: str | None = None
 
 
 @dataclass(eq=False)

@@ -26,7 +26,7 @@ def begin(turn: TurnRecord, call: CallRecord, started: Started, now: float, back
     if awaits_receipt(call):  # it has come
         results.succeed(turn, call, AttemptResult(AttemptOutcome.SUCCEEDED), now, by="completion")
         return
-    call.job, call.stopped_at, call.batch = started.job, None, None
+    batch, call.job, call.stopped_at, call.batch = call.batch, started.job, None, None
     call.deferral = deferral = Deferral(until=now + started.within)
     if started.can_poll:
         deferral["pause"] = 2 * backoff if started.poll_after is None else started.poll_after
@@ -38,7 +38,7 @@ def begin(turn: TurnRecord, call: CallRecord, started: Started, now: float, back
             _plan_poll(turn, call, now)
     else:
         call.message = started.note
-        turn.move(call, State.PENDING, request_id=call.request_id)
+        turn.move(call, State.PENDING, request_id=call.request_id, batch=batch)
         _plan_poll(turn, call, now)
 
 

@@ -14,7 +14,17 @@ from toolfleet_workers.lifecycle.reports import moment, result_of
 _STATES = frozenset(State)
 #: The notes in the audit trail with which a call can get a new result, and no new state.
 _RESULT_NOTES = frozenset(
-    {"contradicted", "followed", "held", "items_settled", "read_back", "undo_done", "undo_failed", "undo_unknown"}
+    {
+        "contradicted",
+        "followed",
+        "held",
+        "items_settled",
+        "read_back",
+        "undo_done",
+        "undo_failed",
+        "undo_unknown",
+        "upheld",
+    }
 )
 #: Within a revision, progress comes first, by position. Each line of the trail then has two places: state and result.
 _FIRST_LINE = 10_000_000

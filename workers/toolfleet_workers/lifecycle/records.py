@@ -33,7 +33,7 @@ Note = Literal[
     "approval_given", "confirmed", "edited", "waited", "waiting",
     "admitted", "completed", "contradicted", "deferred", "duplicate", "followed", "handler_stopped", "held",
     "items_settled", "late_success", "moved", "not_cancelled", "read_back", "repeated", "undo_done",
-    "undo_failed", "undo_retried", "undo_started", "undo_unknown",
+    "undo_failed", "undo_retried", "undo_started", "undo_unknown", "upheld", "retry_asked",
 ]  # fmt: skip
 #: One line of the audit trail: a position, a state that was reached or a note, and details. It holds no payload.
 Event = tuple[int, str, dict[str, Any] | None]
@@ -251,7 +251,8 @@ class TurnRecord:
 
     def _move(self, call: CallRecord, state: State, detail: dict[str, Any]) -> None:
         """The only way to change a call's state, so that none changes without its audit event."""
-        if state not in TRANSITIONS[call.state]:
+        # A contradicted result is in doubt, so a person may correct it although its state is final.
+        if state not in TRANSITIONS[State.UNKNOWN if call.contradicted else call.state]:
             raise AssertionError(f"A call cannot go from {call.state} to {state}.")
         if call.deferral and (resource := call.kept_resource):
             self.resources_left.append((resource, self.ref(call)))

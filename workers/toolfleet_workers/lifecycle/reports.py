@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from toolfleet_contracts import CallView, Outcome, Result, State
+from toolfleet_contracts import CallView, Code, NextStep, Outcome, Result, State
 from toolfleet_contracts.input_limits import MIB, size_of
 from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.messages import TurnReport
@@ -75,6 +75,10 @@ def _result(turn: TurnRecord, call: CallRecord) -> dict[str, Any]:
     elif call.code or call.message or turn.has_purged(call):
         message = problems.PURGED if turn.has_purged(call) else call.message
         result |= {"code": call.code, "message": message, "next_step": call.next_step}
+    if call.contradicted and call.code:
+        result["next_step"] = NextStep.DO_NOT_RETRY
+        if call.code == Code.NOT_APPLIED:
+            result["message"] = "This call was reported to have changed nothing."
     if call.truncated and call.reported is State.SUCCEEDED:
         result["message"] = _cut_mark(turn, call, call.message)
     if call.versions:

@@ -29,7 +29,7 @@ def keep_output(turn: TurnRecord, call: CallRecord, result: AttemptResult) -> No
 
 def end_unknown(turn: TurnRecord, call: CallRecord, cause: str, now: float, **detail: object) -> None:
     """End a call that may have changed something as `unknown`, and plan a read-back if there can be one."""
-    turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause=cause, **detail)
+    turn.end(call, State.UNKNOWN, problems.UNKNOWN, now, cause=cause, batch=call.batch, **detail)
     plan_read_back(turn, call, now)
 
 

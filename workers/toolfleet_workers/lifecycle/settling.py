@@ -196,7 +196,7 @@ def _late(
         if call.undo == "unknown":
             _undone(turn, call, "done", result)
         elif call.undo == "failed":  # a person resolved it as failed while it still ran
-            turn.note(call, "contradicted", step="undo")
+            contradict(turn, call, step="undo")
     elif token.step is Step.POLL and outcome in (AttemptOutcome.SUCCEEDED, AttemptOutcome.FAILED):
         deferrals.complete(turn, call, result, now, "poll")
     elif token.step is Step.CANCEL and outcome is AttemptOutcome.SUCCEEDED and call.state not in FINAL:
@@ -210,6 +210,7 @@ def _late(
             keep_output(turn, call, result)  # this success stands, however the current attempt ends
             turn.note(call, "late_success", attempt=token.attempt, request_id=result.request_id)
         elif call.writes and call.state in NO_EFFECT:
+            call.request_id = result.request_id or call.request_id
             contradict(turn, call, attempt=token.attempt, request_id=result.request_id)
     elif result.started:
         if call.state is State.UNKNOWN and not call.deferral:

@@ -1,4 +1,4 @@
-"""How a call stands, in a few words for a person. Its state alone can mislead: `succeeded` may since have been undone."""
+"""How a call stands, in a few words for a person. Its state alone can mislead: a success may have been undone."""
 
 import json
 from typing import Literal, NamedTuple
@@ -30,7 +30,6 @@ _OF_STATE = {
 }
 _OF_CODE: dict[str | None, Verdict] = {
     Code.APPROVAL_DENIED: Verdict("Denied", "bad"),
-    Code.APPROVAL_EXPIRED: Verdict("Expired", "plain"),
     Code.DRY_RUN: Verdict("Dry run", "plain"),
 }
 _OF_UNDO = {
@@ -49,15 +48,19 @@ def verdict(call: CallRecord, now: float) -> Verdict:
         return Verdict("Being undone", "active")
     if call.state is State.SUCCEEDED and call.mixed:
         return _of_mixed_items(call)
-    if call.state is State.PENDING_APPROVAL:
-        # A worker records the expiry, and there may be none running.
-        if call.approval_expires_at is not None and call.approval_expires_at <= now:
-            return _OF_CODE[Code.APPROVAL_EXPIRED]
-        if approval.awaits_confirmation(call):
-            return Verdict("Awaits its user", "warning")
+    if approval.has_expired(call, now):
+        return Verdict("Expired", "plain")
+    if approval.awaits_confirmation(call):
+        return Verdict("Awaits its user", "warning")
     if call.state in (State.REJECTED, State.CANCELLED) and call.code in _OF_CODE:
         return _OF_CODE[call.code]
     return _OF_STATE[call.state]
+
+
+def beyond_state(call: CallRecord, now: float) -> str | None:
+    """Returns the verdict's words if they say more than the call's state and code do."""
+    found = verdict(call, now)
+    return None if found in (_OF_STATE[call.state], _OF_CODE.get(call.code)) else found.label
 
 
 def _of_mixed_items(call: CallRecord) -> Verdict:

@@ -10,7 +10,7 @@ from toolfleet_workers.ledger import bulk, holds, keys, notices, parked, retenti
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.ledger.parked import Line, Wake
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle import admitting, duplicates, erasure, late_admission, pausing, repeated_failures
+from toolfleet_workers.lifecycle import admitting, duplicates, erasure, late_admission, pausing, repeated_failures, told
 from toolfleet_workers.lifecycle import keys as key_rules
 from toolfleet_workers.lifecycle import notices as notice_rules
 from toolfleet_workers.lifecycle.advance import advance
@@ -96,6 +96,8 @@ class Transaction:
         self._duplicates_to_wake: Counter[str] = Counter()
         self._loaded_weight = self._announced_releases = 0
         self._as_locked: dict[str, Any] = {}
+        #: The results that turns had already given when they were locked.
+        self._given: dict[TurnRecord, told.Results] = {}
 
     def apply(self, operations: Sequence[Operation]) -> None:
         """Inserts or locks the operations' turns and changes them in memory."""
@@ -235,6 +237,9 @@ class Transaction:
         self.spending.settle(self.turns.values())
         if self.registry.controls.version:
             pausing.free_changed(self.registry.controls, self.turns.values(), self.now)
+        for turn, results in self._given.items():
+            if turn.changed:
+                told.keep_replaced(turn, results, self.now)
         created, changed, rewritten = [], [], []
         for identity, turn in self.turns.items():
             moved = turns.mutable_state(turn) != self._as_locked[identity]
@@ -302,6 +307,8 @@ class Transaction:
     def _add(self, turn: TurnRecord) -> None:
         self.turns[turn.identity] = turn
         self._as_locked[turn.identity] = turns.mutable_state(turn)
+        if turn.ready and (results := told.results_given(turn)):
+            self._given[turn] = results
 
     def _admit(self, new: Sequence[TurnRecord]) -> None:
         """Takes the last steps of admission, which need the ledger: duplicates, and then approval."""

@@ -97,7 +97,7 @@ async def _explain(request: Request, error: Exception) -> Response:
         refusal = Refusal(500, "INTERNAL_ERROR", "The server failed on this request; see its log.")
     if f"{request.scope['path']}/".startswith((f"{gate.PREFIX}/", f"{mcp_route.PATH}/", f"{HEALTH}/")):
         return gate.problem(refusal)
-    return rendering.error_page(request, refusal)
+    return rendering.error_page(request, refusal, error)
 
 
 class _Outermost:
@@ -110,10 +110,12 @@ class _Outermost:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        request, started = Request(scope), time.monotonic()
+        request, started, is_answering = Request(scope), time.monotonic(), False
 
         async def send_with_headers(message: Message) -> None:
+            nonlocal is_answering
             if message["type"] == "http.response.start":
+                is_answering = True
                 MutableHeaders(scope=message).update(_HEADERS)
                 _log_request(request, message["status"], time.monotonic() - started)
             await send(message)
@@ -122,7 +124,8 @@ class _Outermost:
             await self._app(scope, receive, send_with_headers)
         except Exception as error:
             response = await _explain(request, error)
-            await response(scope, receive, send_with_headers)
+            if not is_answering:  # else the connection is dropped, so that half a download is not taken for the whole
+                await response(scope, receive, send_with_headers)
 
 
 def _log_request(request: Request, status: int, seconds: float) -> None:

@@ -15,7 +15,7 @@ from toolfleet_workers.ledger import encryption, notices, releases
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.ledger.turns import no_such_call
-from toolfleet_workers.lifecycle import advance, approval, deferrals, edits
+from toolfleet_workers.lifecycle import advance, approval, deferrals, edits, resolving
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult, Verdict
 from toolfleet_workers.lifecycle.notices import outside_change
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
@@ -83,15 +83,35 @@ def confirm(actor: Actor, ref: str, yes: bool, reason: str, version: int | None)
     return _decision_on(caller, ref, change)
 
 
-def resolve(caller: Caller, ref: str, happened: bool, output: Any, note: str) -> Change[CallView]:
-    """Settles an unknown call. The model sees `output`, unless it is None, masked and cut like a handler's."""
+def resolve(
+    caller: Caller, ref: str, happened: bool, output: Any, note: str, contradiction: bool = False
+) -> Change[CallView]:
+    """Settles an unknown call or undo, or with `contradiction` a contradicted result.
+
+    The model sees `output`, unless it is None, masked and cut like a handler's.
+    """
 
     def change(transaction: Transaction, turn: TurnRecord, call: CallRecord) -> None:
         registry, most = transaction.registry, transaction.settings.max_shown_bytes
         secrets = Secrets.of_call(registry.secrets_of(call.tool), call.arguments, call.masked)
         shown = None if output is None else encode(output, secrets, most, most).shown
         options, person = registry.options_of(call.tool), caller.as_person_of(turn)
-        approval.resolve(turn, call, options, person, happened, shown, secrets.safe_text(note), transaction.now)
+        told = secrets.safe_text(note)
+        resolving.resolve(turn, call, options, person, happened, shown, told, transaction.now, contradiction)
+
+    return _decision_on(caller, ref, change)
+
+
+def ask_for_retry(caller: Caller, ref: str) -> Change[CallView]:
+    """Records who wants a bulk call's failed items retried. It takes the same rights as deciding on that call."""
+
+    def change(transaction: Transaction, turn: TurnRecord, call: CallRecord) -> None:
+        if why := caller.objection(transaction.registry, turn, call):
+            raise approval.Forbidden(why)
+        if not call.policy.get("retry_asked"):
+            call.policy["retry_asked"] = True
+            turn.amend(call)
+            turn.note(call, "retry_asked", by=caller.id)
 
     return _decision_on(caller, ref, change)
 

@@ -119,13 +119,13 @@ class Queries:
 
     def inbox(self, after: str | None, limit: int, tenant: str | None = None) -> Page:
         """Lists the calls that the caller may approve, oldest first. A caller who only views gets all that wait."""
+        return self._page(Filter(tenant=tenant, state=State.PENDING_APPROVAL), after, limit, True, self.is_in_inbox)
+
+    def is_in_inbox(self, turn: TurnRecord, call: CallRecord) -> bool:
+        """Whether a call that awaits approval is one for the caller."""
         only_views = Purpose.APPROVE not in self._caller.purposes
-
-        def keep(turn: TurnRecord, call: CallRecord) -> bool:
-            is_done = approval.awaits_confirmation(call) or self._caller.id in call.policy.get("approvals", ())
-            return not call.duplicate_of and (only_views or not (is_done or self.objection(turn, call)))
-
-        return self._page(Filter(tenant=tenant, state=State.PENDING_APPROVAL), after, limit, True, keep)
+        is_done = approval.awaits_confirmation(call) or self._caller.id in call.policy.get("approvals", ())
+        return not call.duplicate_of and (only_views or not (is_done or self.objection(turn, call)))
 
     def objection(self, turn: TurnRecord, call: CallRecord) -> str | None:
         """Returns why the caller may not approve, deny or resolve this call, or None if they may."""

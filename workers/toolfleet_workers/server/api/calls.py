@@ -123,8 +123,9 @@ def deny_call(access: Granted, ref: Ref, body: Decision | None = None) -> Respon
 
 @router.post("/calls/{ref}/resolve", response_model=CallBody)
 def resolve_call(access: Granted, ref: Ref, body: Resolution) -> Response:
-    """Settle an unknown call, once you have looked upstream."""
-    return Json(call_body(access.run(commands.resolve(access.caller, ref, body.succeeded, body.output, body.note))))
+    """Settle an unknown call or undo, or a contradicted result, once you have looked upstream."""
+    resolution = commands.resolve(access.caller, ref, body.succeeded, body.output, body.note, body.contradiction)
+    return Json(call_body(access.run(resolution)))
 
 
 def _listed(access: Access, page: Page) -> Response:

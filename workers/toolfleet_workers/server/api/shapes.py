@@ -82,6 +82,7 @@ class Resolution(Strict):
     succeeded: StrictBool = Field(description="Whether the effect is there upstream. False allows another try.")
     output: Any = Field(default=None, description="If it succeeded: JSON for the model to see.")
     note: Words = Field(default="", description="How you know, for the audit trail.")
+    contradiction: StrictBool = Field(default=False, description="Whether this settles a contradicted result.")
 
     @model_validator(mode="after")
     def _output_of_success(self) -> Self:

@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 from zoneinfo import ZoneInfo
 
 from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -15,7 +16,7 @@ from toolfleet_contracts.identity import split_ref
 from toolfleet_workers.lifecycle.reports import moment
 from toolfleet_workers.lifecycle.verdicts import verdict
 from toolfleet_workers.server.access import backend_of
-from toolfleet_workers.server.console import showing
+from toolfleet_workers.server.console import showing, words
 from toolfleet_workers.server.problems import Refusal
 
 _WORDS = {"pending_approval": "awaits approval", "unknown": "outcome unknown"}
@@ -45,7 +46,7 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals |= {"link": _link, "verdict": lambda call: verdict(call, time.time())}
+_templates.globals |= {"link": _link, "verdict": lambda call: verdict(call, time.time()), "words": words}
 _templates.tests["hiding"] = showing.hides
 _templates.filters |= {
     "duration": showing.duration,
@@ -72,16 +73,21 @@ def page(request: Request, template: str, status: int = 200, **values: Any) -> R
         fleet=backend_of(request).registry.name,
         caller=access and access.caller,
         zone=zone_of(request),
+        answers_form=request.method == "POST",
         csrf=getattr(request.state, "csrf", None),
         **values,
     )
     return HTMLResponse(text, status)
 
 
-def error_page(request: Request, refusal: Refusal) -> Response:
+def error_page(request: Request, refusal: Refusal, error: Exception | None = None) -> Response:
+    detail = str(refusal)
+    if isinstance(error, RequestValidationError):  # the validator's own text is for programmers
+        names = dict.fromkeys(f'"{fault["loc"][1]}"' for fault in error.errors() if len(fault["loc"]) > 1)
+        detail = f"The {' and '.join(names) or 'content'} in this address or form is not valid, so nothing was done."
     heading = _HEADINGS.get(refusal.status, "That request was not understood")
     # After a decision that was refused, the call's own page shows how things stand.
     ref = request.path_params.get("ref") if request.method == "POST" and refusal.status in (403, 409, 503) else None
-    response = page(request, "error", refusal.status, heading=heading, detail=str(refusal), ref=ref)
+    response = page(request, "error", refusal.status, heading=heading, detail=detail, ref=ref)
     response.headers.update(refusal.headers or {})
     return response

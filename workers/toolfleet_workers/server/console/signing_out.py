@@ -1,6 +1,5 @@
 """Ending a session."""
 
-
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 

@@ -39,9 +39,17 @@ function keyOf(node) {
   return `${node.nodeName}#${node.getAttribute?.("id") ?? ""}`;
 }
 
+// A call that leaves its list while it is being looked at stays in its place, and shows what became of it.
+function address() {
+  const url = new URL(location.href);
+  url.searchParams.delete("keep");
+  for (const card of main.querySelectorAll("[data-keep]")) url.searchParams.append("keep", card.dataset.keep);
+  return url;
+}
+
 async function refresh() {
   try {
-    const response = await fetch(location.href, { redirect: "manual", signal: AbortSignal.timeout(20000) });
+    const response = await fetch(address(), { redirect: "manual", signal: AbortSignal.timeout(20000) });
     if (response.type === "opaqueredirect") {
       stale.textContent = "Your session has ended, so this page is out of date. Reload it to sign in.";
       return;
@@ -67,7 +75,7 @@ async function follow() {
 const zone = Intl.DateTimeFormat().resolvedOptions().timeZone;
 if (zone !== document.documentElement.dataset.zone) {
   document.cookie = `toolfleet-zone=${zone}; path=/; max-age=31536000; samesite=lax`;
-  // A page that answers a form cannot be fetched again, and has its complaint in an alert.
-  if (main.querySelector("time") && !main.querySelector("[role=alert]")) refresh();
+  // A page that answers a form cannot be fetched again.
+  if (main.querySelector("time") && !main.hasAttribute("data-answers-form")) refresh();
 }
 follow();

@@ -6,6 +6,7 @@ from tests.server.site import call
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.server.console import sessions
 from toolfleet_workers.server.console.showing import visible
+from toolfleet_workers.server.console.spreadsheet import as_text, chunks
 
 
 def sign_in(site, headers=None, **form):
@@ -108,7 +109,7 @@ def test_a_decision_that_comes_second_says_who_was_first(site):
     site.approver.post(f"/v1/calls/{ref}/deny")
     console = site.console(site.issue("deputy", "approve", roles=["finance"]))
     response = console.post(f"/calls/{ref}/approve", data={"csrf": console.csrf, "read": "true"})
-    assert response.status_code == 409 and "decided by boss" in response.text
+    assert response.status_code == 409 and "it was denied by boss" in response.text
 
 
 def test_every_kind_of_call_has_a_page_and_a_timeline(site):
@@ -149,3 +150,21 @@ def test_an_invisible_character_is_shown_as_its_code(code):
 
 def test_right_to_left_words_do_not_reorder_their_neighbours():
     assert visible("שלם לי 100 200") == "<bdi>שלם לי</bdi> 100 200"
+
+
+@pytest.mark.parametrize(
+    ("cell", "written"),
+    [
+        *((cell, f"'{cell}") for cell in ("=1+1", "+1", "-1", "@A1", " =1", "007", "1e5", "TRUE", "Mar-1", "\uff1d1")),
+        ("a;=1+1", "a;'=1+1"),
+        *((cell, cell) for cell in ("", "Marked down", '{"a":"=1"}')),
+    ],
+)
+def test_a_cell_stays_text_in_a_spreadsheet(cell, written):
+    assert as_text(cell) == written
+
+
+def test_a_download_is_written_as_its_rows_are_read():
+    rows = iter([(number, "x" * 100) for number in range(5000)])
+    next(chunks(["item", "text"], rows))
+    assert len(list(rows)) > 4000

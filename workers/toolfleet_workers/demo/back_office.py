@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from toolfleet_workers import Context, Deferred, Limit, Retry, ToolError, Toolset
+from toolfleet_workers import Context, Deferred, Limit, Retry, ToolError, Toolset, Unknown
 
 tools = Toolset("back-office")
 mail = Limit("mail", rate="200/s")
@@ -24,7 +24,7 @@ async def pay_supplier(ctx: Context, supplier: str, invoice: str, amount: Decima
     """Pay a supplier's invoice."""
     ctx.request_id = f"bank_{invoice.lower()}"
     if supplier == "Hollow Oak Timber":
-        raise ConnectionResetError  # the bank's answer is lost
+        raise Unknown("The bank did not answer.")
     return {"paid": f"{amount:.2f}"}
 
 
@@ -62,7 +62,7 @@ async def reserve_stock(item: str, count: int) -> dict[str, int]:
 @reserve_stock.undo
 async def release_stock(ctx: Context, args: Any, output: Any) -> None:
     if args.item == "Filters":
-        raise ConnectionResetError  # the warehouse's answer is lost
+        raise Unknown("The warehouse did not answer.")
 
 
 @tools.tool(effect="read", timeout=86400)

@@ -68,5 +68,5 @@ def _of_mixed_items(call: CallRecord) -> Verdict:
         return Verdict("Partly succeeded", "warning")
     counts = json.loads(call.output)
     parts = (f"{counts[name]:,} {name}" for name in ("succeeded", "failed", "unknown", "cancelled") if counts.get(name))
-    tone: Tone = "doubt" if counts["unknown"] else "bad" if counts["failed"] > counts["succeeded"] else "warning"
+    tone: Tone = "doubt" if call.unknown_items else "bad" if counts["failed"] > counts["succeeded"] else "warning"
     return Verdict(", ".join(parts), tone)

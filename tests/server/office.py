@@ -6,7 +6,7 @@ import threading
 
 from pydantic import BaseModel
 
-from toolfleet_workers import Batch, BatchItem, Context, Deferred, Limit, Retry, ToolError, Unknown
+from toolfleet_workers import Batch, BatchItem, Context, Deferred, Limit, Retry, ToolError
 
 
 class Letter(BaseModel):
@@ -57,7 +57,7 @@ class Office:
         @reserve.undo
         async def release(ctx, args, output):
             if args.item == "lost":
-                raise Unknown
+                raise ConnectionError
 
         @fleet.tool(effect="read", limits=[Limit("door", concurrency=1, per="tenant")])
         async def knock(ctx: Context) -> int:
@@ -66,11 +66,11 @@ class Office:
                 raise Retry(after=0.02)
             return ctx.attempt
 
-        @fleet.tool(batch=Batch(size=2, wait=5))
+        @fleet.tool(batch=Batch(size=2, wait=5), resource="{to}")
         async def post(ctx: Context, calls: list[BatchItem[Letter]]):
             """Send two letters at once, and lose the answer."""
             self.keys.append(ctx.idempotency_key)
-            raise Unknown
+            raise ConnectionError
 
 
 def read(response, start="<main"):

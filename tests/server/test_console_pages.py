@@ -197,7 +197,15 @@ def test_a_conversation_has_what_the_model_was_told_and_what_changed(tenant):
     assert "There is no such conversation" in Tenant(tenant.site).page(path)
     with tenant.site.database.transaction() as tx:
         retention.purge(tx, tenant.site.fleet.name, -1)
-    assert tenant.record(first[1].ref).earlier_results is None and "has not run" not in tenant.page(path)
+    assert tenant.record(first[1].ref).earlier_results is None and "The model was told" not in tenant.page(path)
+
+
+def test_what_the_model_was_told_stays_while_an_approved_call_runs(tenant):
+    told = tenant.run(call("echo", a=1), call("pay", amount=1), call("slow"))
+    tenant.send(f"/calls/{told[1].ref}/approve", read="true")
+    tenant.sees(f"/calls/{told[2].ref}", "It is running.")
+    page = tenant.page("/conversations?conversation=c")
+    assert all(f"The model was told {result.text()}" in page for result in told) and page.count("Changed later") == 1
 
 
 def test_the_timeline_names_each_wait_and_attempt(tenant):
@@ -210,7 +218,7 @@ def test_the_timeline_names_each_wait_and_attempt(tenant):
 def test_a_bulk_calls_items_are_filtered_downloaded_and_retried_once(tenant):
     ref = tenant.ref(call("mail_all", count=30))
     assert 'badge warning">27 succeeded, 3 failed<' in tenant.boss.get("/bulk").text
-    assert tenant.page(f"/calls/{ref}?code=NO_ADDRESS").count("Failed NO_ADDRESS") == 3
+    assert tenant.page(f"/calls/{ref}?code=NO_ADDRESS").count('NO_ADDRESS {"to"') == 3
     text = tenant.boss.get(f"/calls/{ref}/items.csv?status=failed").content.decode("utf-8-sig")
     rows = [(row["item"], row["code"], row["arguments"]) for row in csv.DictReader(io.StringIO(text))]
     assert rows == [(str(to + 1), "NO_ADDRESS", f'{{"to":{to}}}') for to in (3, 13, 23)]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from toolfleet_workers import Context, Deferred, Limit, Retry, ToolError, Toolset, Unknown
+from toolfleet_workers import Context, Deferred, Limit, Retry, ToolError, Toolset
 
 tools = Toolset("back-office")
 mail = Limit("mail", rate="200/s")
@@ -19,12 +19,13 @@ printer = Limit("printer", rate="1/s")
     approvals_needed=lambda args: 2 if args.amount >= 5000 else 1,
     editable={"amount"},
     key="{invoice}",
+    timeout=1,
 )
 async def pay_supplier(ctx: Context, supplier: str, invoice: str, amount: Decimal) -> dict[str, str]:
     """Pay a supplier's invoice."""
     ctx.request_id = f"bank_{invoice.lower()}"
     if supplier == "Hollow Oak Timber":
-        raise Unknown("The bank did not answer.")
+        await asyncio.sleep(60)  # the bank never answers
     return {"paid": f"{amount:.2f}"}
 
 
@@ -51,7 +52,7 @@ async def send_parcel(ctx: Context, order_id: str) -> None:
     raise Deferred(job={"shipment": f"S-{order_id}"}, within=86400, note="The carrier has the parcel.")
 
 
-@tools.tool
+@tools.tool(timeout=1)
 async def reserve_stock(item: str, count: int) -> dict[str, int]:
     """Set stock aside for an order."""
     if item == "Grinder":
@@ -62,7 +63,7 @@ async def reserve_stock(item: str, count: int) -> dict[str, int]:
 @reserve_stock.undo
 async def release_stock(ctx: Context, args: Any, output: Any) -> None:
     if args.item == "Filters":
-        raise Unknown("The warehouse did not answer.")
+        await asyncio.sleep(60)  # the warehouse never answers
 
 
 @tools.tool(effect="read", timeout=86400)

@@ -25,7 +25,7 @@ def stage(client: Client, shop: Shop) -> None:
     _stage_payments(client)
     for item in ("Mugs", "Filters"):  # the first is undone, and the undo of the second is in doubt
         calls = [("reserve_stock", {"item": name, "count": 2}) for name in (item, "Grinder")]
-        _send(client, "warehouse", *calls, merge="all_or_nothing").result()
+        _send(client, "warehouse", *calls, merge="all_or_nothing")
     for order_id in ("A-104", "A-105"):
         _send(client, "warehouse", ("send_parcel", {"order_id": order_id})).result()
     # The carrier says that it has lost a parcel, and then that it has delivered it.

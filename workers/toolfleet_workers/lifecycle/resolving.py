@@ -78,7 +78,7 @@ def _settle_contradiction(
         turn.new_results.append(call)
     else:
         call.output, call.unmasked, call.images, call.truncated, turn.standing = None, None, None, False, None
-        _end(turn, call, stands, None if turn.purged else output, now, detail)
+        _end(turn, call, stands, None if turn.has_purged(call) else output, now, detail)
     call.contradicted = None
 
 

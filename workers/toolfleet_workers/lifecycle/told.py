@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from toolfleet_contracts import Code, Result, State
 from toolfleet_contracts.states import FINAL
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
-from toolfleet_workers.lifecycle.reports import plain_report
+from toolfleet_workers.lifecycle.reports import plain_report, result_of
 
 Results = Sequence[dict[str, Any]]
 
@@ -31,12 +31,10 @@ def results_given(turn: TurnRecord) -> Results:
 
 def keep_replaced(turn: TurnRecord, before: Results, now: float) -> None:
     """Stores those of the results `before` this transaction that it has replaced."""
-    if turn.purged:
-        return
     after = results_given(turn)
     for call, old in zip(turn.calls, before, strict=True):
-        if old.get("code") == Code.APPROVAL_DENIED:
-            continue  # it quotes a person, whose words must be erasable
+        if turn.has_purged(call) or old.get("code") == Code.APPROVAL_DENIED:
+            continue  # nothing would purge it again, or erase the words of the person that it quotes
         if after:
             if old != (new := after[call.position]) and _told(old).text != _told(new).text:
                 _keep(turn, call, _told(old, now))
@@ -44,15 +42,19 @@ def keep_replaced(turn: TurnRecord, before: Results, now: float) -> None:
             _keep(turn, call, _told(old, now))
 
 
-def history(call: CallRecord, given: Results) -> list[Told]:
-    """Returns each result that the call has given, oldest first. `given` is from `results_given`."""
-    told = _earlier(call)
-    if given:
-        current = _told(given[call.position])
-        if told and told[-1].text == current.text:
-            told.pop()
-        told.append(current)
-    return told
+def histories(turn: TurnRecord, calls: Sequence[CallRecord]) -> list[list[Told]]:
+    """Returns, for each of these calls of a whole turn, every result that it has given, oldest first."""
+    given = results_given(turn)
+    # A turn that has given its results goes without some again while a call that was approved runs.
+    has_given = any(call.earlier_results for call in turn.calls)
+    found = []
+    for call in calls:
+        told = _earlier(call)
+        if result := given[call.position] if given else has_given and result_of(turn, call):
+            current = _told(result)
+            told = [*(told[:-1] if told and told[-1].text == current.text else told), current]
+        found.append(told)
+    return found
 
 
 def _may_change(turn: TurnRecord, call: CallRecord, old: dict[str, Any]) -> bool:
@@ -61,7 +63,7 @@ def _may_change(turn: TurnRecord, call: CallRecord, old: dict[str, Any]) -> bool
     return is_open or may_be_undone or call.position in turn.changed
 
 
-def _told(result: dict[str, Any], until: float | None = None) -> Told:
+def _told(result: dict[str, Any] | Result, until: float | None = None) -> Told:
     made = Result.model_validate(result)
     marks = (made.status, made.code, made.undo, "contradicted" if made.contradicted else None)
     return Told(made.text(), " ".join(filter(None, marks)), until)

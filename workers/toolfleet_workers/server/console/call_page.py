@@ -53,7 +53,7 @@ def show_call(
         "call",
         status,
         card=card,
-        told=told.history(call, told.results_given(turn)),
+        told=told.histories(turn, [call])[0],
         spans=timeline.spans(card.entries, card.view.waiting, scale, access.backend.registry.options_of(call.tool)),
         scale=scale,
         bulk=_items(access, card, *item_filter) if call.frozen else None,

@@ -30,8 +30,9 @@ def conversation_page(
         found = conversations.page(backend.database, backend.registry.name, caller, tenant, conversation, after)
     turns = []
     for turn in found.turns:
-        given, shown = told.results_given(turn), cards(access, [(turn, call) for call in turn.calls[:CALLS_OF_A_TURN]])
-        turns.append((turn, [(card, told.history(card.call, given)) for card in shown]))
+        calls = turn.calls[:CALLS_OF_A_TURN]
+        shown = cards(access, [(turn, call) for call in calls])
+        turns.append((turn, list(zip(shown, told.histories(turn, calls), strict=True))))
     return page(
         request,
         "conversation",

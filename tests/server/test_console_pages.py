@@ -116,7 +116,7 @@ def test_several_calls_are_approved_only_as_they_were_shown(tenant):
     assert (tenant.record(plain).approver, tenant.record(edited).approver) == ("boss", None)
     inbox = tenant.page("/")
     assert "Edited by deputy amount was 900, and is now 800" in inbox and "1 of 2 approvals" in inbox
-    assert "by deputy and boss" in read(tenant.send("/review", decision="approve", shown=f"{edited}:1", read="true"))
+    assert "by boss and deputy" in read(tenant.send("/review", decision="approve", shown=f"{edited}:1", read="true"))
 
 
 def test_a_late_success_contradicts_a_person_until_someone_has_checked(tenant):

@@ -58,7 +58,7 @@ def test_a_denial_is_final_and_the_model_hears_why(start, done):
     turn = handle.result(30, until="decided")
     assert (codes(turn), turn.results[1].output) == (["APPROVAL_DENIED", None], False)
     assert "No receipt." in turn.results[0].text()
-    with pytest.raises(NotAllowed, match="it is rejected"):
+    with pytest.raises(NotAllowed, match="it was denied by boss"):
         client.approve(handle.refs[0], approver=BOSS)
     assert done == []
 

@@ -359,5 +359,5 @@ def test_a_client_resolves_an_unknown_call(start, carrier):
         client.resolve(ref, approver=USER, succeeded=True)
     for _ in range(2):
         assert client.resolve(ref, approver=BOSS, succeeded=True, output={"n": 1}).result.output == {"n": 1}
-    with pytest.raises(NotAllowed, match="Only an unknown call"):
+    with pytest.raises(NotAllowed, match="boss has already resolved"):
         client.resolve(ref, approver=BOSS, succeeded=False)

@@ -203,7 +203,7 @@ def require_open(call: CallRecord, now: float) -> None:
 def approvers_of(call: CallRecord) -> list[str]:
     """Returns who has approved the call as it is now. Older versions recorded only the last of them."""
     is_approved = call.approver and call.code != Code.APPROVAL_DENIED
-    return list(call.policy.get("approvals") or ([call.approver] if call.approver and is_approved else []))
+    return sorted(call.policy.get("approvals") or ([call.approver] if call.approver and is_approved else []))
 
 
 def _what_became_of(call: CallRecord) -> str:

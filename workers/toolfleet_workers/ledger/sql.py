@@ -52,6 +52,19 @@ def _clock(element: Clock, compiler: SQLCompiler, **options: Any) -> str:
     return f"((julianday('now') - {EPOCH_DAY}) * 86400.0)" if on_sqlite else POSTGRESQL_CLOCK
 
 
+class Folded(FunctionElement[str]):
+    """A text without its case and its outer spaces. SQLite folds only ASCII letters."""
+
+    type = Text()
+    inherit_cache = True
+
+
+@compiles(Folded)
+def _folded(element: Folded, compiler: SQLCompiler, **options: Any) -> str:
+    folded = f"lower(trim({compiler.process(element.clauses, **options)}))"
+    return folded if compiler.dialect.name == "sqlite" else f'{folded} COLLATE "C"'
+
+
 class _Elements(FunctionElement[Any]):
     name = "elements"
     inherit_cache = True

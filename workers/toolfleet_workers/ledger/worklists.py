@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import and_, select, text, tuple_
+from sqlalchemy import and_, literal, select, text, tuple_
 
 from toolfleet_contracts import State
 from toolfleet_contracts.text import storable
 from toolfleet_workers.ledger.audit import FOR_PEOPLE, PENDING, Found
 from toolfleet_workers.ledger.schema import calls, turns
+from toolfleet_workers.ledger.sql import Folded
 from toolfleet_workers.ledger.turns import WITH_TURNS, pairs
 from toolfleet_workers.ledger.tx import Tx
 
@@ -43,11 +44,13 @@ def scan(tx: Tx, fleet: str, name: str, tenants: Sequence[str] | None, after: Pl
 def turns_of(tx: Tx, fleet: str, tenant: str, conversation: str, after: str, limit: int) -> list[tuple[str, int]]:
     """Returns the identity and weight of a conversation's turns that follow the turn `after`, oldest first."""
     mine = and_(
-        turns.c.fleet == fleet,
-        turns.c.tenant == storable(tenant),
+        Folded(turns.c.conversation) == Folded(literal(storable(conversation))),  # the form that its index has
+        turns.c.fleet.concat("") == fleet,
+        turns.c.tenant.concat("") == storable(tenant),
         turns.c.conversation == storable(conversation),
         turns.c.parent.is_(None),
     )
     last = tx.run(select(turns.c.id).where(mine, turns.c.identity == storable(after))).scalar() if after else None
-    found = select(turns.c.identity, turns.c.weight).where(mine, turns.c.id > (last or 0))
-    return [(identity, weight) for identity, weight in tx.run(found.order_by(turns.c.id).limit(limit))]
+    order = turns.c.id + 0  # else the planner may read every turn in the order of its id
+    found = select(turns.c.identity, turns.c.weight).where(mine, order > (last or 0))
+    return [(identity, weight) for identity, weight in tx.run(found.order_by(order).limit(limit))]

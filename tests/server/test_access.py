@@ -11,7 +11,8 @@ from tests.support.servers import wait_until
 from toolfleet_contracts import NotAllowed
 from toolfleet_workers.ledger import tokens
 from toolfleet_workers.server.api import calls, events, operating, turns
-from toolfleet_workers.server.console import pages, signing_in
+from toolfleet_workers.server.console import signing_in
+from toolfleet_workers.server.console.routes import BEHIND_SIGN_IN
 from toolfleet_workers.service.queries import Queries
 
 
@@ -23,8 +24,8 @@ API = routes(turns.router, calls.router, prefix="/v1")
 #: An allowed request to one of these stays open, so only the tests of refusals use them.
 STREAMS = routes(events.router, prefix="/v1")
 OPERATING = routes(operating.router, prefix="/v1")
-CONSOLE = routes(pages.router)
-FORM = {"reason": "r", "note": "n", "outcome": "failed"}
+CONSOLE = routes(*(module.router for module in BEHIND_SIGN_IN))
+FORM = {"reason": "r", "note": "n", "outcome": "failed", "sure": "true"}
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def unchanged(site, acme):
 def test_nothing_is_open_but_health_completions_and_the_sign_in(site, acme):
     documented = site.viewer.get("/v1/openapi.json").json()["paths"]
     assert set(documented) == {path for _, path in API + STREAMS + OPERATING} | {"/healthz", "/v1/completions/{token}"}
-    assert {path for _, path in routes(signing_in.router)} == {"/login", "/static/console.css"}
+    assert {path for _, path in routes(signing_in.router)} == {"/login"}
     revoked = site.issue("gone", "view")
     site.revoke(revoked)
     for client in (site.http(), site.api("tf_wrong"), site.api(revoked)):

@@ -23,8 +23,8 @@ def stage(client: Client, shop: Shop) -> None:
     _send(client, "mailing", ("print_statements", {"customers": 1800}))
     _send(client, "mailing", ("announce_recall", {"item": "Kettle", "customers": 40})).result()
     _stage_payments(client)
-    for item in ("Mugs", "Filters"):  # the first is undone, and the undo of the second is in doubt
-        calls = [("reserve_stock", {"item": name, "count": 2}) for name in (item, "Grinder")]
+    for item, count in (("Mugs", 2), ("Filters", 5)):  # the first is undone, and the undo of the second is in doubt
+        calls = [("reserve_stock", {"item": name, "count": count}) for name in (item, "Grinder")]
         _send(client, "warehouse", *calls, merge="all_or_nothing")
     for order_id in ("A-104", "A-105"):
         _send(client, "warehouse", ("send_parcel", {"order_id": order_id})).result()

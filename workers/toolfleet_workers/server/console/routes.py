@@ -16,10 +16,20 @@ from toolfleet_workers.server.console import (
     worklist_pages,
 )
 
+BEHIND_SIGN_IN = (
+    search_page,
+    worklist_pages,
+    review_page,
+    call_page,
+    decisions,
+    turn_page,
+    conversation_page,
+    bulk_page,
+    signing_out,
+)
+
 router = APIRouter()
 router.include_router(assets.router)
 router.include_router(signing_in.router)
-router.include_router(signing_out.router)
-router.include_router(search_page.router)
-for module in (worklist_pages, review_page, call_page, decisions, turn_page, conversation_page, bulk_page):
+for module in BEHIND_SIGN_IN:
     router.include_router(module.router)

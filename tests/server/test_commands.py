@@ -11,6 +11,7 @@ import jsonschema_rs
 
 from tests.server.site import ACTOR, Process, call, program, submission
 from tests.support.processes import ROOT, environment, toolfleet
+from tests.support.servers import wait_until
 from toolfleet_contracts import State, messages
 from toolfleet_contracts.calls import ProposedCall
 from toolfleet_workers.server import message_schemas
@@ -52,8 +53,8 @@ def test_the_node_example_closes_a_turn_on_the_demo_where_a_refund_waits(tmp_pat
         assert json.loads(ticket["content"])["ticket"] == "T-2"
         assert again.stdout == first.stdout and "replayed" in again.stderr
 
-        calls = httpx.get(f"{demo.url}/v1/calls?limit=200", **bearer(to_approve)).json()["calls"]
-        assert {each["state"] for each in calls} == set(State)
+        for url in (f"{demo.url}/v1/calls?limit=1&state={state}" for state in State):
+            wait_until(lambda url=url: httpx.get(url, **bearer(to_approve)).json()["calls"], what=url)
         waiting = httpx.get(f"{demo.url}/v1/approvals", **bearer(to_approve)).json()["calls"][0]
         httpx.post(f"{demo.url}/v1/calls/{waiting['ref']}/approve", **bearer(to_approve))
         httpx.get(f"{demo.url}/v1/turns/{waiting['ref'][:32]}?wait=30&until=decided", **bearer(to_submit))

@@ -2,7 +2,6 @@
 
 import time
 from datetime import UTC, datetime
-from itertools import islice
 from typing import Annotated
 
 import typer
@@ -27,12 +26,17 @@ from toolfleet_workers.lifecycle.reports import view_of
 from toolfleet_workers.lifecycle.resolving import may_still_take_effect
 from toolfleet_workers.lifecycle.verdicts import beyond_state
 from toolfleet_workers.service.caller import Caller
-from toolfleet_workers.service.queries import Queries, all_pages
+from toolfleet_workers.service.queries import Queries
+from toolfleet_workers.service.searching import Match
 
 
 def calls(
     app: OptionalApp = None,
     name: FleetName = None,
+    query: Annotated[
+        str | None,
+        typer.Option("--query", "--q", "-q", help="A ref, conversation, actor, request id or argument's value."),
+    ] = None,
     state: State | None = None,
     tool: str | None = None,
     code: str | None = None,
@@ -41,35 +45,55 @@ def calls(
     conversation: str | None = None,
     turn: str | None = None,
     since: Annotated[datetime | None, typer.Option(help="In UTC.")] = None,
+    until: Annotated[datetime | None, typer.Option(help="In UTC; the first moment that is too late.")] = None,
+    after: Annotated[str | None, typer.Option(help="Go on from where a search stopped.")] = None,
     limit: Annotated[int, typer.Option(min=0, help="0 for all.")] = 50,
     ledger: Ledger = None,
     as_json: AsJson = False,
 ) -> None:
-    """List calls, newest first."""
-    fleet = fleet_without_tools(app, name)
-    wanted = audit.Filter(tenant, actor, conversation, turn, tool, state, code, since and since.replace(tzinfo=UTC))
+    """List or search calls, newest first."""
+    fleet, text = fleet_without_tools(app, name), (query or "").strip()
+    start, end = (moment and moment.replace(tzinfo=UTC) for moment in (since, until))
+    wanted = audit.Filter(tenant, actor, conversation, turn, tool, state, code, start, until=end, grouped=bool(text))
     count = 0
     with open_ledger(fleet, ledger) as database:
         queries = Queries(database, fleet.registry, Caller.operator())
-        for found in islice(
-            all_pages(lambda after: queries.search(wanted, after, min(limit or 999, 999))), limit or None
-        ):
-            call, count = queries.views([found])[0] if as_json else view_of(*found), count + 1
-            if as_json:
-                print_json(call.to_dict())
-                continue
-            # One line each and never folded, so that a ref can be copied.
-            cells = (
-                plain(f"{call.ref:35} {call.created_at:%Y-%m-%d %H:%M:%S}"),
-                common.status(call.state).append(" " * (16 - len(call.state))),
-                plain(f"{call.tool[:64]:20} {call.actor.tenant}/{call.actor.id}"),
-                plain(more.upper(), "bold red")
-                if (more := beyond_state(found[1], time.time()))
-                else plain(call.result and call.result.code),
+        while True:
+            matches, after, looked_back_to = queries.find(
+                wanted, text, after, min(limit - count, 999) if limit else 999
             )
-            out.print(Text("  ").join(cells), soft_wrap=True)
-    if not as_json and count in (0, limit):
+            for match in matches:
+                _print_match(queries, match, as_json)
+                count += len(match.items) or 1
+            if not after or (limit and (count >= limit or (text and looked_back_to))):
+                break
+    if after and looked_back_to:
+        how_far = f"Ids were looked up in all calls, and arguments back to {looked_back_to:%Y-%m-%d %H:%M:%S} UTC."
+        common.err.print(f"{how_far} To look further, add --limit 0, or --after {after}", soft_wrap=True)
+    elif not as_json and (after or not count):
         common.err.print(f"These are the newest {count}; --limit shows more." if count else "No call matches.")
+
+
+def _print_match(queries: Queries, match: Match, as_json: bool) -> None:
+    if as_json:
+        items = [{"index": index, "call": view_of(*item).to_dict()} for index, item in match.items]
+        print_json(queries.views([match.found])[0].to_dict() | ({"matching_items": items} if items else {}))
+        return
+    _print_line(match.found)
+    for index, item in match.items:
+        _print_line(item, plain(f"  item {index}"))
+
+
+def _print_line(found: audit.Found, *first: Text) -> None:
+    """The line is never folded, so that its ref can be copied."""
+    call, more = view_of(*found), beyond_state(found[1], time.time())
+    cells = (
+        plain(f"{call.ref:35} {call.created_at:%Y-%m-%d %H:%M:%S}"),
+        common.status(call.state).append(" " * (16 - len(call.state))),
+        plain(f"{call.tool[:64]:20} {call.actor.tenant}/{call.actor.id}"),
+        plain(more.upper(), "bold red") if more else plain(call.result and call.result.code),
+    )
+    out.print(Text("  ").join((*first, *cells)), soft_wrap=True)
 
 
 def show(

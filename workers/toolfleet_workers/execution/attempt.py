@@ -17,6 +17,7 @@ from toolfleet_workers.execution.connection_errors import is_connection_error
 from toolfleet_workers.execution.isolation import RemoteError
 from toolfleet_workers.execution.pacing import Pacing
 from toolfleet_workers.execution.progress import ProgressReports
+from toolfleet_workers.execution.request_ids import RequestIdReports
 from toolfleet_workers.execution.slots import Slots
 from toolfleet_workers.hooks.runner import Hooks, problem_of
 from toolfleet_workers.hooks.stuck import StillStuck
@@ -27,7 +28,7 @@ from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.observer import Place
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
 from toolfleet_workers.scheduling.lease import Lease
-from toolfleet_workers.scheduling.operations import ReportProgress, Settle
+from toolfleet_workers.scheduling.operations import ReportProgress, ReportRequestId, Settle
 from toolfleet_workers.scheduling.transaction import Operation
 from toolfleet_workers.tools import defaults
 from toolfleet_workers.tools.completion_tokens import CompletionTokens
@@ -81,6 +82,9 @@ class Attempt:
         self.submit = submit
         self._loop = asyncio.get_running_loop()
         self._progress: ProgressReports | None = None
+        self._request_ids: RequestIdReports | None = None
+        #: The context that the handler was entered with. Hooks have others.
+        self._handlers_ctx: Context | None = None
         #: The calls that still need a result.
         self.calls: Sequence[ClaimedCall] = claim.calls
         self.entered = self.keeps_exceptions = False
@@ -110,6 +114,12 @@ class Attempt:
             self._progress = ProgressReports(self._loop, self._safe_text, self._store_progress)
         if not self.claim.ended:
             self._progress.report(done, total, message)
+
+    def report_request_id(self, ctx: Context) -> None:
+        if ctx is self._handlers_ctx and self.claim.step is Step.RUN:
+            if self._request_ids is None:
+                self._request_ids = RequestIdReports(self._loop, self.request_id, self._store_request_id)
+            self._request_ids.report(ctx)
 
     def completion_token(self, ref: str) -> str:
         if self.claim.step not in (Step.RUN, Step.POLL, Step.CANCEL):
@@ -167,7 +177,9 @@ class Attempt:
             return AttemptResult(AttemptOutcome.NOT_ENTERED)
         if not self._slots.enter_handler(claim):
             return AttemptResult(AttemptOutcome.NOT_ENTERED)
-        self._task = asyncio.current_task()
+        self._task, self._handlers_ctx = asyncio.current_task(), ctx
+        if ctx.request_id is not None:  # from middleware
+            self.report_request_id(ctx)
         on_expiry = partial(self._time_out, ctx, at_timeout or self.for_all)
         timeout = Timeout(claim.tool.options.timeout, place, ctx, hooks.this_loop().stalls, on_expiry)
         try:
@@ -187,6 +199,7 @@ class Attempt:
             return self.result_of_error(error, self.calls[0], ctx)
         finally:
             self._slots.leave_handler(claim)
+            self._handlers_ctx = None
             hooks.stuck.ended(timeout)
             self._cancellable = False
             if self._cancelled and self._task:
@@ -284,6 +297,10 @@ class Attempt:
 
     def _store_progress(self, progress: str) -> None:
         self.submit(ReportProgress(self.calls, progress))
+
+    def _store_request_id(self, request_id: str) -> None:
+        if not self.claim.ended:
+            self.submit(ReportRequestId(self.calls, request_id))
 
     def _pause(self, retry: Retry, claimed: ClaimedCall) -> None:
         pauses = errors.pauses(retry, self.claim.limits)

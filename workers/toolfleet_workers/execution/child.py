@@ -89,6 +89,11 @@ class _Host:
         if not planned:
             threading.Timer(self._next_at - time.monotonic(), self._send_progress).start()
 
+    def report_request_id(self, ctx: Context) -> None:
+        with self._lock:  # sent at once, since the next line of the handler may end this process
+            if not self._ended:
+                self._pipe.exchange({"sent": str(ctx.request_id)})
+
     def completion_token(self, ref: str) -> str:
         return self._token
 

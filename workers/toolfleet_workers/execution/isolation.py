@@ -68,9 +68,11 @@ class Child:
             job = {"arguments": arguments, "context": context, "seconds": ctx.time_left, "token": ctx.completion_token}
             job["span"] = current_span()
             answer = await self.exchange(job | {"secrets": [sorted(secrets.names), sorted(secrets.values)]})
-            while "acquire" in answer or "progress" in answer:
+            while "acquire" in answer or "progress" in answer or "sent" in answer:
                 if "acquire" in answer:
                     await ctx.acquire(self._limit(answer["acquire"]))
+                elif "sent" in answer:
+                    ctx.request_id = answer["sent"]
                 else:
                     ctx.progress(*answer["progress"])
                 answer = await self.exchange({})

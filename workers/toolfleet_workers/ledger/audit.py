@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import Select, func, insert, select, text, tuple_
+from sqlalchemy import Select, and_, func, insert, literal, select, text, true, tuple_
 
 from toolfleet_contracts import State
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.text import storable
 from toolfleet_workers.ledger.rows import with_words
 from toolfleet_workers.ledger.schema import bad_messages, calls, events, turns
-from toolfleet_workers.ledger.sql import Clock, among
+from toolfleet_workers.ledger.sql import Clock, Folded, among
 from toolfleet_workers.ledger.turns import WITH_TURNS, pairs
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import CallRecord, Event, TurnRecord
@@ -25,6 +25,9 @@ Found = tuple[TurnRecord, CallRecord]
 FOR_PEOPLE = text("state IN ('pending_approval', 'unknown')")
 PENDING = text("state = 'pending'")
 _PAYLOAD = re.compile("arguments|metadata|output_json|token|reason|note|failure|refusal|query")
+BULK = text("frozen IS NOT NULL")
+#: Between them, these two indexes have all of a fleet's turns in the order of their age.
+EITHER_PURGED = (text("NOT purged"), text("purged"))
 _PAGE = 200
 _KEPT_OF_A_BAD_MESSAGE = 16 * 1024
 
@@ -43,6 +46,22 @@ class Filter:
     within: Sequence[str] | None = None
     #: Only bulk calls whose lists are frozen.
     bulk: bool = False
+    #: The first moment that is too late.
+    until: datetime | None = None
+    #: Whether a bulk call's items are shown under it, and not as calls of their own.
+    grouped: bool = False
+
+    @property
+    def tenants(self) -> Sequence[str] | None:
+        """The tenants that both `tenant` and `within` allow, or None for all."""
+        if self.tenant is None:
+            return self.within
+        return [storable(self.tenant)] if self.within is None or self.tenant in self.within else []
+
+    @property
+    def takes_items(self) -> bool:
+        """Whether passing this filter is reason enough to show an item."""
+        return not self.grouped or bool(self.tool or self.state or self.code or self.turn)
 
 
 class Entry(NamedTuple):
@@ -54,7 +73,7 @@ class Entry(NamedTuple):
 
 def search(tx: Tx, fleet: str, wanted: Filter, after: str | None = None, oldest_first: bool = False) -> Iterator[Found]:
     """Yields the matching calls, newest first by default. `after` is the ref of the last call already seen."""
-    found = WITH_TURNS.where(turns.c.fleet.concat("") == fleet, *_conditions(wanted))
+    found = WITH_TURNS.where(turns.c.fleet.concat("") == fleet, conditions(wanted))
     place = tuple_(calls.c.turn_id, calls.c.position)
     order: Any = (
         (calls.c.turn_id, calls.c.position) if oldest_first else (calls.c.turn_id.desc(), calls.c.position.desc())
@@ -104,9 +123,9 @@ def count_dead_letters(tx: Tx, fleet: str) -> dict[str, int]:
     return {reason: count for reason, count in tx.run(counted.group_by(bad_messages.c.reason))}
 
 
-def _conditions(wanted: Filter) -> Iterator[Any]:
+def conditions(wanted: Filter, *more: Any) -> Any:
+    """Returns the whole filter as a condition on `WITH_TURNS`."""
     equal = {
-        turns.c.tenant: wanted.tenant,
         turns.c.actor_id: wanted.actor,
         turns.c.conversation: wanted.conversation,
         turns.c.turn: wanted.turn,
@@ -114,17 +133,27 @@ def _conditions(wanted: Filter) -> Iterator[Any]:
         calls.c.state: wanted.state,
         calls.c.code: wanted.code,
     }
-    yield from (column == storable(value) for column, value in equal.items() if value is not None)
+    where: list[Any] = [column == storable(value) for column, value in equal.items() if value is not None]
+    for column in (turns.c.actor_id, turns.c.conversation):
+        if value := equal[column]:  # the form that the column's index has
+            where.append(Folded(column) == Folded(literal(storable(value))))
     if wanted.state in (State.PENDING_APPROVAL, State.UNKNOWN):
-        yield FOR_PEOPLE
+        where.append(FOR_PEOPLE)
     if wanted.state is State.PENDING:
-        yield PENDING
-    if wanted.within is not None:
-        yield turns.c.tenant.in_(wanted.within)
+        where.append(PENDING)
+    if wanted.tenants is not None:
+        # Appending "" keeps the planner from reading a tenant's whole history to find the few calls that wait.
+        where.append(turns.c.tenant.concat("").in_(wanted.tenants))
     if wanted.bulk:
-        yield calls.c.frozen.is_not(None)
+        where.append(BULK)
+    return and_(true(), *where, *in_period(wanted), *more)
+
+
+def in_period(wanted: Filter) -> Iterator[Any]:
     if wanted.since:
         yield turns.c.created_at >= wanted.since.timestamp()
+    if wanted.until:
+        yield turns.c.created_at < wanted.until.timestamp()
 
 
 def _place_of(tx: Tx, ref: str) -> tuple[int, int]:

@@ -17,6 +17,8 @@ from sqlalchemy import (
     text,
 )
 
+from toolfleet_workers.ledger.sql import Folded
+
 metadata = MetaData()
 
 Json = JSON(none_as_null=True)
@@ -25,7 +27,7 @@ Serial = BigInteger().with_variant(Integer, "sqlite")
 Name = Text().with_variant(Text(collation="C"), "postgresql")
 
 
-def _partial(name: str, where: str, *columns: str | TextClause) -> Index:
+def _partial(name: str, where: str, *columns: str | TextClause | Folded) -> Index:
     """Return a partial index that covers only live work, so that it does not grow with history."""
     return Index(f"toolfleet_{name}", *columns, postgresql_where=text(where), sqlite_where=text(where))
 
@@ -77,6 +79,10 @@ turns = Table(
     _partial("turns_to_purge_early", "purge_at IS NOT NULL", "fleet", "purge_at"),
     _partial("turns_to_forget", "purged", "fleet", "created_at"),
     _partial("turns_to_erase", "erasing IS NOT NULL", "fleet", "id"),
+    # For searches. A turn has one entry in each, however many calls it has.
+    Index("toolfleet_turns_of_tenant", "tenant", "created_at"),
+    Index("toolfleet_turns_of_conversation", Folded(text("conversation")), "created_at"),
+    Index("toolfleet_turns_of_actor", Folded(text("actor_id")), "created_at"),
 )
 
 #: The turns that have been deleted, and must still never run again.
@@ -170,6 +176,8 @@ calls = Table(
     _partial("calls_for_people", "state IN ('pending_approval', 'unknown')", "turn_id", "position"),
     _partial("calls_to_check", "(contradicted OR undo = 'unknown')", "turn_id", "position"),
     _partial("calls_pending", "state = 'pending'", "turn_id", "position"),
+    _partial("calls_by_request_id", "request_id IS NOT NULL", Folded(text("request_id"))),
+    _partial("calls_bulk", "frozen IS NOT NULL", "turn_id", "position"),
 )
 
 #: The append-only audit trail. Each row records what one transaction did to one turn's calls.
@@ -433,11 +441,15 @@ secrets = Table(
     Column("value", Text, nullable=False),
 )
 
-#: Console sessions. A session has no rights of its own: each request reads them from its token.
+#: Console sessions. One that was opened with a token has no rights of its own: each request reads them from the token.
 sessions = Table(
     "toolfleet_sessions",
     metadata,
     Column("digest", Name, primary_key=True),
     Column("token_id", Name, nullable=False),
     Column("expires_at", Double, nullable=False, index=True),
+    # For a person whom an identity provider has vouched for: their id, and their purposes, tenants and roles.
+    Column("fleet", Text),
+    Column("holder", Text),
+    Column("rights", Json),
 )

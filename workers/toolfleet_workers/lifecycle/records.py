@@ -30,7 +30,7 @@ CALLED_OFF = (Code.CANCELLED, Code.DEADLINE_PASSED)
 
 #: What the audit trail records besides the states that a call reaches.
 Note = Literal[
-    "approval_given", "confirmed", "edited", "waited", "waiting",
+    "approval_given", "confirmed", "edited", "waited", "waiting", "request_sent",
     "admitted", "completed", "contradicted", "deferred", "duplicate", "followed", "handler_stopped", "held",
     "items_settled", "late_success", "moved", "not_cancelled", "read_back", "repeated", "undo_done",
     "undo_failed", "undo_retried", "undo_started", "undo_unknown", "upheld", "retry_asked",

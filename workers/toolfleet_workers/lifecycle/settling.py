@@ -78,6 +78,14 @@ def settle(
         _attempt(turn, call, token, result, now, backoff)
 
 
+def keep_request_id(turn: TurnRecord, call: CallRecord, token: ClaimToken, request_id: str) -> None:
+    """Records the request id of the call's last attempt while that still runs, even after its timeout."""
+    is_open = call.last_token == token.value and call.stopped_at is None and call.state not in FINAL
+    if is_open and call.request_id != request_id:
+        call.request_id = request_id
+        turn.note(call, "request_sent", attempt=token.attempt, request_id=request_id)
+
+
 def recover(turn: TurnRecord, call: CallRecord, value: str, never_started: bool, now: float, backoff: float) -> None:
     """Closes the claim `value`, which nobody is acting on, if it is still open.
 

@@ -159,6 +159,23 @@ class ReportProgress(Operation):
                 turn.progress[call.position] = events.progress_record(call, self._progress)
 
 
+class ReportRequestId(Operation):
+    """Records the upstream's id for the request that a claim's handler has made, before that handler ends."""
+
+    is_result = True
+
+    def __init__(self, calls: Sequence[ClaimedCall], request_id: str) -> None:
+        self._calls = calls
+        self._request_id = request_id
+        self.identities = [claimed.identity for claimed in calls]
+        self.weight = len(calls)
+
+    def apply(self, transaction: Transaction) -> None:
+        for claimed in self._calls:
+            if turn := transaction.turns.get(claimed.identity):
+                settling.keep_request_id(turn, turn.calls[claimed.position], claimed.token, self._request_id)
+
+
 class Reserve(Operation):
     """Reserves a claimed call's costs. `outcome` gets what does not fit, or None if the claim is no longer open."""
 

@@ -14,7 +14,7 @@ from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.lifecycle import approval
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of
-from toolfleet_workers.service import explaining
+from toolfleet_workers.service import explaining, searching
 from toolfleet_workers.service.caller import Caller
 from toolfleet_workers.tools.registry import Registry
 
@@ -105,8 +105,12 @@ class Queries:
         """Whether the secret arguments of any failed item of this bulk call have been erased."""
         return self._database.query(bulk.has_erased_failures, turn.ref(call))
 
+    def find(self, wanted: Filter, text: str, after: str | None, limit: int) -> searching.Results:
+        """Searches all calls, at a bounded cost. A page may be short, or even empty, and still have a `next`."""
+        return searching.find(self._database, self._registry.name, self._caller, wanted, text, after, limit)
+
     def search(self, wanted: Filter, after: str | None, limit: int) -> Page:
-        """Lists calls, newest first."""
+        """Lists calls in full pages, newest first. It is for filters that an index serves, such as a conversation."""
         return self._page(wanted, after, limit, False, lambda turn, _: self._caller.sees(turn))
 
     def unknown(self, after: str | None, limit: int) -> Page:

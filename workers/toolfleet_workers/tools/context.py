@@ -20,6 +20,7 @@ class Host(Protocol):
 
     def pace(self, limit: Limit | None) -> Future[None]: ...
     def report_progress(self, done: float, total: float | None, message: str | None) -> None: ...
+    def report_request_id(self, ctx: "Context") -> None: ...
     def completion_token(self, ref: str) -> str: ...
 
 
@@ -39,13 +40,23 @@ class Context(Generic[Deps]):
     deadline: float = math.inf
     conversation: str | None = None
     dry_run: bool = False
-    #: Set this to the upstream's id for the request, and the audit trail keeps it.
-    request_id: str | None = None
+    _request_id: str | None = field(default=None, init=False, repr=False)
     #: The call's id in the ledger. It is empty for a batch, whose items each have their own.
     ref: str = ""
     #: What the application passed with the turn, as `metadata`.
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     host: Host | None = field(default=None, repr=False)
+
+    @property
+    def request_id(self) -> str | None:
+        """Set this to the upstream's id for the request as soon as you have it. It is kept even if the worker dies."""
+        return self._request_id
+
+    @request_id.setter
+    def request_id(self, value: str | None) -> None:
+        self._request_id = value
+        if self.host and value is not None:
+            self.host.report_request_id(self)
 
     @property
     def time_left(self) -> float:

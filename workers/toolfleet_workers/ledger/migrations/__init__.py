@@ -12,7 +12,7 @@ from toolfleet_workers.ledger.tx import Tx
 
 VERSION_TABLE = "toolfleet_schema"
 #: Every revision in `versions/`, oldest first, listed here so that workers need not import Alembic. A test checks it.
-REVISIONS = ("0001", "0002", "0003", "0004", "0005", "0006", "0007", "0008", "0009", "0010", "0011", "0013")
+REVISIONS = ("0001", "0002", "0003", "0004", "0005", "0006", "0007", "0008", "0009", "0010", "0011", "0012", "0013")
 
 _LONGEST_MIGRATION = 3600
 _MIGRATION_LOCK = 0x746F6F6C

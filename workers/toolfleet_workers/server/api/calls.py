@@ -13,6 +13,7 @@ from toolfleet_producers.proposing import output_as_json
 from toolfleet_producers.replies import value_or_raise
 from toolfleet_workers.ledger.audit import Filter
 from toolfleet_workers.lifecycle.approval import Forbidden
+from toolfleet_workers.lifecycle.reports import view_of
 from toolfleet_workers.server import exact_json
 from toolfleet_workers.server.access import Access, Granted
 from toolfleet_workers.server.api.gate import Json, TokenRoute
@@ -28,6 +29,7 @@ from toolfleet_workers.server.api.shapes import (
     Ref,
     Resolution,
     Search,
+    SearchPage,
     call_body,
 )
 from toolfleet_workers.service import commands
@@ -42,12 +44,18 @@ def list_approvals(access: Granted, query: Annotated[Paging, Query()]) -> Respon
     return _listed(access, access.queries.inbox(query.after, query.limit))
 
 
-@router.get("/calls", response_model=CallPage)
+@router.get("/calls", response_model=SearchPage)
 def search_calls(access: Granted, query: Annotated[Search, Query()]) -> Response:
-    """Calls, newest first."""
-    return _listed(
-        access, access.queries.search(Filter(**query.model_dump(exclude={"after", "limit"})), query.after, query.limit)
-    )
+    """Calls, newest first. With `q`, a bulk call's items are listed under it."""
+    wanted = Filter(**query.model_dump(exclude={"q", "after", "limit"}), grouped=bool(query.q.strip()))
+    matches, next, looked_back_to = access.queries.find(wanted, query.q, query.after, query.limit)
+    calls = [call_body(view) for view in access.queries.views([match.found for match in matches])]
+    for body, match in zip(calls, matches, strict=True):
+        if match.items:
+            body["matching_items"] = [
+                {"index": index, "call": call_body(view_of(*item))} for index, item in match.items
+            ]
+    return Json({"calls": calls, "next": next, "looked_back_to": looked_back_to and looked_back_to.isoformat()})
 
 
 @router.get("/calls/{ref}", response_model=CallBody)

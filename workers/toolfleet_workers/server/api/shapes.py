@@ -9,6 +9,7 @@ from toolfleet_contracts import Actor, CallView, Outcome, Result, State
 from toolfleet_contracts.messages import Priority
 from toolfleet_contracts.text import Label
 from toolfleet_workers.server.problems import PROBLEM_TYPE
+from toolfleet_workers.service.searching import CURSOR
 
 _REF = r"^[0-9a-f]{32}-[0-9]{1,9}$"
 Ref = Annotated[str, Path(pattern=_REF, description="A call's `ref`.")]
@@ -97,6 +98,11 @@ class Paging(Strict):
 
 
 class Search(Paging):
+    after: str | None = Field(default=None, pattern=CURSOR, description="The `next` of the page before.")
+    q: str = Field(
+        default="",
+        description="A ref, a conversation, an actor, an upstream request id or an argument's value, in any case.",
+    )
     tenant: Label | None = None
     actor: Label | None = None
     conversation: Label | None = None
@@ -105,6 +111,7 @@ class Search(Paging):
     state: State | None = None
     code: Label | None = None
     since: AwareDatetime | None = None
+    until: AwareDatetime | None = Field(default=None, description="The first moment that is too late.")
 
 
 # The models below only describe responses, which the contracts' `to_dict` methods build.
@@ -158,6 +165,16 @@ class CallPage(BaseModel):
 class ItemBody(BaseModel):
     index: int
     call: CallBody  # type: ignore[valid-type]
+
+
+class FoundCall(CallBody):  # type: ignore[valid-type,misc]
+    matching_items: list[ItemBody] = Field(default=[], description="With `q`: the items of a bulk call that match.")
+
+
+class SearchPage(BaseModel):
+    calls: list[FoundCall]
+    next: str | None = Field(description="Null once every call has been looked at. A short page may have one.")
+    looked_back_to: AwareDatetime | None = Field(description="If the page is short: older calls are not yet scanned.")
 
 
 class ItemPage(BaseModel):

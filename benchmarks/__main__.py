@@ -3,13 +3,14 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import flow, neighbours, openapi, peers, personal_data, recall, scale
+from benchmarks import flow, neighbours, openapi, peers, personal_data, recall, scale, search
 from benchmarks.bad_tenants import NEIGHBOURS
 
 BENCHMARKS = {
     "peers": lambda: peers.compare(options.rounds, options.systems, options.chart),
     "history": lambda: scale.history(options.rounds),
     "tenfold": lambda: scale.tenfold(options.rounds),
+    "search": lambda: search.on_history(options.calls, options.rounds),
     "idle": scale.idle,
     "rate": flow.rate,
     "bulk": flow.bulk,
@@ -32,6 +33,7 @@ parser.add_argument("--minutes", type=int, default=10, help="for soak")
 parser.add_argument("--systems", nargs="+", choices=peers.SYSTEMS, default=list(peers.SYSTEMS), help="for peers")
 parser.add_argument("--chart", type=Path, help="where peers draws its chart")
 parser.add_argument("--neighbours", nargs="+", choices=NEIGHBOURS, default=list(NEIGHBOURS), help="for neighbours")
+parser.add_argument("--calls", type=int, default=scale.HISTORY, help="for search")
 options = parser.parse_args()
 if unknown := set(options.names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark {min(unknown)}")

@@ -11,7 +11,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY contracts contracts
 COPY producers producers
 COPY workers workers
-RUN python -m venv /opt/toolfleet && /opt/toolfleet/bin/pip install --no-cache-dir ".[encryption,flower,serve]"
+RUN python -m venv /opt/toolfleet && /opt/toolfleet/bin/pip install --no-cache-dir ".[encryption,flower,oidc,serve]"
 
 FROM python:${PYTHON}-slim
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp toolfleet

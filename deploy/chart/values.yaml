@@ -16,6 +16,7 @@ secret:
     databaseUrl: database-url
     encryptionKeys: encryption-keys  # may be absent
     flowerLogin: flower-login  # user:password
+    oidcClientSecret: oidc-client-secret  # absent for a public client
     redisUrl: redis-url  # may be absent
     sentryDsn: sentry-dsn  # may be absent
 
@@ -67,6 +68,9 @@ serve:
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}
+  # Sign-in to the console by OpenID Connect. It takes issuer, clientId and consoleUrl, and may have scopes,
+  # sessionSeconds, idClaim, purposesClaim, purposesMap, tenantsClaim, tenantsMap, rolesClaim and rolesMap.
+  oidc: {}
 
 # For every pod, in Kubernetes' own form: TOOLFLEET_* settings, and what your tools need.
 env: []

@@ -41,8 +41,9 @@ async def read(name: str, until: str = ""):
 
 
 @fleet.tool(resource="{name}")
-async def write(name: str, until: str = ""):
+async def write(ctx: Context, name: str, until: str = ""):
     """Write."""
+    ctx.request_id = f"req-{name}"
     entered = enter("write", name)
     await gate(until)
     return entered

@@ -6,6 +6,7 @@ import pytest
 
 from tests.deploy.programs import ApiServer, Etcd, helm, output, render
 from tests.support.corpus import outside_file
+from toolfleet_workers.settings import Settings
 
 EVERYTHING = {
     "autoscaling": {"enabled": True},
@@ -74,9 +75,21 @@ def test_a_queue_overrides_the_defaults_and_its_grace_period_covers_its_drain():
         assert objects["ScaledObject", f"shop-worker-{queue}"]["spec"]["minReplicaCount"] == replicas
 
 
+def test_the_server_gets_the_settings_for_signing_in(monkeypatch):
+    oidc = {"issuer": "https://id.example", "clientId": "c", "consoleUrl": "https://fleet.example"}
+    oidc |= {"sessionSeconds": 900, "tenantsMap": {"staff": ["*"]}}
+    pod = render(serve={"enabled": True, "oidc": oidc})["Deployment", "shop-serve"]["spec"]["template"]["spec"]
+    variables = {each["name"]: each for each in pod["containers"][0]["env"] if "OIDC" in each["name"]}
+    assert variables.pop("TOOLFLEET_OIDC_CLIENT_SECRET")["valueFrom"]["secretKeyRef"]["key"] == "oidc-client-secret"
+    for name, each in variables.items():
+        monkeypatch.setenv(name, each["value"])
+    assert sorted(map(str, Settings().model_dump(exclude_defaults=True).values())) == sorted(map(str, oidc.values()))
+
+
 @pytest.mark.parametrize(
     ("values", "told"),
     [
+        ({"serve": {"oidc": {"issuer": "https://id.example"}}}, "clientId"),
         ({"image": ""}, "image"),
         ({"fleet": "x' OR 1=1"}, "fleet"),
         ({"queues": {"a'b": {}}}, "a'b"),

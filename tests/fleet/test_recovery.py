@@ -21,9 +21,11 @@ def test_a_dead_workers_calls_are_dealt_with_as_their_effects_say(deploy):
     handles = [submit(client, call(tool, name=tool, until="go")) for tool in ("read", "upsert", "write")]
     entered(fleet, 3)
     fleet.worker()
+    wait_until(lambda: handles[2].refs[0] in fleet.cli("calls", "-q", "req-write").stdout)
     victim.kill()
     (fleet.folder / "go").touch()
     assert [statuses(handle.result(30)) for handle in handles] == [["succeeded"], ["succeeded"], ["unknown"]]
+    assert handles[2].result(30).results[0].request_id == "req-write"
     again = [(entry["tool"], entry["name"]) for entry in entries(fleet.folder)[3:]]
     assert sorted(again) == [("read", "read"), ("upsert", handles[1].refs[0])]
     assert one(client, call("write", name="write"), conversation="other").ok  # the resource is free again

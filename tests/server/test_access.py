@@ -9,7 +9,7 @@ from sqlalchemy import select
 from tests.server.site import ACTOR, call, submission
 from tests.support.servers import wait_until
 from toolfleet_contracts import NotAllowed
-from toolfleet_workers.ledger import tokens
+from toolfleet_workers.ledger import schema, tokens
 from toolfleet_workers.server.api import calls, events, operating, turns
 from toolfleet_workers.server.console import signing_in
 from toolfleet_workers.server.console.routes import BEHIND_SIGN_IN
@@ -144,7 +144,7 @@ def test_a_token_expires_and_is_for_one_fleet(site):
 def test_the_ledger_holds_no_secret(site):
     (session,) = site.console(site.approver.secret).cookies.values()
     with site.database.direct() as tx:
-        stored = str([tx.run(select(table)).all() for table in (tokens.tokens, tokens.sessions)])
+        stored = str([tx.run(select(table)).all() for table in (schema.tokens, schema.sessions)])
     assert "boss" in stored and site.approver.secret[-32:] not in stored and session not in stored
 
 

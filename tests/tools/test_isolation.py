@@ -38,7 +38,7 @@ def test_a_pooled_child_runs_the_call_with_only_the_variables_that_it_names(clie
 def test_attempt_results_cross_the_process_boundary(client, how, status, told):
     result = one(client, call("act", how=how))
     assert result.status == status
-    assert told in result.text()
+    assert (told in result.text(), result.request_id) == (True, "req-1")
     assert one(client, call("act")).ok
 
 

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_va
 from pydantic_settings import PydanticBaseSettingsSource
 
 from toolfleet_contracts.input_limits import MIB
-from toolfleet_contracts.text import Slug
+from toolfleet_contracts.text import Label, Slug
 from toolfleet_producers.broker.redis_urls import is_redis_url
 from toolfleet_producers.settings import ClientSettings
 
@@ -61,6 +61,23 @@ class Settings(ClientSettings):
     sentry_traces_sample_rate: float = Field(default=0, ge=0, le=1)
     #: Whether exception messages, which often quote arguments, are sent to Sentry.
     sentry_exception_text: bool = False
+
+    #: Sign-in to the console by OpenID Connect. The console's URL is the one that browsers use.
+    oidc_issuer: str | None = None
+    oidc_client_id: str | None = None
+    oidc_client_secret: str | None = Field(default=None, repr=False)
+    oidc_console_url: str | None = None
+    oidc_scopes: str = "openid profile email"
+    #: What the provider takes away from someone holds here only once their session has ended.
+    oidc_session_seconds: int = Field(default=3600, ge=60, le=86400)
+    oidc_id_claim: str = "sub"
+    #: A claim's values are taken as they are, unless it has a map. Then only the values in the map give anything.
+    oidc_purposes_claim: str = "toolfleet_purposes"
+    oidc_purposes_map: dict[str, list[Literal["view", "approve", "operate"]]] | None = None
+    oidc_tenants_claim: str = "toolfleet_tenants"
+    oidc_tenants_map: dict[str, list[Label]] | None = None
+    oidc_roles_claim: str = "toolfleet_roles"
+    oidc_roles_map: dict[str, list[Label]] | None = None
 
     @field_validator("audit_days")
     @classmethod

@@ -59,9 +59,9 @@ envFrom: {{ toJson . }}
 {{- range $name, $value := merge (dict "TOOLFLEET_APP" $values.app "TOOLFLEET_LOG_FORMAT" "json") (.plain | default dict) -}}
   {{- $_ := set $env $name (dict "name" $name "value" (toString $value)) -}}
 {{- end -}}
-{{- $variables := dict "brokerUrl" "TOOLFLEET_BROKER_URL" "databaseUrl" "TOOLFLEET_DATABASE_URL" "redisUrl" "TOOLFLEET_REDIS_URL" "sentryDsn" "TOOLFLEET_SENTRY_DSN" "flowerLogin" "FLOWER_BASIC_AUTH" "encryptionKeys" "TOOLFLEET_ENCRYPTION_KEYS" -}}
+{{- $variables := dict "brokerUrl" "TOOLFLEET_BROKER_URL" "databaseUrl" "TOOLFLEET_DATABASE_URL" "redisUrl" "TOOLFLEET_REDIS_URL" "sentryDsn" "TOOLFLEET_SENTRY_DSN" "flowerLogin" "FLOWER_BASIC_AUTH" "encryptionKeys" "TOOLFLEET_ENCRYPTION_KEYS" "oidcClientSecret" "TOOLFLEET_OIDC_CLIENT_SECRET" -}}
 {{- range .secrets -}}
-  {{- $reference := dict "name" $values.secret.name "key" (get $values.secret.keys .) "optional" (has . (list "redisUrl" "sentryDsn" "encryptionKeys")) -}}
+  {{- $reference := dict "name" $values.secret.name "key" (get $values.secret.keys .) "optional" (has . (list "redisUrl" "sentryDsn" "encryptionKeys" "oidcClientSecret")) -}}
   {{- $_ := set $env (get $variables .) (dict "name" (get $variables .) "valueFrom" (dict "secretKeyRef" $reference)) -}}
 {{- end -}}
 {{- range $values.env }}{{ $_ := unset $env .name }}{{ end -}}

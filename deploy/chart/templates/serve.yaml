@@ -1,5 +1,10 @@
 {{- if .Values.serve.enabled }}
 {{- $this := dict "root" . "part" "serve" "port" .Values.serve.port }}
+{{- $oidc := dict }}
+{{- range $name, $value := .Values.serve.oidc }}
+  {{- $_ := set $oidc (print "TOOLFLEET_OIDC_" (upper (snakecase $name))) (ternary $value (toJson $value) (kindIs "string" $value)) }}
+{{- end }}
+{{- $secrets := concat (list "brokerUrl" "databaseUrl" "encryptionKeys") (ternary list (list "oidcClientSecret") (empty $oidc)) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -20,7 +25,7 @@ spec:
         - name: serve
           {{- include "toolfleet.container" . | nindent 10 }}
           args: [serve, --host, 0.0.0.0, --port, "{{ int .Values.serve.port }}"]
-          {{- include "toolfleet.env" (dict "root" . "secrets" (list "brokerUrl" "databaseUrl" "encryptionKeys")) | nindent 10 }}
+          {{- include "toolfleet.env" (dict "root" . "plain" $oidc "secrets" $secrets) | nindent 10 }}
           ports:
             - {name: http, containerPort: {{ int .Values.serve.port }}}
           startupProbe:

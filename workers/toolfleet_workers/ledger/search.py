@@ -17,7 +17,7 @@ from toolfleet_workers.ledger import audit
 from toolfleet_workers.ledger.audit import BULK, FOR_PEOPLE, PENDING, Filter, Found
 from toolfleet_workers.ledger.payloads import CALL_TEXTS
 from toolfleet_workers.ledger.schema import calls, turns
-from toolfleet_workers.ledger.sql import Folded, among
+from toolfleet_workers.ledger.sql import Folded
 from toolfleet_workers.ledger.turns import CALL_COLUMNS, TURN_COLUMNS, pairs
 from toolfleet_workers.ledger.tx import Tx
 
@@ -140,10 +140,11 @@ def _walk(
     of_turns = select(*_COLUMNS).join_from(calls, turns, calls.c.turn_id == turns.c.id)
     # As one expression that no index serves, the conditions leave the planner only the window to start from.
     passes = audit.conditions(wanted, where).is_(true())
-    of_turns = of_turns.where(among(calls.c.turn_id), passes)
+    of_turns = of_turns.where(passes)
     found: list[Found] = []
     for window, is_last in _windows(tx, fleet, wanted, sources, after, budget):
-        read = pairs(tx, tx.run_rows(of_turns, [(turn.id,) for turn in window]))
+        ids = [turn.id for turn in window]
+        read = pairs(tx, tx.run(of_turns.where(turns.c.id.in_(ids)))) if ids else []
         for each in sorted(read, key=Place.of, reverse=True):
             if (after is None or Place.of(each) < after) and keep(each):
                 found.append(each)

@@ -1,4 +1,4 @@
-"""Who may use the HTTP server: tokens, and the console sessions that are opened with them.
+"""The tokens that open the HTTP server.
 
 Only digests are stored. A secret is 256 random bits, so a fast hash is as good as a slow one.
 """
@@ -9,12 +9,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, fields
 from enum import StrEnum
 
-from sqlalchemy import delete, insert, or_, select, update
+from sqlalchemy import insert, or_, select, update
 
 from toolfleet_contracts import InvalidRequest, NotAllowed, NotFound
 from toolfleet_contracts.text import storable
 from toolfleet_workers.ledger import controls
-from toolfleet_workers.ledger.schema import sessions, tokens
+from toolfleet_workers.ledger.schema import tokens
 from toolfleet_workers.ledger.sql import Clock
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.tools.limit import interval_of
@@ -149,25 +149,15 @@ def _audit(tx: Tx, fleet: str, by: str, action: str, token: Token) -> None:
     controls.record(tx, fleet, by, action, {"token": token.id} | bounds)
 
 
-def open_session(tx: Tx, token: Token, seconds: float) -> str:
-    """Open a console session and return its secret. Expired sessions are deleted on the way."""
-    expired = select(sessions.c.digest).where(sessions.c.expires_at < tx.now).with_for_update(skip_locked=True)
-    tx.run(delete(sessions).where(sessions.c.digest.in_(expired.correlate(None))))
-    secret = secrets.token_hex(32)
-    tx.run(insert(sessions), digest=_digest(secret), token_id=token.id, expires_at=tx.now + seconds)
-    return secret
-
-
-def of_session(tx: Tx, fleet: str, secret: str) -> Token | None:
-    found = _LIVE.join(sessions, sessions.c.token_id == tokens.c.id).where(
-        tokens.c.fleet == fleet, sessions.c.digest == _digest(secret), sessions.c.expires_at > Clock()
-    )
-    row = tx.run(found).first()
+def with_id(tx: Tx, fleet: str, token_id: str) -> Token | None:
+    """The token with this id, unless it is revoked or has expired."""
+    row = tx.run(_LIVE.where(tokens.c.fleet == fleet, tokens.c.id == token_id)).first()
     return Token(*row) if row else None
 
 
-def close_session(tx: Tx, secret: str) -> None:
-    tx.run(delete(sessions).where(sessions.c.digest == _digest(secret)))
+def held_by(tx: Tx, fleet: str, holder: str, purpose: Purpose) -> list[Token]:
+    found = _LIVE.where(tokens.c.fleet == fleet, tokens.c.holder == holder, tokens.c.purpose == purpose)
+    return [Token(*row) for row in tx.run(found)]
 
 
 def _digest(secret: str) -> str:

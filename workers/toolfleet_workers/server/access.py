@@ -10,6 +10,7 @@ from toolfleet_contracts import Actor
 from toolfleet_producers import AsyncClient
 from toolfleet_workers.ledger import fleet_secrets, token_rates
 from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.ledger.sessions import Person
 from toolfleet_workers.ledger.token_rates import Allowance
 from toolfleet_workers.ledger.tokens import Token
 from toolfleet_workers.scheduling.operations import Change
@@ -50,11 +51,19 @@ def backend_of(request: Request) -> Backend:
 
 
 class Access:
-    def __init__(self, backend: Backend, token: Token) -> None:
+    def __init__(self, backend: Backend, token: Token, caller: Caller | None = None) -> None:
         self.backend = backend
         self.token = token
-        self.caller = Caller.of_token(token)
+        self.caller = caller or Caller.of_token(token)
         self.queries = Queries(backend.database, backend.registry, self.caller)
+
+    @classmethod
+    def of_person(cls, backend: Backend, person: Person) -> "Access":
+        """Someone from an identity provider has no token. The one here stands in for it in logs, and gives no right."""
+        token = Token("oidc", person.id, "", [], [], 0, None, None)
+        return cls(
+            backend, token, Caller(person.id, frozenset(person.roles), frozenset(person.purposes), person.tenants)
+        )
 
     def run(self, command: Change[T]) -> T:
         return self.backend.run(command)

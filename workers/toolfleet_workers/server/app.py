@@ -19,7 +19,7 @@ from toolfleet_workers.server import mcp_route
 from toolfleet_workers.server.access import Backend, backend_of
 from toolfleet_workers.server.api import completions, gate
 from toolfleet_workers.server.api import routes as api
-from toolfleet_workers.server.console import rendering
+from toolfleet_workers.server.console import oidc, rendering
 from toolfleet_workers.server.console import routes as console
 from toolfleet_workers.server.problems import Refusal, refusal_of
 from toolfleet_workers.server.tracing import Tracing
@@ -55,6 +55,7 @@ def create_app(backend: Backend) -> FastAPI:
         exception_handlers={HTTPException: _explain, RequestValidationError: _explain},
     )
     app.state.backend = backend
+    app.state.oidc = oidc.client_for(backend.settings)
     app.state.turn_changes = TurnChanges(backend.database)
     app.add_middleware(_Outermost)
     app.add_middleware(Tracing, (gate.PREFIX, mcp_route.PATH))

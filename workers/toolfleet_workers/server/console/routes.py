@@ -8,6 +8,8 @@ from toolfleet_workers.server.console import (
     call_page,
     conversation_page,
     decisions,
+    oidc,
+    overview_page,
     review_page,
     search_page,
     signing_in,
@@ -17,6 +19,7 @@ from toolfleet_workers.server.console import (
 )
 
 BEHIND_SIGN_IN = (
+    overview_page,
     search_page,
     worklist_pages,
     review_page,
@@ -31,5 +34,6 @@ BEHIND_SIGN_IN = (
 router = APIRouter()
 router.include_router(assets.router)
 router.include_router(signing_in.router)
+router.include_router(oidc.router)
 for module in BEHIND_SIGN_IN:
     router.include_router(module.router)

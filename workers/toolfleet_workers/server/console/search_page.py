@@ -1,43 +1,58 @@
 """The list of calls, and searching it."""
 
-from datetime import UTC, date, datetime
-from typing import Annotated, Any
+from datetime import datetime, time, timedelta
 
-from fastapi import APIRouter, Query, Request, Response
-from pydantic import BaseModel, model_validator
+from fastapi import APIRouter, Request, Response
 
-from toolfleet_contracts import State
-from toolfleet_contracts.text import Label
+from toolfleet_contracts import InvalidRequest, NotFound, State
 from toolfleet_workers.ledger.audit import Filter
 from toolfleet_workers.server.access import Granted
 from toolfleet_workers.server.console import sessions
-from toolfleet_workers.server.console.rendering import page
+from toolfleet_workers.server.console.filters import Fields
+from toolfleet_workers.server.console.rendering import page, zone_of
+from toolfleet_workers.service.searching import LONGEST_TEXT, Results
 
 router = APIRouter(route_class=sessions.SessionRoute)
 
 ROWS = 50
 
 
-class Search(BaseModel):
-    state: State | None = None
-    tool: Label | None = None
-    actor: Label | None = None
-    tenant: Label | None = None
-    conversation: Label | None = None
-    code: Label | None = None
-    since: date | None = None
-    after: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_blanks(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in given.items() if value != ""}
-
-
 @router.get("/calls")
-def search_page(request: Request, access: Granted, query: Annotated[Search, Query()]) -> Response:
-    since = datetime.combine(query.since, datetime.min.time(), UTC) if query.since else None
-    wanted = Filter(**query.model_dump(exclude={"since", "after"}), since=since)
-    found, next = access.queries.search(wanted, query.after, ROWS)
-    given = query.model_dump(mode="json", exclude={"after"}, exclude_none=True)
-    return page(request, "search", found=found, next=next, given=given, states=State)
+def search_page(request: Request, access: Granted, after: str | None = None) -> Response:
+    fields, results = Fields(request.query_params), Results([], None, None)
+    text, wanted = fields.text("q", LONGEST_TEXT) or "", _filter(request, fields)
+    if not fields.errors:
+        try:
+            results = access.queries.find(wanted, text, after, ROWS)
+        except (InvalidRequest, NotFound):
+            fields.errors["after"] = "This link to older calls is not valid. Search again to start from the newest."
+    return page(
+        request,
+        "search",
+        422 if fields.errors else 200,
+        q=fields.given.get("q"),
+        given=fields.given,
+        errors=fields.errors,
+        results=results,
+        is_first=not after,
+        states=[("", "any"), *((state, state.replace("_", " ")) for state in State)],
+    )
+
+
+def _filter(request: Request, fields: Fields) -> Filter:
+    """The days are the reader's, and both are included."""
+    first, last, zone = fields.day("since"), fields.day("until"), zone_of(request)
+    if first and last and last < first:
+        fields.errors["until"] = "This day is before the first one."
+    state = fields.choice("state", list(State))
+    return Filter(
+        tenant=fields.text("tenant"),
+        actor=fields.text("actor"),
+        conversation=fields.text("conversation"),
+        tool=fields.text("tool"),
+        code=fields.text("code"),
+        state=State(state) if state else None,
+        since=datetime.combine(first, time.min, zone) if first else None,
+        until=datetime.combine(last + timedelta(days=1), time.min, zone) if last else None,
+        grouped=True,
+    )

@@ -10,13 +10,17 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import RedirectResponse
 from fastapi.routing import APIRoute
 
-from toolfleet_workers.ledger import tokens
+from toolfleet_workers.ledger import sessions
+from toolfleet_workers.ledger.sessions import Person
+from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.server import bodies
 from toolfleet_workers.server.access import Access, backend_of
 from toolfleet_workers.server.problems import Refusal, forbidden
 
 SESSION_SECONDS = 12 * 3600
 
+#: The only paths for someone who may operate and do nothing else.
+_WITHOUT_CALLS = ("/overview", "/logout")
 _FORM_BYTES = 256 * 1024
 _LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1"})
 
@@ -31,31 +35,29 @@ def is_secure(request: Request) -> bool:
     origin = request.headers.get("origin", f"http://{request.headers.get('host', '')}")
     if origin.startswith("https://"):
         return True
-    if _is_loopback(origin) and _is_loopback(f"//{request.headers.get('host', '')}"):
+    if is_loopback(origin) and is_loopback(f"//{request.headers.get('host', '')}"):
         return False
     raise forbidden("The console needs HTTPS, except on localhost. Open it at an https:// address.")
 
 
-def set_cookie(request: Request, response: Response, secret: str) -> None:
-    """An empty secret removes it. Lax lets a link from a chat or an email open a call."""
-    secure = is_secure(request)
-    seconds = SESSION_SECONDS if secret else 0
-    response.set_cookie(_cookie_name(request, secure), secret, seconds, secure=secure, httponly=True, samesite="lax")
+def set_cookie(request: Request, response: Response, secret: str, seconds: int, secure: bool) -> None:
+    """Lax lets a link from a chat or an email open a call."""
+    response.set_cookie(cookie_name(request, secure), secret, seconds, secure=secure, httponly=True, samesite="lax")
 
 
 def secret_of(request: Request) -> str:
-    secret = request.cookies.get(_cookie_name(request, True))
-    if not secret and _is_loopback(f"//{request.headers.get('host', '')}"):
-        secret = request.cookies.get(_cookie_name(request, False))
+    secret = request.cookies.get(cookie_name(request, True))
+    if not secret and is_loopback(f"//{request.headers.get('host', '')}"):
+        secret = request.cookies.get(cookie_name(request, False))
     return secret or ""
 
 
-def _cookie_name(request: Request, secure: bool) -> str:
+def cookie_name(request: Request, secure: bool) -> str:
     # A sibling domain cannot set a __Host- cookie. Ports share cookies, so each fleet has its own.
     return f"{'__Host-' if secure else ''}toolfleet-{backend_of(request).registry.name}"
 
 
-def _is_loopback(url: str) -> bool:
+def is_loopback(url: str) -> bool:
     try:
         return urlsplit(url).hostname in _LOOPBACK
     except ValueError:
@@ -87,9 +89,14 @@ class SessionRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def guarded(request: Request) -> Response:
-            if not await run_in_threadpool(_admit, request):
+            if not await run_in_threadpool(admit, request):
                 return _to_sign_in(request)
             await run_in_threadpool(request.state.access.count_request)
+            reads_calls = request.state.access.caller.purposes & {Purpose.VIEW, Purpose.APPROVE}
+            if not (reads_calls or self.path.startswith(_WITHOUT_CALLS)):
+                if self.path == "/":
+                    return RedirectResponse("/overview", 303)
+                raise forbidden("You may operate this fleet, but not read its calls.")
             if request.method == "POST":
                 request = await _receive_form(request)
                 given = str((await request.form()).get("csrf", ""))
@@ -100,17 +107,21 @@ class SessionRoute(APIRoute):
         return guarded
 
 
-def _admit(request: Request) -> bool:
+def admit(request: Request) -> bool:
+    """Gives the request the access of its session, and returns whether it has one."""
     backend, secret = backend_of(request), secret_of(request)
-    if not secret:
+    if not (owner := secret and backend.database.query(sessions.owner_of, backend.registry.name, secret)):
         return False
-    with backend.database.direct() as tx:
-        token = tokens.of_session(tx, backend.registry.name, secret)
-    if token:
-        request.state.access = Access(backend, token)
-        # Derived from the session, so every replica agrees on it without a shared key.
-        request.state.csrf = hmac.new(secret.encode(), b"csrf", "sha256").hexdigest()
-    return token is not None
+    request.state.access = Access.of_person(backend, owner) if isinstance(owner, Person) else Access(backend, owner)
+    # Derived from the session, so every replica agrees on it without a shared key.
+    request.state.csrf = hmac.new(secret.encode(), b"csrf", "sha256").hexdigest()
+    return True
+
+
+def end(request: Request, response: Response) -> None:
+    with backend_of(request).database.transaction() as tx:
+        sessions.end(tx, secret_of(request))
+    set_cookie(request, response, "", 0, is_secure(request))
 
 
 def _to_sign_in(request: Request) -> Response:
@@ -118,6 +129,7 @@ def _to_sign_in(request: Request) -> Response:
     if request.method == "POST":
         ref = request.path_params.get("ref")
         then = {"next": f"/calls/{ref}", "ended": "true"} if ref else {}
+        then = {"next": "/overview", "ended": "true"} if path.startswith("/overview") else then
     else:
         then = {"next": f"{path}?{query}" if query else path} if path != "/" else {}
     return RedirectResponse(f"/login?{urlencode(then)}" if then else "/login", 303)

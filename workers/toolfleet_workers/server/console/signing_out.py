@@ -3,7 +3,6 @@
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from toolfleet_workers.ledger import tokens
 from toolfleet_workers.server.access import Granted
 from toolfleet_workers.server.console import sessions
 
@@ -12,8 +11,6 @@ router = APIRouter(route_class=sessions.SessionRoute)
 
 @router.post("/logout")
 def sign_out(request: Request, access: Granted) -> Response:
-    with access.backend.database.transaction() as tx:
-        tokens.close_session(tx, sessions.secret_of(request))
     response = RedirectResponse("/login", 303)
-    sessions.set_cookie(request, response, "")
+    sessions.end(request, response)
     return response

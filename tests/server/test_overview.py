@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.server.site import Site, call
+from tests.server.site import ACTOR, Site, call, submission
 from tests.support.servers import wait_until
 from toolfleet_contracts import Actor
 from toolfleet_workers import Breaker, Budget, Fleet, Limit
@@ -41,8 +41,9 @@ def site(ledger_url):
         site.post(call("rare", n=0))
         for tool in ("lookup", "rare"):
             site.post(call(tool, n=1), call(tool, n=2), wait=0)
-        rival = {"actor": Actor(tenant="rival", id="r", roles={"verified"}), "conversation": "c"}
-        site.client.run([call("spend", n=1), call("spend", n=2), call("refund", amount=2)], turn="1", **rival)
+        theirs = [call("spend", n=1), call("spend", n=2), call("refund", amount=2)]
+        body = submission(*theirs, actor=ACTOR | {"tenant": "rival"})
+        site.api(site.issue("rival", "submit", ["rival"])).post("/v1/turns", json=body).raise_for_status()
         wait_until(lambda: ("breaker", "flaky", "lookup", 2) in waiting(read(site)))
         yield site
 
@@ -129,6 +130,7 @@ def test_an_operator_pauses_cancels_and_resumes_after_confirming(site):
     assert "Pause calls?" in send("pause") and read(site).switches == []
     assert "Paused: mail for acme" in send("pause", confirmed="true")
     assert read(site, ["rival"]).switches == []
+    wait_until(lambda: site.fleet.registry.controls.pausing("mail", Actor(**ACTOR)))
     (ref,) = site.post(call("mail", to=1), wait=0)["refs"]
     wait_until(lambda: ("pause", None, "mail", 1) in waiting(read(site)))
     assert "Cancel 1 waiting call?" in send("cancel") and site.state(ref) == "requested"

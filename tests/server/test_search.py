@@ -128,7 +128,7 @@ def test_a_bad_filter_gets_a_sentence_beside_its_field(site, query, field):
 
 def test_the_command_searches_too(site, refs, ledger_url):
     def run(*arguments):
-        return toolfleet("calls", "--fleet", site.fleet.name, "--ledger", ledger_url, *arguments)
+        return toolfleet("calls", "--fleet", site.fleet.name, *arguments, TOOLFLEET_DATABASE_URL=ledger_url)
 
     (parent,) = map(json.loads, run("-q", "23", "--json").stdout.splitlines())
     assert (parent["ref"], parent["matching_items"][0]["index"]) == (refs["bulk"], 23)

@@ -4,12 +4,12 @@ import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Double, Text, bindparam, func, select
+from sqlalchemy import bindparam, func, select
 
 from toolfleet_workers.ledger import audit, search
 from toolfleet_workers.ledger.audit import Filter
 from toolfleet_workers.ledger.schema import calls, turns
-from toolfleet_workers.ledger.sql import among
+from toolfleet_workers.ledger.sql import among, unindexed
 from toolfleet_workers.ledger.tx import Tx
 
 #: The most turns that are listed, or else that are drawn by their ids; and about how many calls are then read.
@@ -17,9 +17,8 @@ TURNS, CALLS = 20_000, 20_000
 
 _DRAWN = (
     select(turns.c.id, turns.c.weight, turns.c.tenant)
-    # Appending "" and adding 0 leave the planner only the ids.
-    .where(among(turns.c.id), turns.c.fleet.concat("") == bindparam("of_fleet", type_=Text))
-    .where(turns.c.created_at + 0 >= bindparam("since", type_=Double))
+    .where(among(turns.c.id))
+    .where(unindexed((turns.c.fleet == bindparam("of_fleet")) & (turns.c.created_at >= bindparam("since"))))
     .order_by(turns.c.id)
 )
 _CALLS = (
@@ -47,7 +46,7 @@ def sample(tx: Tx, fleet: str, wanted: Filter) -> Sample:
     """Every turn that passes the filter's tenants and `since` is equally likely to be in the sample."""
     chance = random.Random(0)  # so that the same ledger gives the same figures
     listed = search.newest_turns(tx, fleet, wanted, TURNS + 1).subquery()
-    found, scale = list(tx.run(select(listed.c.id, listed.c.weight))), 1.0
+    found, scale = list(tx.run(select(listed.c.id, listed.c.weight)).all()), 1.0
     if len(found) > TURNS:
         found, scale = _drawn(tx, fleet, wanted, chance)
     if (weight := sum(weight for _, weight in found)) > CALLS:

@@ -13,7 +13,7 @@ from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.text import storable
 from toolfleet_workers.ledger.rows import with_words
 from toolfleet_workers.ledger.schema import bad_messages, calls, events, turns
-from toolfleet_workers.ledger.sql import Clock, Folded, among
+from toolfleet_workers.ledger.sql import Clock, Folded, among, unindexed
 from toolfleet_workers.ledger.turns import WITH_TURNS, pairs
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import CallRecord, Event, TurnRecord
@@ -25,7 +25,7 @@ Found = tuple[TurnRecord, CallRecord]
 FOR_PEOPLE = text("state IN ('pending_approval', 'unknown')")
 PENDING = text("state = 'pending'")
 _PAYLOAD = re.compile("arguments|metadata|output_json|token|reason|note|failure|refusal|query")
-BULK = text("frozen IS NOT NULL")
+BULK = calls.c.frozen.is_not(None)
 #: Between them, these two indexes have all of a fleet's turns in the order of their age.
 EITHER_PURGED = (text("NOT purged"), text("purged"))
 _PAGE = 200
@@ -142,8 +142,8 @@ def conditions(wanted: Filter, *more: Any) -> Any:
     if wanted.state is State.PENDING:
         where.append(PENDING)
     if wanted.tenants is not None:
-        # Appending "" keeps the planner from reading a tenant's whole history to find the few calls that wait.
-        where.append(turns.c.tenant.concat("").in_(wanted.tenants))
+        # The tenant's index would read its whole history to find the few calls that wait.
+        where.append(unindexed(turns.c.tenant.in_(wanted.tenants)))
     if wanted.bulk:
         where.append(BULK)
     return and_(true(), *where, *in_period(wanted), *more)

@@ -8,7 +8,7 @@ spent. Payloads may be encrypted, so nothing here looks inside one.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import and_, false, literal, null, or_, select, true, union
+from sqlalchemy import BigInteger, and_, bindparam, false, literal, null, or_, select, true, union
 
 from toolfleet_contracts import NotFound, State
 from toolfleet_contracts.identity import make_ref, split_ref
@@ -17,7 +17,7 @@ from toolfleet_workers.ledger import audit
 from toolfleet_workers.ledger.audit import BULK, FOR_PEOPLE, PENDING, Filter, Found
 from toolfleet_workers.ledger.payloads import CALL_TEXTS
 from toolfleet_workers.ledger.schema import calls, turns
-from toolfleet_workers.ledger.sql import Folded
+from toolfleet_workers.ledger.sql import Folded, unindexed
 from toolfleet_workers.ledger.turns import CALL_COLUMNS, TURN_COLUMNS, pairs
 from toolfleet_workers.ledger.tx import Tx
 
@@ -25,6 +25,8 @@ from toolfleet_workers.ledger.tx import Tx
 _FIRST_WINDOW, _LARGEST_WINDOW = 64, 4096
 #: With more tenants than this, the database chooses how to find their turns.
 _MERGED_TENANTS = 50
+#: The ids of a window's turns. They are written into the statement, since thousands of parameters are slow.
+_WINDOW = bindparam("window", type_=BigInteger, expanding=True, literal_execute=True)
 _INDEXED_STATES = {State.PENDING_APPROVAL: FOR_PEOPLE, State.UNKNOWN: FOR_PEOPLE, State.PENDING: PENDING}
 #: A walk reads no payload but those that a text is matched against.
 _UNREAD = {*CALL_TEXTS, "images", "metadata"} - {"arguments", "masked", "versions"}
@@ -88,16 +90,19 @@ def newest_turns(
     By default the sources are the narrowest for the filter. It does not apply the filter's other conditions.
     """
     sources = sources or _narrowest(wanted)
-    # Appending "" keeps the planner from the index on that column. Only PostgreSQL knows which is the narrower.
-    tenant = turns.c.tenant.concat("") if tx.connection.dialect.name == "sqlite" else turns.c.tenant
-    where = [turns.c.fleet.concat("") == fleet, *audit.in_period(wanted)]
-    if (tenants := wanted.tenants) is not None:
-        where.append(tenant.in_(tenants))
-    if after:
-        is_older = (turns.c.created_at < after.created_at) | (turns.c.identity.concat("") <= after.identity)
-        where += [turns.c.created_at <= after.created_at, is_older]
+    where, tenants, in_fleet = list(audit.in_period(wanted)), wanted.tenants, turns.c.fleet == fleet
+    # No condition is given twice, since the planner would then expect too few rows, and sort them all.
+    if sources or tenants is not None:
+        where.append(unindexed(in_fleet))
     if not sources:
-        sources = [and_(turns.c.fleet == fleet, each) for each in audit.EITHER_PURGED]
+        sources = [and_(in_fleet, each) for each in audit.EITHER_PURGED] if tenants is None else _of_tenants(tenants)
+    elif tenants is not None:
+        # Only PostgreSQL knows whether the tenant's index is narrower than the source's.
+        theirs = turns.c.tenant.in_(tenants)
+        where.append(unindexed(theirs) if tx.connection.dialect.name == "sqlite" else theirs)
+    if after:
+        is_older = (turns.c.created_at != after.created_at) | (turns.c.identity <= after.identity)
+        where += [turns.c.created_at <= after.created_at, unindexed(is_older)]
     listed = select(turns.c.id, turns.c.created_at, turns.c.identity, turns.c.weight).where(*where)
     parts = [select(_newest(listed.where(source), turns, count).subquery()) for source in sources]
     merged = union(*parts).subquery()
@@ -109,7 +114,7 @@ def _newest(query: Any, table: Any, count: int) -> Any:
 
 
 def _narrowest(wanted: Filter) -> list[Any]:
-    """Returns no source if only the fleet narrows the search."""
+    """Returns no source if only the fleet and the tenants narrow the search."""
     if wanted.conversation:
         return [_is(turns.c.conversation, wanted.conversation)]
     if wanted.state in _INDEXED_STATES:
@@ -117,10 +122,10 @@ def _narrowest(wanted: Filter) -> list[Any]:
         return [turns.c.id.in_(in_state)]
     if wanted.bulk:
         return [turns.c.id.in_(select(calls.c.turn_id).where(BULK))]
-    if wanted.actor:
-        return [_is(turns.c.actor_id, wanted.actor)]
-    if (tenants := wanted.tenants) is None:
-        return []
+    return [_is(turns.c.actor_id, wanted.actor)] if wanted.actor else []
+
+
+def _of_tenants(tenants: Sequence[str]) -> list[Any]:
     if len(tenants) > _MERGED_TENANTS:
         return [turns.c.tenant.in_(tenants)]
     return [turns.c.tenant == tenant for tenant in tenants] or [false()]
@@ -138,13 +143,12 @@ def _walk(
     budget: int,
 ) -> Stretch:
     of_turns = select(*_COLUMNS).join_from(calls, turns, calls.c.turn_id == turns.c.id)
-    # As one expression that no index serves, the conditions leave the planner only the window to start from.
-    passes = audit.conditions(wanted, where).is_(true())
-    of_turns = of_turns.where(passes)
+    in_window = (column.in_(_WINDOW) for column in (turns.c.id, calls.c.turn_id))
+    of_turns = of_turns.where(*in_window, unindexed(audit.conditions(wanted, where)))
     found: list[Found] = []
     for window, is_last in _windows(tx, fleet, wanted, sources, after, budget):
         ids = [turn.id for turn in window]
-        read = pairs(tx, tx.run(of_turns.where(turns.c.id.in_(ids)))) if ids else []
+        read = pairs(tx, tx.run(of_turns, window=ids).all()) if ids else []
         for each in sorted(read, key=Place.of, reverse=True):
             if (after is None or Place.of(each) < after) and keep(each):
                 found.append(each)
@@ -162,7 +166,7 @@ def _windows(
     """Yields lists of turns, each with whether it is the last that exists, until they weigh `budget` in all."""
     size = _FIRST_WINDOW
     while budget > 0:
-        listed = list(tx.run(newest_turns(tx, fleet, wanted, size + 2, after, sources)))
+        listed = list(tx.run(newest_turns(tx, fleet, wanted, size + 2, after, sources)).all())
         if listed and after and (listed[0].identity, 0) == after[1:]:  # none of this turn's calls is left
             del listed[0]
         window, weight = [], 0

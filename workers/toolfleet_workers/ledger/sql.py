@@ -143,6 +143,11 @@ def among(first: Column[Any], *others: Column[Any]) -> ColumnElement[bool]:
     return found & tuple_(first, *others).in_(select(*fields.values())).is_(true()) if others else found
 
 
+def unindexed(condition: ColumnElement[bool]) -> ColumnElement[bool]:
+    """The same condition, in a form that no index serves. PostgreSQL can still estimate how many rows meet it."""
+    return condition.is_(true())
+
+
 class PerRow:
     """A statement that `Tx.run_each` runs once for each of some rows of values.
 

@@ -72,7 +72,8 @@ def find(
         ids = scanned = Stretch([], None)
         if text and starts[0]:
             ids = search.by_id(tx, fleet, wanted, text, starts[0], limit + 1, FILTERED)
-        if starts[1]:
+        # A ref names one call, so there is nothing more to look for once that is found.
+        if starts[1] and not (ids.found and re.fullmatch(_REF, text.lower())):
             budget = READ_BESIDE_IDS if ids.found else READ if text else FILTERED
             scanned = search.scan(tx, fleet, wanted, text, keep, starts[1], limit + 1, budget)
         shown = sorted([*ids.found, *scanned.found], key=Place.of, reverse=True)[:limit]

@@ -171,3 +171,19 @@ def test_every_page_keeps_markup_as_text_fits_its_screen_and_passes_axe(browser,
         assert len(titles) == len(paths)
         page.goto("/")
         assert page.locator("dd").last.inner_text() == f"{MARKUP}U+202E"
+
+
+def test_on_a_phone_an_operator_reads_the_overview_and_pauses_a_tool_by_keyboard(browser, site):
+    site.post(call("echo"), call("wire", to="x"), call(MARKUP), call("mail_all", count=5))
+    with browser.new_context(base_url=site.url, color_scheme="dark", **PHONE) as context:
+        page = context.new_page()
+        page.goto("/")
+        page.get_by_label("Token").fill(site.issue("on-call", "operate", None))
+        page.keyboard.press("Enter")
+        page.locator("#stop-tool").select_option("mail")
+        page.get_by_role("button", name="Review").press("Enter")
+        page.get_by_label("I mean to do this").press("Space")
+        page.get_by_role("button", name="Pause calls").press("Enter")
+        expect(page.get_by_text("Paused: mail for every tenant")).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 340
+        assert (page.evaluate(SMALL_TARGETS), Axe().run(page).response["violations"]) == ([], [])

@@ -130,7 +130,7 @@ def test_an_operator_pauses_cancels_and_resumes_after_confirming(site):
     assert "Pause calls?" in send("pause") and read(site).switches == []
     assert "Paused: mail for acme" in send("pause", confirmed="true")
     assert read(site, ["rival"]).switches == []
-    wait_until(lambda: site.fleet.registry.controls.pausing("mail", Actor(**ACTOR)))
+    wait_until(lambda: site.worker.registry.controls.pausing("mail", Actor(**ACTOR)))
     (ref,) = site.post(call("mail", to=1), wait=0)["refs"]
     wait_until(lambda: ("pause", None, "mail", 1) in waiting(read(site)))
     assert "Cancel 1 waiting call?" in send("cancel") and site.state(ref) == "requested"

@@ -1,15 +1,26 @@
-"""The one search, through the API and the console."""
+"""The one search, through the API and the console, on a ledger that is encrypted."""
 
 import json
 import re
+import threading
 
 import pytest
-from sqlalchemy import delete
+from sqlalchemy import Engine, delete, event
 
-from tests.server.site import ACTOR, call
+from tests.server.site import ACTOR, Site, call
 from tests.support.processes import toolfleet
+from toolfleet_producers.encryption import new_key
+from toolfleet_workers import Fleet
 from toolfleet_workers.ledger import schema
 from toolfleet_workers.service import searching
+
+KEY = new_key()
+
+
+@pytest.fixture(scope="module")
+def shared_site(ledger_url):
+    with Site(Fleet("searched"), ledger_url, encryption_keys=KEY) as site:
+        yield site
 
 
 @pytest.fixture(scope="module")
@@ -126,9 +137,44 @@ def test_a_bad_filter_gets_a_sentence_beside_its_field(site, query, field):
     assert re.findall(r'id="field-(\w+)-note" role="alert">[A-Z][^<]+\.<', response.text) == [field]
 
 
+@pytest.mark.parametrize("ledger_url", ["sqlite"], indirect=True)
+def test_no_search_or_overview_reads_a_whole_table(site, refs):
+    """PostgreSQL would rightly scan tables as small as these. SQLite plans the same for any size."""
+    plans = []
+
+    def explain(connection, cursor, statement, parameters, *_):
+        if statement.startswith("SELECT") and "AnyIO" in threading.current_thread().name:
+            plans.extend(row[3] for row in cursor.connection.execute(f"EXPLAIN QUERY PLAN {statement}", parameters))
+
+    consoles = [site.console(site.issue("planner", "view", tenants)) for tenants in (None, ["acme"])]
+    event.listen(Engine, "after_cursor_execute", explain)
+    try:
+        for console in consoles:
+            for path in ("/calls?q=ann", "/calls?state=unknown", "/calls?actor=Ann&since=2026-01-01", "/overview"):
+                assert console.get(path).status_code == 200
+    finally:
+        event.remove(Engine, "after_cursor_execute", explain)
+    assert [plan for plan in plans if re.match(r"(SCAN|SEARCH) toolfleet_(turns|calls)(?! USING)", plan)] == []
+    for index in (
+        "turns_of_conversation",
+        "turns_of_actor",
+        "turns_of_tenant",
+        "turns_to_purge",
+        "calls_by_request_id",
+    ):
+        assert any(re.match(rf"SEARCH \w+ USING .*INDEX toolfleet_{index} ", plan) for plan in plans), index
+
+
 def test_the_command_searches_too(site, refs, ledger_url):
     def run(*arguments):
-        return toolfleet("calls", "--fleet", site.fleet.name, *arguments, TOOLFLEET_DATABASE_URL=ledger_url)
+        return toolfleet(
+            "calls",
+            "--fleet",
+            site.fleet.name,
+            *arguments,
+            TOOLFLEET_DATABASE_URL=ledger_url,
+            TOOLFLEET_ENCRYPTION_KEYS=KEY,
+        )
 
     (parent,) = map(json.loads, run("-q", "23", "--json").stdout.splitlines())
     assert (parent["ref"], parent["matching_items"][0]["index"]) == (refs["bulk"], 23)

@@ -15,6 +15,7 @@ from toolfleet_contracts import ConfigurationError
 from toolfleet_workers import Fleet
 from toolfleet_workers.ledger import sessions
 from toolfleet_workers.ledger.sessions import Person
+from toolfleet_workers.ledger.subjects import Subject, erase_from_small_tables
 from toolfleet_workers.lifecycle.approval import Forbidden
 from toolfleet_workers.server.console import oidc
 from toolfleet_workers.server.console.claims import person_of
@@ -127,12 +128,18 @@ def test_abandoned_sign_ins_do_not_pile_up(site):
     assert browser.get(answer(site, pages[-1])).status_code == 303
 
 
-def test_a_persons_sessions_can_be_found_and_ended_and_are_for_one_fleet(site):
+def test_a_session_is_for_one_fleet_and_ends_when_its_person_is_erased(site):
     browser = site.http(site.proxy.url)
     browser.get(answer(site, begin(browser)))
     assert site.database.query(sessions.owner_of, "other", browser.cookies["__Host-toolfleet-bank"]) is None
-    assert site.database.query(sessions.end_all_of, "bank", "clerk") > 0
-    assert browser.get("/").status_code == 303
+    for subject, status in (
+        (Subject("other", "clerk"), 200),
+        (Subject("acme", "u-1"), 200),
+        (Subject("acme", "clerk"), 303),
+    ):
+        with site.database.transaction() as tx:
+            erase_from_small_tables(tx, "bank", subject)
+        assert browser.get("/").status_code == status
 
 
 def test_tokens_work_while_the_provider_is_down(site):

@@ -59,7 +59,7 @@ def calls(
     with open_ledger(fleet, ledger) as database:
         queries = Queries(database, fleet.registry, Caller.operator())
         while True:
-            matches, after, looked_back_to = queries.find(
+            matches, after, looked_back_to, has_all_ids = queries.find(
                 wanted, text, after, min(limit - count, 999) if limit else 999
             )
             for match in matches:
@@ -68,7 +68,8 @@ def calls(
             if not after or (limit and (count >= limit or (text and looked_back_to))):
                 break
     if after and looked_back_to:
-        how_far = f"Ids were looked up in all calls, and arguments back to {looked_back_to:%Y-%m-%d %H:%M:%S} UTC."
+        how_far = "Ids were looked up in all calls, and arguments" if has_all_ids else "The search went"
+        how_far += f" back to {looked_back_to:%Y-%m-%d %H:%M:%S} UTC."
         common.err.print(f"{how_far} To look further, add --limit 0, or --after {after}", soft_wrap=True)
     elif not as_json and (after or not count):
         common.err.print(f"These are the newest {count}; --limit shows more." if count else "No call matches.")

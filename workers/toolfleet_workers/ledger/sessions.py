@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from sqlalchemy import delete, insert, select
 
-from toolfleet_contracts.text import storable
 from toolfleet_workers.ledger import tokens
 from toolfleet_workers.ledger.schema import sessions
 from toolfleet_workers.ledger.sql import Clock
@@ -55,9 +54,12 @@ def end(tx: Tx, secret: str) -> None:
     tx.run(delete(sessions).where(sessions.c.digest == _digest(secret)))
 
 
-def end_all_of(tx: Tx, fleet: str, person: str) -> int:
-    """Ends the sessions that a person has through an identity provider, and returns how many there were."""
-    return tx.run(delete(sessions).where(sessions.c.fleet == fleet, sessions.c.holder == storable(person))).rowcount
+def erase(tx: Tx, fleet: str, tenant: str | None, person: str | None) -> None:
+    """Deletes the sessions from an identity provider that name the tenant, or that the person has for that tenant."""
+    found = select(sessions.c.digest, sessions.c.rights["tenants"]).where(sessions.c.fleet == fleet)
+    listed = tx.run(found.where(sessions.c.holder == person if person else sessions.c.holder.is_not(None))).all()
+    naming = [digest for digest, tenants in listed if (tenant in tenants if tenants else person)]
+    tx.run(delete(sessions).where(sessions.c.digest.in_(naming)))
 
 
 def _digest(secret: str) -> str:

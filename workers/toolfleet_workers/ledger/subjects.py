@@ -13,6 +13,7 @@ from sqlalchemy import Text, cast, delete, func, or_, select, update
 from toolfleet_contracts import Code
 from toolfleet_contracts.identity import make_ref
 from toolfleet_contracts.states import FINAL
+from toolfleet_workers.ledger import sessions as stored_sessions
 from toolfleet_workers.ledger import turns as stored_turns
 from toolfleet_workers.ledger.controls import in_force
 from toolfleet_workers.ledger.forgetting import IS_MARKED
@@ -106,6 +107,7 @@ def erase_from_small_tables(tx: Tx, fleet: str, subject: Subject) -> tuple[int, 
     _erase_from_operations(tx, fleet, subject)
     if subject.conversation:
         return 0, 0
+    stored_sessions.erase(tx, fleet, subject.tenant, subject.actor)
     switches = [
         each for each in in_force(tx, fleet) if each.tenant == subject.tenant and subject.actor in (None, each.actor)
     ]

@@ -46,6 +46,8 @@ class Results(NamedTuple):
     next: str | None
     #: If the page ended before it was full: calls older than this have yet to be scanned.
     looked_back_to: datetime | None
+    #: Whether a text has been looked up as an id in all calls, however old.
+    has_all_ids: bool = False
 
 
 def find(
@@ -81,7 +83,8 @@ def find(
     ends = [_resumed(stretch, start, shown) for stretch, start in zip((ids, scanned), starts, strict=True)]
     left = [end.created_at for end in ends if end]
     stopped = moment(max(left)) if left and len(shown) < limit else None
-    return Results(matches, "~".join(f"{e.created_at!r}_{e.ref}" if e else "" for e in ends) if left else None, stopped)
+    next = "~".join(f"{end.created_at!r}_{end.ref}" if end else "" for end in ends) if left else None
+    return Results(matches, next, stopped, bool(text) and ends[0] is None)
 
 
 def _places(tx: Tx, fleet: str, caller: Caller, after: str | None) -> list[Place | None]:

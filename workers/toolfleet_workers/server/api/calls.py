@@ -48,7 +48,7 @@ def list_approvals(access: Granted, query: Annotated[Paging, Query()]) -> Respon
 def search_calls(access: Granted, query: Annotated[Search, Query()]) -> Response:
     """Calls, newest first. With `q`, a bulk call's items are listed under it."""
     wanted = Filter(**query.model_dump(exclude={"q", "after", "limit"}), grouped=bool(query.q.strip()))
-    matches, next, looked_back_to = access.queries.find(wanted, query.q, query.after, query.limit)
+    matches, next, looked_back_to, _ = access.queries.find(wanted, query.q, query.after, query.limit)
     calls = [call_body(view) for view in access.queries.views([match.found for match in matches])]
     for body, match in zip(calls, matches, strict=True):
         if match.items:

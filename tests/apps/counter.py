@@ -43,7 +43,7 @@ async def read(name: str, until: str = ""):
 @fleet.tool(resource="{name}")
 async def write(ctx: Context, name: str, until: str = ""):
     """Write."""
-    ctx.request_id = f"req-{name}"
+    ctx.request_id = "req-write"
     entered = enter("write", name)
     await gate(until)
     return entered

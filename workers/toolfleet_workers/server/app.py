@@ -23,7 +23,7 @@ from toolfleet_workers.server.console import oidc, rendering
 from toolfleet_workers.server.console import routes as console
 from toolfleet_workers.server.problems import Refusal, refusal_of
 from toolfleet_workers.server.tracing import Tracing
-from toolfleet_workers.server.waiting import TurnChanges
+from toolfleet_workers.server.waiting import DueResults, TurnChanges
 
 log = logging.getLogger("toolfleet.server")
 
@@ -57,6 +57,7 @@ def create_app(backend: Backend) -> FastAPI:
     app.state.backend = backend
     app.state.oidc = oidc.client_for(backend.settings)
     app.state.turn_changes = TurnChanges(backend.database)
+    app.state.due_results = DueResults(backend.database, backend.registry.name)
     app.add_middleware(_Outermost)
     app.add_middleware(Tracing, (gate.PREFIX, mcp_route.PATH))
     app.include_router(api.router)

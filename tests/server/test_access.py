@@ -9,9 +9,10 @@ from sqlalchemy import select
 from tests.server.site import ACTOR, call, submission
 from tests.support.servers import wait_until
 from toolfleet_contracts import NotAllowed
-from toolfleet_workers.ledger import tokens
+from toolfleet_workers.ledger import schema, tokens
 from toolfleet_workers.server.api import calls, events, operating, turns
-from toolfleet_workers.server.console import pages, signing_in
+from toolfleet_workers.server.console import signing_in
+from toolfleet_workers.server.console.routes import BEHIND_SIGN_IN
 from toolfleet_workers.service.queries import Queries
 
 
@@ -23,8 +24,8 @@ API = routes(turns.router, calls.router, prefix="/v1")
 #: An allowed request to one of these stays open, so only the tests of refusals use them.
 STREAMS = routes(events.router, prefix="/v1")
 OPERATING = routes(operating.router, prefix="/v1")
-CONSOLE = routes(pages.router)
-FORM = {"reason": "r", "note": "n", "outcome": "failed"}
+CONSOLE = routes(*(module.router for module in BEHIND_SIGN_IN))
+FORM = {"reason": "r", "note": "n", "outcome": "failed", "sure": "true"}
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def unchanged(site, acme):
 def test_nothing_is_open_but_health_completions_and_the_sign_in(site, acme):
     documented = site.viewer.get("/v1/openapi.json").json()["paths"]
     assert set(documented) == {path for _, path in API + STREAMS + OPERATING} | {"/healthz", "/v1/completions/{token}"}
-    assert {path for _, path in routes(signing_in.router)} == {"/login", "/static/console.css"}
+    assert {path for _, path in routes(signing_in.router)} == {"/login"}
     revoked = site.issue("gone", "view")
     site.revoke(revoked)
     for client in (site.http(), site.api("tf_wrong"), site.api(revoked)):
@@ -143,7 +144,7 @@ def test_a_token_expires_and_is_for_one_fleet(site):
 def test_the_ledger_holds_no_secret(site):
     (session,) = site.console(site.approver.secret).cookies.values()
     with site.database.direct() as tx:
-        stored = str([tx.run(select(table)).all() for table in (tokens.tokens, tokens.sessions)])
+        stored = str([tx.run(select(table)).all() for table in (schema.tokens, schema.sessions)])
     assert "boss" in stored and site.approver.secret[-32:] not in stored and session not in stored
 
 

@@ -78,6 +78,14 @@ def settle(
         _attempt(turn, call, token, result, now, backoff)
 
 
+def keep_request_id(turn: TurnRecord, call: CallRecord, token: ClaimToken, request_id: str) -> None:
+    """Records the request id of the call's last attempt while that still runs, even after its timeout."""
+    is_open = call.last_token == token.value and call.stopped_at is None and call.state not in FINAL
+    if is_open and call.request_id != request_id:
+        call.request_id = request_id
+        turn.note(call, "request_sent", attempt=token.attempt, request_id=request_id)
+
+
 def recover(turn: TurnRecord, call: CallRecord, value: str, never_started: bool, now: float, backoff: float) -> None:
     """Closes the claim `value`, which nobody is acting on, if it is still open.
 
@@ -196,7 +204,7 @@ def _late(
         if call.undo == "unknown":
             _undone(turn, call, "done", result)
         elif call.undo == "failed":  # a person resolved it as failed while it still ran
-            turn.note(call, "contradicted", step="undo")
+            contradict(turn, call, step="undo")
     elif token.step is Step.POLL and outcome in (AttemptOutcome.SUCCEEDED, AttemptOutcome.FAILED):
         deferrals.complete(turn, call, result, now, "poll")
     elif token.step is Step.CANCEL and outcome is AttemptOutcome.SUCCEEDED and call.state not in FINAL:
@@ -210,6 +218,7 @@ def _late(
             keep_output(turn, call, result)  # this success stands, however the current attempt ends
             turn.note(call, "late_success", attempt=token.attempt, request_id=result.request_id)
         elif call.writes and call.state in NO_EFFECT:
+            call.request_id = result.request_id or call.request_id
             contradict(turn, call, attempt=token.attempt, request_id=result.request_id)
     elif result.started:
         if call.state is State.UNKNOWN and not call.deferral:

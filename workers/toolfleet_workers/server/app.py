@@ -19,7 +19,8 @@ from toolfleet_workers.server import mcp_route
 from toolfleet_workers.server.access import Backend, backend_of
 from toolfleet_workers.server.api import completions, gate
 from toolfleet_workers.server.api import routes as api
-from toolfleet_workers.server.console import pages, rendering, signing_in
+from toolfleet_workers.server.console import oidc, rendering
+from toolfleet_workers.server.console import routes as console
 from toolfleet_workers.server.problems import Refusal, refusal_of
 from toolfleet_workers.server.tracing import Tracing
 from toolfleet_workers.server.waiting import DueResults, TurnChanges
@@ -31,8 +32,8 @@ HEALTH = "/healthz"
 _DRAIN_SECONDS = 25
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; frame-ancestors 'none'; "
-        "base-uri 'none'"
+        "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'self'; img-src data:; "
+        "form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
     ),
     "Cache-Control": "no-store",
     "Cross-Origin-Opener-Policy": "same-origin",
@@ -54,6 +55,7 @@ def create_app(backend: Backend) -> FastAPI:
         exception_handlers={HTTPException: _explain, RequestValidationError: _explain},
     )
     app.state.backend = backend
+    app.state.oidc = oidc.client_for(backend.settings)
     app.state.turn_changes = TurnChanges(backend.database)
     app.state.due_results = DueResults(backend.database, backend.registry.name)
     app.add_middleware(_Outermost)
@@ -61,8 +63,7 @@ def create_app(backend: Backend) -> FastAPI:
     app.include_router(api.router)
     app.include_router(completions.router)
     app.include_router(mcp_route.router, include_in_schema=False)
-    app.include_router(signing_in.router, include_in_schema=False)
-    app.include_router(pages.router, include_in_schema=False)
+    app.include_router(console.router, include_in_schema=False)
 
     @app.get(HEALTH, tags=["health"], operation_id="health")
     async def health() -> dict[str, str]:
@@ -98,7 +99,7 @@ async def _explain(request: Request, error: Exception) -> Response:
         refusal = Refusal(500, "INTERNAL_ERROR", "The server failed on this request; see its log.")
     if f"{request.scope['path']}/".startswith((f"{gate.PREFIX}/", f"{mcp_route.PATH}/", f"{HEALTH}/")):
         return gate.problem(refusal)
-    return rendering.error_page(request, refusal)
+    return rendering.error_page(request, refusal, error)
 
 
 class _Outermost:
@@ -111,10 +112,12 @@ class _Outermost:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        request, started = Request(scope), time.monotonic()
+        request, started, is_answering = Request(scope), time.monotonic(), False
 
         async def send_with_headers(message: Message) -> None:
+            nonlocal is_answering
             if message["type"] == "http.response.start":
+                is_answering = True
                 MutableHeaders(scope=message).update(_HEADERS)
                 _log_request(request, message["status"], time.monotonic() - started)
             await send(message)
@@ -123,7 +126,8 @@ class _Outermost:
             await self._app(scope, receive, send_with_headers)
         except Exception as error:
             response = await _explain(request, error)
-            await response(scope, receive, send_with_headers)
+            if not is_answering:  # else the connection is dropped, so that half a download is not taken for the whole
+                await response(scope, receive, send_with_headers)
 
 
 def _log_request(request: Request, status: int, seconds: float) -> None:

@@ -14,7 +14,7 @@ from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.lifecycle import approval
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.reports import view_of
-from toolfleet_workers.service import explaining
+from toolfleet_workers.service import explaining, searching
 from toolfleet_workers.service.caller import Caller
 from toolfleet_workers.tools.registry import Registry
 
@@ -105,8 +105,12 @@ class Queries:
         """Whether the secret arguments of any failed item of this bulk call have been erased."""
         return self._database.query(bulk.has_erased_failures, turn.ref(call))
 
+    def find(self, wanted: Filter, text: str, after: str | None, limit: int) -> searching.Results:
+        """Searches all calls, at a bounded cost. A page may be short, or even empty, and still have a `next`."""
+        return searching.find(self._database, self._registry.name, self._caller, wanted, text, after, limit)
+
     def search(self, wanted: Filter, after: str | None, limit: int) -> Page:
-        """Lists calls, newest first."""
+        """Lists calls in full pages, newest first. It is for filters that an index serves, such as a conversation."""
         return self._page(wanted, after, limit, False, lambda turn, _: self._caller.sees(turn))
 
     def unknown(self, after: str | None, limit: int) -> Page:
@@ -119,13 +123,13 @@ class Queries:
 
     def inbox(self, after: str | None, limit: int, tenant: str | None = None) -> Page:
         """Lists the calls that the caller may approve, oldest first. A caller who only views gets all that wait."""
+        return self._page(Filter(tenant=tenant, state=State.PENDING_APPROVAL), after, limit, True, self.is_in_inbox)
+
+    def is_in_inbox(self, turn: TurnRecord, call: CallRecord) -> bool:
+        """Whether a call that awaits approval is one for the caller."""
         only_views = Purpose.APPROVE not in self._caller.purposes
-
-        def keep(turn: TurnRecord, call: CallRecord) -> bool:
-            is_done = approval.awaits_confirmation(call) or self._caller.id in call.policy.get("approvals", ())
-            return not call.duplicate_of and (only_views or not (is_done or self.objection(turn, call)))
-
-        return self._page(Filter(tenant=tenant, state=State.PENDING_APPROVAL), after, limit, True, keep)
+        is_done = approval.awaits_confirmation(call) or self._caller.id in call.policy.get("approvals", ())
+        return not call.duplicate_of and (only_views or not (is_done or self.objection(turn, call)))
 
     def objection(self, turn: TurnRecord, call: CallRecord) -> str | None:
         """Returns why the caller may not approve, deny or resolve this call, or None if they may."""

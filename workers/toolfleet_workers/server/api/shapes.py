@@ -9,6 +9,7 @@ from toolfleet_contracts import Actor, CallView, Outcome, Result, State
 from toolfleet_contracts.messages import Priority
 from toolfleet_contracts.text import Label
 from toolfleet_workers.server.problems import PROBLEM_TYPE
+from toolfleet_workers.service.searching import CURSOR
 
 _REF = r"^[0-9a-f]{32}-[0-9]{1,9}$"
 Ref = Annotated[str, Path(pattern=_REF, description="A call's `ref`.")]
@@ -82,6 +83,7 @@ class Resolution(Strict):
     succeeded: StrictBool = Field(description="Whether the effect is there upstream. False allows another try.")
     output: Any = Field(default=None, description="If it succeeded: JSON for the model to see.")
     note: Words = Field(default="", description="How you know, for the audit trail.")
+    contradiction: StrictBool = Field(default=False, description="Whether this settles a contradicted result.")
 
     @model_validator(mode="after")
     def _output_of_success(self) -> Self:
@@ -96,6 +98,11 @@ class Paging(Strict):
 
 
 class Search(Paging):
+    after: str | None = Field(default=None, pattern=CURSOR, description="The `next` of the page before.")
+    q: str = Field(
+        default="",
+        description="A ref, a conversation, an actor, an upstream request id or an argument's value, in any case.",
+    )
     tenant: Label | None = None
     actor: Label | None = None
     conversation: Label | None = None
@@ -104,6 +111,7 @@ class Search(Paging):
     state: State | None = None
     code: Label | None = None
     since: AwareDatetime | None = None
+    until: AwareDatetime | None = Field(default=None, description="The first moment that is too late.")
 
 
 # The models below only describe responses, which the contracts' `to_dict` methods build.
@@ -157,6 +165,16 @@ class CallPage(BaseModel):
 class ItemBody(BaseModel):
     index: int
     call: CallBody  # type: ignore[valid-type]
+
+
+class FoundCall(CallBody):  # type: ignore[valid-type,misc]
+    matching_items: list[ItemBody] = Field(default=[], description="With `q`: the items of a bulk call that match.")
+
+
+class SearchPage(BaseModel):
+    calls: list[FoundCall]
+    next: str | None = Field(description="Null once every call has been looked at. A short page may have one.")
+    looked_back_to: AwareDatetime | None = Field(description="If the page is short: older calls are not yet scanned.")
 
 
 class ItemPage(BaseModel):

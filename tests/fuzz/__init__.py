@@ -1,0 +1,1 @@
+"""Coverage-guided fuzzing of toolfleet's own parsers: `python -m tests.fuzz`."""

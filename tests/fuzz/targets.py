@@ -1,0 +1,3 @@
+from tests.fuzz import responses, texts
+
+TARGETS = responses.TARGETS | texts.TARGETS

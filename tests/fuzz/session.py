@@ -26,6 +26,11 @@ def _too_slow(*_):
     raise TooSlow
 
 
+def _mutate_bytes(data, max_size):
+    # In atheris 3.0, `atheris.Mutate` fails. This module must load after `Setup`, or it ignores a custom mutator.
+    return sys.modules["atheris.core_with_libfuzzer"].Mutate(data, max_size)
+
+
 def _keep(findings, name, data, error):
     """Faults are of one kind if they come from the same line. The shortest input of each kind is kept."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -63,7 +68,7 @@ def fuzz(name, seconds, folder):
     signal.signal(signal.SIGVTALRM, _too_slow)
     options = ["-max_len=8192", "-timeout=1200", f"-artifact_prefix={folder}/findings/{name}-"]
     share = _SHARE_OF_BYTES.get(target.takes)
-    mutator = {"custom_mutator": TreeMutator(seeds, atheris.Mutate, share)} if share else {}
+    mutator = {"custom_mutator": TreeMutator(seeds, _mutate_bytes, share)} if share else {}
     atheris.Setup([sys.argv[0], *options, str(inputs)], run, **mutator)
     atheris.Fuzz()
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from kombu import Connection, Consumer, Message, Queue
 
 from toolfleet_producers.broker.topology import SOCKET_TIMEOUT, Broker
-from toolfleet_producers.broker.transports import abandon, open_channel
+from toolfleet_producers.broker.transports import abandon, interrupt_read, open_channel
 from toolfleet_producers.broker.trouble import Trouble
 from toolfleet_producers.encryption import Undecryptable
 from toolfleet_producers.tracing import stop_tracing
@@ -52,6 +52,7 @@ class Listener:
 
     def close(self) -> None:
         self._closing.set()
+        interrupt_read(self._queue.name)
         # On Redis the thread ends only when its blocking read returns. The caller need not wait for that.
         self._thread.join(0 if self._broker.is_redis else SOCKET_TIMEOUT)
 

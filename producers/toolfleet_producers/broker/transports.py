@@ -174,7 +174,15 @@ class MemoryChannel(memory.Channel):  # type: ignore[misc]
 
     def _get(self, queue: str, timeout: float | None = None) -> Any:
         # Each of our channels reads one queue, so it can block on it where Kombu would poll.
-        return self._queue_for(queue).get(timeout=0.05)
+        if (message := self._queue_for(queue).get(timeout=0.05)) is None:
+            raise TimeoutError  # see `interrupt_read`
+        return message
+
+
+def interrupt_read(queue: str) -> None:
+    """Makes the read of an in-memory queue time out at once, so that its listener can close without waiting."""
+    if messages := MemoryChannel.queues.get(queue):
+        messages.put(None)
 
 
 class MemoryTransport(memory.Transport):  # type: ignore[misc]

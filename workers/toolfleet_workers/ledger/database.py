@@ -14,6 +14,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, exc
 
 from toolfleet_producers.tracing import untraced
 from toolfleet_workers.ledger import urls
+from toolfleet_workers.ledger.compiled_cache import COMPILED_CACHE
 from toolfleet_workers.ledger.errors import LedgerBlocked, LedgerFull, explain
 from toolfleet_workers.ledger.errors import LedgerUnavailable as LedgerUnavailable
 from toolfleet_workers.ledger.payloads import PLAIN, Codec
@@ -168,6 +169,7 @@ class Database:
             pool_reset_on_return=None,
             pool_use_lifo=True,
             hide_parameters=True,
+            execution_options={"compiled_cache": COMPILED_CACHE},
             json_serializer=lambda value: orjson.dumps(value).decode(),
             json_deserializer=orjson.loads,
         )

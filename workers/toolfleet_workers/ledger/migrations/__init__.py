@@ -1,11 +1,16 @@
 """The ledger's schema versions, kept by Alembic."""
 
+import secrets
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import column, func, inspect, select, table
+from sqlalchemy import column, func, insert, inspect, select, table
+from sqlalchemy.dialects import sqlite
+from sqlalchemy.schema import CreateIndex, CreateTable
 
 from toolfleet_contracts import ConfigurationError
+from toolfleet_workers.ledger import schema
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.migrations import rows_0003
 from toolfleet_workers.ledger.tx import Tx
@@ -47,7 +52,9 @@ def migrate(database: Database) -> tuple[str | None, str]:
         if not database.is_sqlite:
             tx.run(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
         before = _known(database, current(tx))
-        if before != REVISIONS[-1]:
+        if before is None and database.is_sqlite:
+            _create(tx)
+        elif before != REVISIONS[-1]:
             from alembic import command
 
             _require_create(database, tx)
@@ -69,11 +76,31 @@ def alembic_config(tx: Tx) -> Any:
     return config
 
 
+def _create(tx: Tx) -> None:
+    """Makes a new SQLite ledger as the migrations would, in a tenth of the time. A test compares the two.
+
+    A row that a migration adds to every ledger must be added here too.
+    """
+    for statement in _declared_schema():
+        tx.connection.exec_driver_sql(statement)
+    tx.run(insert(table(VERSION_TABLE, column("version_num"))), version_num=REVISIONS[-1])
+    tx.run(insert(schema.secrets), name="completion", value=secrets.token_hex(32))
+
+
+@cache
+def _declared_schema() -> list[str]:
+    statements = [f"CREATE TABLE {VERSION_TABLE} (version_num VARCHAR(32) NOT NULL PRIMARY KEY)"]
+    for each in schema.metadata.sorted_tables:
+        parts = [CreateTable(each), *map(CreateIndex, sorted(each.indexes, key=lambda index: str(index.name)))]
+        statements += [str(part.compile(dialect=sqlite.dialect())) for part in parts]
+    return statements
+
+
 def _require_create(database: Database, tx: Tx) -> None:
     if database.is_sqlite:
         return
-    schema = func.current_schema()
-    user, name, may = tx.run(select(func.current_user(), schema, func.has_schema_privilege(schema, "CREATE"))).one()
+    place = func.current_schema()
+    user, name, may = tx.run(select(func.current_user(), place, func.has_schema_privilege(place, "CREATE"))).one()
     if not may:
         raise ConfigurationError(
             f"The user {user} may not create tables in the ledger at {database.location}. "

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import secrets
 import signal
@@ -16,6 +17,18 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collectstart():
+    gc.disable()
+
+
+def pytest_collection_finish():
+    """The tests' imports make a million lasting objects, which the garbage collector would scan again and again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000)
+    gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,7 +12,13 @@ import subprocess
 import sys
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "toolfleet_workers.worker", "alembic.command", "rich.table", "typer"])
+# A module that reads the environment as it loads, such as `cli.common`, must not be among these.
+_IMPORTS = [
+    "toolfleet_workers.worker", "toolfleet_workers.fleet", "toolfleet_workers.hosting.process", "alembic.command",
+    "celery.worker.consumer", "celery.worker.components", "celery.app.amqp", "celery.app.control", "celery.app.events",
+    "sqlalchemy.dialects.sqlite.pysqlite", "rich.console", "rich.table", "typer",
+]  # fmt: skip
+_context.set_forkserver_preload([__name__, *_IMPORTS])
 
 
 def _run(arguments, environment, cwd, streams):

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -44,6 +45,8 @@ def main():
     parser.add_argument("--quiet", action="store_true", help="print violations without their stories")
     options = parser.parse_args()
     logging.disable()
+    gc.freeze()
+    gc.set_threshold(50_000)
     simulation.install()
     if options.sabotage:
         sabotage.FAULTS[options.sabotage]()

@@ -1,7 +1,10 @@
 """The private parts of Kombu that broker/transports.py relies on. A new Kombu that lacks one fails here, by name."""
 
+import contextlib
 import inspect
+import queue
 import tempfile
+import time
 
 import pytest
 from kombu import Connection, Producer
@@ -9,7 +12,7 @@ from kombu.transport import memory, pyamqp, redis
 
 from tests.conftest import running
 from tests.support.servers import Redis
-from toolfleet_producers.broker import Broker, transports
+from toolfleet_producers.broker import Broker, Listener, Publisher, listener, transports
 from toolfleet_producers.broker.transports import open_channel
 
 
@@ -74,3 +77,16 @@ def test_a_message_that_cannot_be_put_back_is_not_written_to_disk(tmp_path, monk
         server.stop()
         channel.close()
     assert not list(tmp_path.iterdir())
+
+
+def test_closing_a_listener_ends_its_read_of_the_in_memory_broker(monkeypatch):
+    monkeypatch.setattr(listener, "_POLL_SECONDS", 3600)
+    broker, bodies = Broker.private("shop"), queue.SimpleQueue()
+    reader = Listener(broker, broker.intake(), bodies.put)
+    with contextlib.closing(Publisher(broker)) as publisher:
+        publisher.send(broker.intake(), "task", ["hello"])
+    assert b"hello" in bodies.get(timeout=30)
+    time.sleep(0.05)  # for the next read to begin
+    reader.close()
+    assert not reader._thread.is_alive()
+    assert broker.intake().name not in transports.MemoryChannel.queues

@@ -178,6 +178,10 @@ class MemoryChannel(memory.Channel):  # type: ignore[misc]
             raise TimeoutError  # see `interrupt_read`
         return message
 
+    def queue_delete(self, queue: str, *args: Any, **options: Any) -> None:
+        super().queue_delete(queue, *args, **options)
+        self.queues.pop(queue, None)  # Kombu frees only a queue that is bound to an exchange
+
 
 def interrupt_read(queue: str) -> None:
     """Makes the read of an in-memory queue time out at once, so that its listener can close without waiting."""

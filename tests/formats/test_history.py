@@ -153,3 +153,18 @@ def test_images_are_counted_and_get_the_type_that_their_data_has():
     assert shown("bedrock", *[png(1, 1)] * 22).count('"format": "png"') == 20
     assert "image/jpeg" in shown("anthropic", b"\xff\xd8\xff\xe0")
     assert "not an image" in shown("ollama", b"some text")
+
+
+@pytest.mark.parametrize("in_the_call", [False, True])
+@pytest.mark.parametrize("wrap", [lambda inner: [inner], lambda inner: {"a": inner}], ids=["lists", "objects"])
+def test_a_deeply_nested_field_is_cut_short_and_valid_arguments_stay_whole(wrap, in_the_call):
+    arguments = '{"a":' * 190 + "1" + "}" * 190
+    response, deep = whole("anthropic", [("a", "pay", arguments)]), "bottom"
+    for _ in range(900):
+        deep = wrap(deep)
+    response["content"].insert(0, {"type": "text", "text": "Paying."})
+    response["content"][in_the_call]["extra"] = deep
+    said, answer = answered(response).history(response)
+    assert "bottom" not in json.dumps(said)
+    assert said["content"][1]["input"] == json.loads(arguments)
+    assert answer["content"][0]["tool_use_id"] == "a"

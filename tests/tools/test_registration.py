@@ -155,6 +155,16 @@ def test_a_limit_that_means_nothing_is_refused(options):
         Limit("api", **options)
 
 
+@pytest.mark.parametrize(
+    "rate",
+    ["9" * 400 + "/s", f"9/{'9' * 400}s", f"9/{'9' * 5000}s", f"0.{'0' * 320}1/s", f"{'9' * 400}/{'9' * 400}s"],
+    ids=["count", "period", "longer period", "fraction", "both"],
+)
+def test_a_rate_whose_numbers_overflow_is_refused(rate):
+    with pytest.raises(ValueError, match=r"^A rate looks like.{,140}$"):
+        Limit("api", rate=rate)
+
+
 def test_an_unknown_setting_is_refused():
     with pytest.raises(TypeError, match="lease_secs"):
         Fleet("shop", lease_secs=3)

@@ -16,6 +16,8 @@ from toolfleet_contracts.results import Result
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _DROPPED = object()
+#: Anything nested deeper becomes null, since copying it could exhaust the stack. Valid arguments end at 200 levels.
+_DEEPEST = 220
 
 
 def result_messages(format: Format, calls: Sequence[Call], results: Sequence[Result]) -> list[Json]:
@@ -45,27 +47,31 @@ def with_items(said: list[Json], changes: Iterable[tuple[Mapping[str, Any], Mapp
     for old, new in changes:
         waiting[id(old)].append(_DROPPED if new is None else new)
 
-    def copied(node: Any) -> Any:
+    def copied(node: Any, depth: int) -> Any:
+        if depth > _DEEPEST:
+            return None
         if queue := waiting.get(id(node)):
             return queue.popleft()
         if isinstance(node, list):
-            return [item for item in map(copied, node) if item is not _DROPPED]
+            return [item for each in node if (item := copied(each, depth + 1)) is not _DROPPED]
         if isinstance(node, dict):
-            members = {name: copied(value) for name, value in node.items()}
+            members = {name: copied(value, depth + 1) for name, value in node.items()}
             return _DROPPED if any(value is _DROPPED for value in members.values()) else members
         return node
 
-    return list(copied(said))
+    return list(copied(said, 0))
 
 
-def encodable(value: Any) -> Any:
+def encodable(value: Any, depth: int = 0) -> Any:
     """A copy that JSON in UTF-8 can carry: a lone surrogate becomes U+FFFD, and NaN and infinity become null."""
+    if depth > _DEEPEST:
+        return None
     if isinstance(value, str):
         return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, dict):
-        return {encodable(name): encodable(item) for name, item in value.items()}
+        return {encodable(name): encodable(item, depth + 1) for name, item in value.items()}
     if isinstance(value, list):
-        return list(map(encodable, value))
+        return [encodable(item, depth + 1) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

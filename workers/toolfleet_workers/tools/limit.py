@@ -1,6 +1,7 @@
 """A rate, a concurrency or a breaker, shared by every worker and by every tool that names it."""
 
 import copy
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -127,6 +128,8 @@ def limit_of_count(name: str) -> str | None:
 
 def interval_of(rate: str) -> float:
     match = _RATE.fullmatch(rate) if isinstance(rate, str) else None
-    if not match or not float(match[1]) or not int(match[2] or 1):
-        raise ValueError(f'A rate looks like "20/s", "100/min", "5/h" or "50/10s"; got {rate!r}.')
-    return int(match[2] or 1) * _SECONDS[match[3][0]] / float(match[1])
+    if match and (count := float(match[1])):
+        interval = float(match[2] or 1) * _SECONDS[match[3][0]] / count
+        if 0 < interval < math.inf:  # a number that is too long for a float becomes infinity
+            return interval
+    raise ValueError(f'A rate looks like "20/s", "100/min", "5/h" or "50/10s"; got {rate!r:.80}.')

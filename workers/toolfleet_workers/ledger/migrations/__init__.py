@@ -77,21 +77,23 @@ def alembic_config(tx: Tx) -> Any:
 
 
 def _create(tx: Tx) -> None:
-    """Makes a new SQLite ledger as the migrations would, in a tenth of the time. A test compares the two.
+    """Makes a new SQLite ledger as the migrations would, in much less time. A test compares the two.
 
     A row that a migration adds to every ledger must be added here too.
     """
     for statement in _declared_schema():
         tx.connection.exec_driver_sql(statement)
     tx.run(insert(table(VERSION_TABLE, column("version_num"))), version_num=REVISIONS[-1])
-    tx.run(insert(schema.secrets), name="completion", value=secrets.token_hex(32))
+    for name in ("completion", "approval"):
+        tx.run(insert(schema.secrets), name=name, value=secrets.token_hex(32))
 
 
 @cache
 def _declared_schema() -> list[str]:
     statements = [f"CREATE TABLE {VERSION_TABLE} (version_num VARCHAR(32) NOT NULL PRIMARY KEY)"]
     for each in schema.metadata.sorted_tables:
-        parts = [CreateTable(each), *map(CreateIndex, sorted(each.indexes, key=lambda index: str(index.name)))]
+        indexes = sorted(each.indexes, key=lambda index: str(index.name))
+        parts: list[Any] = [CreateTable(each), *map(CreateIndex, indexes)]
         statements += [str(part.compile(dialect=sqlite.dialect())) for part in parts]
     return statements
 

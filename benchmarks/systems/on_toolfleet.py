@@ -1,9 +1,9 @@
-"""toolfleet with default settings, except for concurrency. The tool is a write, with a resource for each order."""
+"""toolfleet with default settings. The tool is a write, with a resource for each order."""
 
 import asyncio
 import sys
 
-from benchmarks.systems import AT_ONCE, NOTE
+from benchmarks.systems import NOTE
 from toolfleet_contracts import Actor, Call
 from toolfleet_producers import AsyncClient
 from toolfleet_workers import Fleet
@@ -21,7 +21,7 @@ async def touch(order_id: str, note: str, wait: float) -> str:
 
 
 def worker(waits: bool) -> list[str]:
-    return [sys.executable, "-m", "toolfleet_workers", "worker", "--app", f"{__name__}:fleet", "-c", str(AT_ONCE)]
+    return [sys.executable, "-m", "toolfleet_workers", "worker", "--app", f"{__name__}:fleet"]
 
 
 class Driver:

@@ -96,7 +96,8 @@ class Run:
         settings = {
             "TOOLFLEET_LEASE_SECONDS": LEASE,
             "TOOLFLEET_REDIS_URL": self.redis.url,
-            "TOOLFLEET_CONCURRENCY": 30,
+            "TOOLFLEET_CONCURRENCY": 20,
+            "TOOLFLEET_EXTRA_CONCURRENCY": 20,
             "TOOLFLEET_ENCRYPTION_KEYS": ",".join(self.keys),
         }
         variables = settings | {"TOOLFLEET_BACKOFF_SECONDS": 0.1, "UPSTREAM": self.bank.port} | self.variables

@@ -89,7 +89,12 @@ class SimulatedWorker(Observer):
         registry, broker = replace(fleet.registry, tools=tools), Broker.private(fleet.name)
         self.paused, self.faults = False, []
         settings = TestSettings(
-            concurrency=8, lease_seconds=LEASE, backoff_seconds=0.5, duplicate_wait_seconds=40, encryption_keys=keys
+            concurrency=4,
+            extra_concurrency=6,
+            lease_seconds=LEASE,
+            backoff_seconds=0.5,
+            duplicate_wait_seconds=40,
+            encryption_keys=keys,
         )
         self._worker = Worker(registry, settings, ledger, broker)
         self._worker._release._lasting = True  # as under `toolfleet worker`

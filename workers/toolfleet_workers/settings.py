@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 from pydantic_settings import PydanticBaseSettingsSource
 
 from toolfleet_contracts.input_limits import MIB
@@ -20,6 +20,8 @@ class Settings(ClientSettings):
     team: Slug | None = None
     #: How many handlers one worker runs at once.
     concurrency: PositiveInt = 100
+    #: How many more it may run of async tools that keep up. By default 2,000, or none if `concurrency` is given.
+    extra_concurrency: NonNegativeInt | None = None
     #: How many turns each of these tenants gets for every one that another tenant does.
     tenant_weights: dict[str, Annotated[int, Field(ge=1, le=100)]] = Field(default_factory=dict)
     lease_seconds: float = Field(default=15, ge=0.5, le=3600)
@@ -68,6 +70,12 @@ class Settings(ClientSettings):
         if days and days < info.data.get("retention_days", 0):
             raise ValueError(f"it may not be less than retention_days, which is {info.data['retention_days']:g}")
         return days
+
+    @property
+    def extra_slots(self) -> int:
+        if self.extra_concurrency is None:
+            return 0 if "concurrency" in self.model_fields_set else 2000
+        return self.extra_concurrency
 
     def kill_after(self, queue: str) -> float | None:
         given = self.kill_after_seconds

@@ -99,7 +99,7 @@ class Worker:
         self.observers.add(LogObserver(settings.log_exception_text))
         self._release = OwnRelease(registry, database, settings.team, lasting=broker.scheme != "memory")
         self.lease = Lease(registry, settings, database, self.observers, self.name, self.queues, self._release)
-        self.lanes = Lanes(registry, self.queues, settings.concurrency, settings.tenant_weights)
+        self.lanes = Lanes(registry, self.queues, settings.concurrency, settings.tenant_weights, settings.extra_slots)
         self._testing = testing
         self._awaits_peers = False
         self._application_celery = application_celery

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 import typer
@@ -49,6 +50,8 @@ def worker(
         int | None, typer.Option(min=0, max=65535, help="Serve /livez, /readyz and /metrics here; 0 picks a port.")
     ] = None,
     log_level: Literal["debug", "info", "warning", "error"] = "info",
+    processes: Annotated[int, typer.Option(min=1, max=1024, help="Run and supervise so many; one for each core.")] = 1,
+    supervisor: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run a worker. SIGTERM lets it finish what it is running."""
     from toolfleet_workers.hosting.process import work
@@ -59,17 +62,31 @@ def worker(
     logs.start(log_level, settings, fleet.name)
     broker = Broker.shared(fleet.name, settings.broker_url, settings.keyring)
     queues = [name for names in queue or () for name in names.split(",")]
+    if processes > 1:
+        given = {"app": app, "queue": ",".join(queues), "concurrency": concurrency, "log-level": log_level}
+        raise typer.Exit(_supervise(processes, name, given, settings))
     database, celery = worker_database(settings.database_url, settings), current_celery.current_app()
     with fleet.builder.in_use() as registry:
         worker = Worker(registry, settings, database, broker, queues=queues, name=name, application_celery=celery)
         for need in needs(registry.tools.values(), settings):
             if need.is_unmet and need.queue in worker.queues:
                 logging.getLogger("toolfleet").error("%s %s", need.fault, need.mend)
-        status = work(worker, fleet.lifespan, fleet.observers)
+        status = work(worker, fleet.lifespan, fleet.observers, supervisor)
     # The lease is given up, so a handler that outlived the grace period must not run on; Python would wait for it.
     logging.shutdown()
     sys.stdout.flush()
     os._exit(status)
+
+
+def _supervise(count: int, name: str | None, options: Mapping[str, object], settings: Settings) -> int:
+    from toolfleet_workers.hosting.supervisor import Supervisor
+
+    def command(number: int) -> list[str]:
+        own = {**options, "name": name and f"{name}-{number}"}
+        given = [f"--{option}={value}" for option, value in own.items() if value]
+        return [sys.executable, "-P", "-m", "toolfleet_workers", "worker", *given, "--supervisor"]
+
+    return Supervisor(command, count, settings).run()
 
 
 def tools(

@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 
+from toolfleet_workers.hooks import django
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.scheduling.claims import Claim
 from toolfleet_workers.scheduling.lanes import Lanes
 
@@ -41,6 +44,8 @@ class Slots:
         """Returns False if handlers have every slot, since some were lent, or if its lane's outputs have piled up."""
         if self._lanes.has_returned_enough(claim.lane):
             return False
+        if claim.extra_bytes:
+            return True
         self._in_handler.add(claim)  # first, so that two loops cannot both take the last one
         if len(self._in_handler) <= self._lanes.capacity:
             return True
@@ -51,5 +56,8 @@ class Slots:
         self._in_handler.discard(claim)
 
     def returned(self, claim: Claim, size: int) -> None:
-        claim.has_output = True
+        claim.has_output, extra = True, self._lanes.extra
         self._lanes.returned(claim.lane, size)
+        # With Django, a call may get a thread for the ORM.
+        if claim.step is Step.RUN and claim.tool.name in extra.periods and not django.in_use():
+            extra.succeeded(claim.tool.name, claim.made_at, size, time.monotonic())

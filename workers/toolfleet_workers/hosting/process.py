@@ -17,6 +17,7 @@ from toolfleet_workers.hosting.celery_internals import PREFETCH, Callbacks, cele
 from toolfleet_workers.hosting.garbage import collect_by_the_clock
 from toolfleet_workers.hosting.remote_control import RemoteControl
 from toolfleet_workers.hosting.signals import die_on, shutdown_signals
+from toolfleet_workers.hosting.supervised import LOOPBACK, report_to
 from toolfleet_workers.ledger.database import LedgerUnavailable
 from toolfleet_workers.observer import Observer, Place
 from toolfleet_workers.observing.background import in_background
@@ -30,8 +31,13 @@ from toolfleet_workers.worker import Worker
 log = logging.getLogger("toolfleet")
 
 
-def work(worker: Worker, lifespan: Callable[[], Any] | None, observers: Sequence[Observer]) -> int:
-    """Consumes until SIGTERM or SIGINT, then drains. A second SIGINT stops at once. Returns the exit status."""
+def work(
+    worker: Worker, lifespan: Callable[[], Any] | None, observers: Sequence[Observer], supervisor: int | None = None
+) -> int:
+    """Consumes until SIGTERM or SIGINT, then drains. A second SIGINT stops at once. Returns the exit status.
+
+    supervisor: the descriptor of a socket to the process that has started this one, if any.
+    """
     registry, settings = worker.registry, worker.settings
     app = celery_app(worker.broker, sorted(worker.queues))
     hostname = f"{registry.name}@{worker.name}"
@@ -48,8 +54,11 @@ def work(worker: Worker, lifespan: Callable[[], Any] | None, observers: Sequence
         sentry.attach()
         spans = OpenTelemetryReporting(registry.name, worker.database, worker.observers)
         stack.callback(spans.close_and_flush)
-        if settings.http_port is not None:
-            _serve_probes_and_metrics(worker, health)
+        if supervisor is not None:
+            report_to(supervisor, _serve_probes_and_metrics(worker, health, LOOPBACK, 0))
+        elif settings.http_port is not None:
+            port = _serve_probes_and_metrics(worker, health, settings.http_host, settings.http_port)
+            log.info("Probes and metrics are on port %d of %s.", port, settings.http_host)
         try:
             worker.start(lifespan)
         except (FleetError, LedgerUnavailable):
@@ -72,7 +81,7 @@ def work(worker: Worker, lifespan: Callable[[], Any] | None, observers: Sequence
                 log.warning("The grace period ended with calls still running; other workers will recover them.")
 
 
-def _serve_probes_and_metrics(worker: Worker, health: Health) -> None:
+def _serve_probes_and_metrics(worker: Worker, health: Health, host: str, port: int) -> int:
     # They are imported here so that a worker without an HTTP port does not load Prometheus's client.
     from toolfleet_workers.telemetry.endpoints import serve
     from toolfleet_workers.telemetry.gauges import Gauges
@@ -81,7 +90,7 @@ def _serve_probes_and_metrics(worker: Worker, health: Health) -> None:
     metrics = Metrics(worker.registry)
     metrics.collectors.register(Gauges(worker.registry, worker.database, worker.status, health))
     worker.observers.add(metrics)
-    serve(worker.settings.http_host, worker.settings.http_port or 0, health, metrics)
+    return serve(host, port, health, metrics.collectors)
 
 
 def _consume(app: Celery, worker: Worker, events: FlowerEvents, health: Health) -> int:

@@ -14,10 +14,11 @@ from toolfleet_workers.ledger import backlog
 from toolfleet_workers.lifecycle import deploys, problems, settling
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
-from toolfleet_workers.scheduling.lanes import WINDOW, Lanes, Load
+from toolfleet_workers.scheduling.lanes import WINDOW, Lanes
 from toolfleet_workers.scheduling.limits.base import Candidate, TurnAndCall
 from toolfleet_workers.scheduling.limits.chain import Limits
 from toolfleet_workers.scheduling.limits.rate_stores import HORIZON
+from toolfleet_workers.scheduling.load import Load
 from toolfleet_workers.scheduling.picker import Picker
 from toolfleet_workers.scheduling.priorities import Priorities, in_turn
 from toolfleet_workers.scheduling.routes import Route
@@ -67,7 +68,7 @@ class Claimer:
         for candidate in self._in_order(self._due_by_lane(fresh, load), load):
             route = lanes.route(candidate.claim.lane)
             if load.admits(candidate.claim.lane, route):
-                load.add(candidate.claim.lane, route)
+                load.add(candidate.claim, route, sum([len(call.arguments or "") for _, call in candidate.calls]))
                 candidates.append(candidate)
         admitted = self._limits.admit(transaction, candidates)
         claims = [self._start(candidate) for candidate in admitted]
@@ -112,32 +113,32 @@ class Claimer:
             self._transaction.advance(dict.fromkeys(turn for turn, _ in found))
 
     def _lanes_in_turn(self, fresh: CallsByLane, load: Load) -> list[str]:
-        lanes, room = self._lanes, min(load.room, WINDOW)
-        if room <= 0:
-            return []
-        fresh_lanes = defaultdict(list)
+        lanes, fresh_lanes = self._lanes, defaultdict(list)
         for lane in fresh:
             fresh_lanes[lanes.route(lane).backlog].append(lane)
         most = {
-            name: min(_most_at_once(route), room)
+            name: min(_most_at_once(route), load.room_for(route), WINDOW)
             for name in lanes.open_backlogs(fresh_lanes, load, self._now)
             if (route := lanes.route(name)).step is not Step.FOLLOW and (not route.batch or _takes_batches(route))
         }
-        return lanes.in_turn(most, fresh_lanes, load, self._now)[:room]
+        return lanes.in_turn(most, fresh_lanes, load, self._now)[: min(self._room(most, load), WINDOW)]
+
+    def _room(self, names: Iterable[str], load: Load) -> int:
+        return max([load.room_for(self._lanes.route(name)) for name in names], default=0)
 
     def _due_by_lane(self, fresh: CallsByLane, load: Load) -> dict[str, list[TurnAndCall]]:
         """Returns the first calls of the lanes whose turn it is."""
         lanes, picker = self._lanes, self._picker
         if not (routes := {lane: lanes.route(lane) for lane in self._lanes_in_turn(fresh, load)}):
             return {}
-        share = math.ceil(load.room / len(routes))
         due = [lane for lane, route in routes.items() if route.batch or lanes.is_due(lane, self._now)]
-        shares = {lane: share * lanes.weights.get(routes[lane].tenant, 1) for lane in due}
-        counts = {lane: _calls_to_pick(routes[lane], shares[lane]) for lane in due}
+        shares = {lane: math.ceil(load.room_for(routes[lane]) / len(routes)) for lane in due}
+        weights = {lane: lanes.weights.get(routes[lane].tenant, 1) for lane in due}
+        counts = {lane: _calls_to_pick(routes[lane], shares[lane] * weights[lane]) for lane in due}
         if (controls := self._transaction.registry.controls).in_force:  # no limit bounds how many calls can be parked
             for lane in due:
                 if controls.pauses_all_of(routes[lane].tool_name, routes[lane].tenant):
-                    counts[lane] = max(counts[lane], share)
+                    counts[lane] = max(counts[lane], shares[lane])
         picked = picker.pick(counts)
         sizes = {lane: route.batch_size for lane, route in routes.items() if route.batch_size > 1 and not route.batch}
         filling = picker.pick({lane: max(size, _CALLS_PER_LANE // len(sizes)) for lane, size in sizes.items()}, True)
@@ -159,7 +160,7 @@ class Claimer:
         if not lanes.has_priorities:
             return in_turn([self._candidates(lane, calls, whole, load) for lane, calls in due.items()], lanes.weights)
         self._priorities.find_overdue(due)
-        urgent, places, more = self._picker.pick_above(self._priorities.rivals(due, load.room)), [], []
+        urgent, places, more = self._picker.pick_above(self._priorities.rivals(due, self._room(due, load))), [], []
         for lane in {**due, **urgent}:
             calls = [pair for pair in _once_each(due.get(lane, ()), urgent.get(lane, ())) if pair[1].lane == lane]
             if (size := lanes.route(lane).batch_size) > 1 and not lanes.route(lane).batch:
@@ -179,7 +180,7 @@ class Claimer:
             return [self._candidate(lane, route, calls, route.batch)] if is_whole else []
         if _takes_batches(route):
             return list(self._batches(lane, route, calls))
-        return [self._candidate(lane, route, [pair]) for pair in calls[: load.room if load else None]]
+        return [self._candidate(lane, route, [pair]) for pair in calls[: load.room_for(route) if load else None]]
 
     def _batches(self, lane: str, route: Route, due: Sequence[TurnAndCall]) -> Iterator[Candidate]:
         """Groups calls into batches. Those of a batch that is neither full nor overdue are parked until it is."""

@@ -121,6 +121,8 @@ class Claim:
     overdue: bool = False
     #: How many slow hooks it is waiting for. While there are any, a lane with nothing running may borrow its slot.
     slow_hooks: int = 0
+    #: If it has an extra slot: the bytes that it counts for there.
+    extra_bytes: int = 0
     made_at: float = field(default_factory=time.monotonic)
 
     @property

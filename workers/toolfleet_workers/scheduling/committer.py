@@ -64,7 +64,7 @@ class Committer:
         self._observers = observers
         self._listener = listener
         self._overlap = overlap
-        self._cache = TurnCache(settings.concurrency)
+        self._cache = TurnCache(settings.concurrency + settings.extra_slots)
         self.poller = Poller(registry, database, lease, lanes)
         self.rescuer = Rescuer(registry.name, database, lease, lanes)
         #: The database's clock minus the monotonic clock.

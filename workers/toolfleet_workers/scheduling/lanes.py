@@ -15,6 +15,8 @@ from toolfleet_contracts.input_limits import MIB
 from toolfleet_contracts.views import Reason
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.scheduling.claims import Claim
+from toolfleet_workers.scheduling.extra_slots import ExtraSlots
+from toolfleet_workers.scheduling.load import Load
 from toolfleet_workers.scheduling.routes import Route
 from toolfleet_workers.tools.registry import Registry
 
@@ -40,7 +42,10 @@ class _Window:
 
 
 class Lanes:
-    def __init__(self, registry: Registry, queues: Collection[str], capacity: int, weights: Mapping[str, int]) -> None:
+    def __init__(
+        self, registry: Registry, queues: Collection[str], capacity: int, weights: Mapping[str, int], extra: int = 0
+    ) -> None:
+        self.extra = ExtraSlots(registry, extra)
         self.queues = queues
         #: How many turns some tenants get for each of another's.
         self.weights = weights
@@ -199,8 +204,9 @@ class Lanes:
         """Returns the backlogs that have lately waited for a limit."""
         return {backlog for backlog in self._windows if self.opens_at(self.route(backlog)) > now - 2}
 
-    def load(self, exited: Collection[str] = ()) -> "Load":
-        return Load(self, (claim for token, claim in self.claims.items() if token not in exited))
+    def load(self, exited: Collection[str] = ()) -> Load:
+        running = [claim for token, claim in self.claims.items() if not (claim.overdue or token in exited)]
+        return Load(running, self.route, self.capacity, self.reserve, self.most_at_once, self.extra)
 
     def next_due(self) -> float:
         """Returns when this worker can next claim or release a call, as far as it knows."""
@@ -215,7 +221,7 @@ class Lanes:
                             break
         return soonest
 
-    def open_backlogs(self, others: Iterable[str], load: "Load", now: float) -> list[str]:
+    def open_backlogs(self, others: Iterable[str], load: Load, now: float) -> list[str]:
         """Returns the backlogs, known ones and `others`, from which this worker could claim now."""
         known = [backlog for backlog, window in self._windows.items() if window.lanes or window.needs_reading]
         routes = {backlog: self.route(backlog) for backlog in (*known, *others)}
@@ -234,9 +240,7 @@ class Lanes:
         window = self._windows.get(self.route(lane).backlog)
         return window is not None and window.lanes.get(lane, 0.0 if window.partial else math.inf) <= now
 
-    def in_turn(
-        self, most: Mapping[str, int], fresh: Mapping[str, Sequence[str]], load: "Load", now: float
-    ) -> list[str]:
+    def in_turn(self, most: Mapping[str, int], fresh: Mapping[str, Sequence[str]], load: Load, now: float) -> list[str]:
         """Returns the lanes to claim from: first those of tenants with least running, and then one backlog by another.
 
         most: the backlogs, each with the most lanes that are worth looking at.
@@ -265,36 +269,5 @@ class Lanes:
     def _window(self, backlog: str) -> _Window:
         return self._windows.get(backlog) or self._windows.setdefault(backlog, _Window(backlog))
 
-    def _look_times(self, window: _Window, route: Route, load: "Load") -> Iterator[float]:
+    def _look_times(self, window: _Window, route: Route, load: Load) -> Iterator[float]:
         return (at for lane, at in window.lanes.items() if load.admits(lane, route))
-
-
-class Load:
-    """How this worker's slots are used."""
-
-    def __init__(self, lanes: Lanes, claims: Iterable[Claim]) -> None:
-        running = [claim for claim in claims if not claim.overdue]
-        self._reserve, self._most_at_once = lanes.reserve, lanes.most_at_once
-        self.room = lanes.capacity - len(running)
-        if self.room < lanes.reserve:
-            self.room = min(self.room + sum([claim.slow_hooks > 0 for claim in running]), lanes.reserve)
-        self.by_lane = Counter([claim.lane for claim in running])
-        self.by_tenant: Counter[str] = Counter()
-        self._has_suspect = False
-        for lane, count in self.by_lane.items():
-            route = lanes.route(lane)
-            self.by_tenant[route.tenant] += count
-            self._has_suspect |= route.suspect
-
-    def admits(self, lane: str, route: Route) -> bool:
-        """For a backlog's name, it says whether a lane of it with nothing running would be admitted."""
-        if route.step is Step.FOLLOW:  # this step is done within the transaction, and takes no slot
-            return True
-        if (route.suspect and self._has_suspect) or self.by_lane[lane] >= self._most_at_once.get(lane, math.inf):
-            return False
-        return self.room > self._reserve or (self.room > 0 and not self.by_lane[lane])
-
-    def add(self, lane: str, route: Route) -> None:
-        self.room -= 1
-        self.by_lane[lane] += 1
-        self._has_suspect |= route.suspect

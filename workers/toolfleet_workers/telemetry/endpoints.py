@@ -5,20 +5,23 @@ import socket
 import threading
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-from typing import Any
+from typing import Any, Protocol
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 
 from toolfleet_contracts import ConfigurationError
 from toolfleet_producers.tracing import stop_tracing
-from toolfleet_workers.telemetry.health import Health
-from toolfleet_workers.telemetry.metrics import Metrics
 
 log = logging.getLogger("toolfleet")
 
 
-def serve(host: str, port: int, health: Health, metrics: Metrics) -> None:
-    """Starts to listen. The port stays open until the process ends, and so throughout a drain."""
+class Probes(Protocol):
+    def why_not_alive(self) -> list[str]: ...
+    def why_not_ready(self) -> list[str]: ...
+
+
+def serve(host: str, port: int, health: Probes, metrics: CollectorRegistry) -> int:
+    """Starts to listen, and returns the port. It stays open until the process ends, and so throughout a drain."""
     try:
         server = _Server(host, port, health, metrics)
     except OSError as error:
@@ -26,14 +29,14 @@ def serve(host: str, port: int, health: Health, metrics: Metrics) -> None:
             f"Cannot listen on {host}:{port} ({error.strerror}). Give each worker on a host its own --http-port, or 0."
         ) from None
     threading.Thread(target=server.serve_forever, name="toolfleet-http", daemon=True).start()
-    log.info("Probes and metrics are on port %d of %s.", server.server_address[1], host)
+    return server.server_address[1]
 
 
 class _Server(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, host: str, port: int, health: Health, metrics: Metrics) -> None:
+    def __init__(self, host: str, port: int, health: Probes, metrics: CollectorRegistry) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.health, self.metrics = health, metrics
         super().__init__((host, port), _Handler)
@@ -55,7 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
             case "/readyz":
                 self._verdict(health.why_not_ready())
             case "/metrics":
-                self._answer(200, generate_latest(self.server.metrics.collectors), CONTENT_TYPE_PLAIN_0_0_4)
+                self._answer(200, generate_latest(self.server.metrics), CONTENT_TYPE_PLAIN_0_0_4)
             case _:
                 self._answer(404, b"There are /livez, /readyz and /metrics.\n")
 

@@ -10,7 +10,7 @@ from tests.server.site import ACTOR, call, submission
 from tests.support.servers import wait_until
 from toolfleet_contracts import NotAllowed
 from toolfleet_workers.ledger import schema, tokens
-from toolfleet_workers.server.api import calls, events, operating, turns
+from toolfleet_workers.server.api import calls, events, operating, privacy, turns
 from toolfleet_workers.server.console import signing_in
 from toolfleet_workers.server.console.routes import BEHIND_SIGN_IN
 from toolfleet_workers.service.queries import Queries
@@ -24,6 +24,7 @@ API = routes(turns.router, calls.router, prefix="/v1")
 #: An allowed request to one of these stays open, so only the tests of refusals use them.
 STREAMS = routes(events.router, prefix="/v1")
 OPERATING = routes(operating.router, prefix="/v1")
+PRIVACY = routes(privacy.router, prefix="/v1")
 CONSOLE = routes(*(module.router for module in BEHIND_SIGN_IN))
 FORM = {"reason": "r", "note": "n", "outcome": "failed", "sure": "true"}
 
@@ -53,12 +54,15 @@ def unchanged(site, acme):
 
 def test_nothing_is_open_but_health_completions_and_the_sign_in(site, acme):
     documented = site.viewer.get("/v1/openapi.json").json()["paths"]
-    assert set(documented) == {path for _, path in API + STREAMS + OPERATING} | {"/healthz", "/v1/completions/{token}"}
+    assert set(documented) == {path for _, path in API + STREAMS + OPERATING + PRIVACY} | {
+        "/healthz",
+        "/v1/completions/{token}",
+    }
     assert {path for _, path in routes(signing_in.router)} == {"/login"}
     revoked = site.issue("gone", "view")
     site.revoke(revoked)
     for client in (site.http(), site.api("tf_wrong"), site.api(revoked)):
-        for method, template in [*API, *STREAMS, *OPERATING, ("GET", "/v1/openapi.json")]:
+        for method, template in [*API, *STREAMS, *OPERATING, *PRIVACY, ("GET", "/v1/openapi.json")]:
             assert ask(client, method, template, acme[0]).status_code == 401, template
         for method, template in CONSOLE:
             assert ask(client, method, template, acme[0]).headers["location"].startswith("/login"), template

@@ -37,8 +37,8 @@ class Tenant:
     def person(self, name, purpose="approve"):
         return self.site.console(self.site.issue(name, purpose, [self.name], roles=["finance", "approver"]))
 
-    def run(self, *calls, turn=None, **options):
-        named = {"actor": Actor(**self.actor), "conversation": "c", "turn": turn or secrets.token_hex(4)}
+    def run(self, *calls, turn=None, conversation="c", **options):
+        named = {"actor": Actor(**self.actor), "conversation": conversation, "turn": turn or secrets.token_hex(4)}
         made = [
             {"type": "tool_use", "id": f"c{n}", "name": each["name"], "input": each["arguments"]}
             for n, each in enumerate(calls)
@@ -179,7 +179,7 @@ def test_a_bad_field_has_a_sentence_beside_it_and_keeps_what_was_typed(tenant):
     answer = tenant.send(f"/calls/{ref}/resolve", outcome="succeeded", note="On page 2.", output="{id: 1}")
     assert answer.status_code == 422 and "(optional) This starts like JSON but is not valid." in read(answer)
     assert 'value="On page 2."' in answer.text and tenant.record(ref).state == "unknown"
-    assert "Tool This holds a control character" in tenant.page("/?tool=%00")
+    assert "Tool Leave out tabs, line breaks" in tenant.page("/?tool=%00")
     assert "Conversation Use at most 256 characters." in tenant.page(f"/conversations?conversation={'c' * 300}")
     assert 'The "ref" in this address or form is not valid' in tenant.page("/calls/nonsense")
 
@@ -239,3 +239,9 @@ def test_a_token_to_operate_reads_no_call(tenant, monkeypatch):
     for path in [*paths, f"/calls/{ref}", f"/calls/{ref}/items.csv"]:
         assert tenant.boss.get(path).status_code == 403, path
     assert tenant.boss.get("/").headers["location"] == "/overview"
+
+
+def test_a_conversations_id_keeps_its_outer_spaces(tenant):
+    tenant.run(call("echo", a=1), conversation=" c ")
+    assert "The model was told" in tenant.page("/conversations?conversation=+c+")
+    assert "There is no such conversation" in tenant.page("/conversations?conversation=c")

@@ -38,8 +38,9 @@ def bulk_page(request: Request, access: Reader, after: str | None = None) -> Res
 
 @router.get("/calls/{ref}/items.csv")
 def download_items(access: Reader, ref: Ref, status: State | None = None, code: str = "") -> Response:
-    if errors := forms.check_filters(code=code):
-        raise InvalidRequest(errors["code"])
+    fields = forms.Fields({"code": code})
+    if code and not fields.text("code", exact=True):
+        raise InvalidRequest(fields.errors["code"])
     found = bulk_items.scan(access.backend.database, access.queries, ref, status, code)
     headers = {"Content-Disposition": f'attachment; filename="items-{ref}.csv"'}
     return StreamingResponse(spreadsheet.chunks(_COLUMNS, _rows(found)), media_type="text/csv", headers=headers)

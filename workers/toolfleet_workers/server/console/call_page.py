@@ -64,15 +64,16 @@ def show_call(
 
 
 def _items(access: Access, card: Card, state: State | None, code: str, start: int) -> dict[str, Any]:
-    queries, errors = access.queries, forms.check_filters(code=code)
+    queries, fields = access.queries, forms.Fields({"code": code})
+    fields.text("code", exact=True)
     found = bulk_items.scan(access.backend.database, queries, card.ref, state, code, start, ROWS + 1)
-    rows = [] if errors else [(bulk_items.index_of(*each), *each) for each in islice(found, ROWS + 1)]
+    rows = [] if fields.errors else [(bulk_items.index_of(*each), *each) for each in islice(found, ROWS + 1)]
     return {
         "progress": queries.progress(card.ref),
         "rows": rows[:ROWS],
         "next": rows[ROWS][0] if len(rows) > ROWS else None,
         "filters": {"status": state, "code": code},
-        "errors": errors,
+        "errors": fields.errors,
         "retry": bulk_items.retry_of(queries, card.turn, card.call),
         "why_not_retried": bulk_items.why_not_retried(queries, card.turn, card.call),
     }

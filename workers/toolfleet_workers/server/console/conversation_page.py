@@ -17,14 +17,13 @@ CALLS_OF_A_TURN = 20
 
 
 @router.get("/conversations")
-def conversation_page(
-    request: Request, access: Reader, tenant: str = "", conversation: str = "", after: str = ""
-) -> Response:
-    backend, caller = access.backend, access.caller
+def conversation_page(request: Request, access: Reader, after: str = "") -> Response:
+    backend, caller, fields = access.backend, access.caller, forms.Fields(request.query_params)
+    tenant, conversation = fields.text("tenant", exact=True), fields.text("conversation", exact=True)
     tenant = tenant or (caller.tenants[0] if caller.tenants and len(caller.tenants) == 1 else "")
-    errors = forms.check_filters(tenant=tenant, conversation=conversation)
+    errors = fields.errors
     if conversation and not tenant:
-        errors["tenant"] = "Give the tenant too: two tenants may each have a conversation with this id."
+        errors.setdefault("tenant", "Give the tenant too: two tenants may each have a conversation with this id.")
     found = TurnPage([], None)
     if conversation and not errors:
         found = conversations.page(backend.database, backend.registry.name, caller, tenant, conversation, after)
@@ -40,6 +39,6 @@ def conversation_page(
         turns=turns,
         next=found.next,
         after=after,
-        named={"tenant": tenant, "conversation": conversation},
+        named={"tenant": tenant, "conversation": ""} | fields.given,
         errors=errors,
     )

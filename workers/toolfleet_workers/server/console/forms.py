@@ -1,6 +1,8 @@
 """What the pages' routes share: who may read them, and how their fields are checked."""
 
 import re
+from collections.abc import Collection, Mapping
+from datetime import date
 from typing import Annotated
 from urllib.parse import parse_qsl, urlencode
 
@@ -27,10 +29,43 @@ async def _reader(access: Granted) -> Access:
 Reader = Annotated[Access, Depends(_reader)]
 
 
-def check_filters(**given: str) -> Errors:
-    errors = {name: "Use at most 256 characters." for name, value in given.items() if len(value) > 256}
-    odd = "This holds a control character, such as a tab. Type it again."
-    return errors | {name: odd for name, value in given.items() if _CONTROL.search(value)}
+class Fields:
+    """Reads a form's fields, and has a sentence for each one that is wrong."""
+
+    def __init__(self, sent: Mapping[str, object]) -> None:
+        self._sent = sent
+        #: What was typed into each field that has been read, unless it is blank.
+        self.given: dict[str, str] = {}
+        self.errors: Errors = {}
+
+    def text(self, name: str, longest: int = 256, *, exact: bool = False) -> str | None:
+        """`exact` keeps outer spaces, for an id that comes from one of the console's own links."""
+        value = str(self._sent.get(name, ""))
+        if not (value := value if exact else value.strip()):
+            return None
+        self.given[name] = _CONTROL.sub(" ", value[:longest])
+        if len(value) > longest:
+            self.errors[name] = f"Use at most {longest:,} characters."
+        elif _CONTROL.search(value):
+            self.errors[name] = "Leave out tabs, line breaks and other control characters."
+        return None if name in self.errors else value
+
+    def choice(self, name: str, options: Collection[str]) -> str | None:
+        if (value := self.text(name)) is None or value in options:
+            return value
+        self.errors[name] = "Choose one from the list."
+        return None
+
+    def day(self, name: str) -> date | None:
+        if (value := self.text(name)) is None:
+            return None
+        try:
+            if 1970 <= (day := date.fromisoformat(value)).year < 9999:
+                return day
+        except ValueError:
+            pass
+        self.errors[name] = "Give a day since 1970, as in 2026-01-31."
+        return None
 
 
 def check_words(name: str, words: str, if_missing: str) -> Errors:

@@ -10,7 +10,7 @@ from toolfleet_contracts import NotFound
 from toolfleet_workers.lifecycle.throughput import Series
 from toolfleet_workers.server.access import Access, Granted
 from toolfleet_workers.server.console import charts, sessions
-from toolfleet_workers.server.console.filters import Fields
+from toolfleet_workers.server.console.forms import Fields
 from toolfleet_workers.server.console.rendering import page
 from toolfleet_workers.service import overview
 from toolfleet_workers.service.operating import Operations, Switch

@@ -8,7 +8,7 @@ from toolfleet_contracts import InvalidRequest, NotFound, State
 from toolfleet_workers.ledger.audit import Filter
 from toolfleet_workers.server.access import Granted
 from toolfleet_workers.server.console import sessions
-from toolfleet_workers.server.console.filters import Fields
+from toolfleet_workers.server.console.forms import Fields
 from toolfleet_workers.server.console.rendering import page, zone_of
 from toolfleet_workers.service.searching import LONGEST_TEXT, Results
 

@@ -19,9 +19,6 @@ CARDS = 20
 
 
 class Asked(BaseModel):
-    text: str = ""
-    tool: str = ""
-    tenant: str = ""
     show: Literal["", "all", "contradicted", "undos"] = ""
     after: str | None = None
     #: The calls that the reader has had before them. Each stays in its place, to show what became of it.
@@ -51,8 +48,9 @@ def pending_page(request: Request, access: Granted, asked: Annotated[Asked, Quer
 
 def _list(request: Request, access: Access, asked: Asked, template: str, tabs: dict[str, Wanted]) -> Response:
     lists = Worklists(access.backend.database, access.backend.registry, access.caller)
-    filters = {"text": asked.text.strip(), "tool": asked.tool.strip(), "tenant": asked.tenant.strip()}
-    show, errors = asked.show if asked.show in tabs else "", forms.check_filters(**filters)
+    fields = forms.Fields(request.query_params)
+    filters = {name: fields.text(name) or fields.given.get(name, "") for name in ("text", "tool", "tenant")}
+    show, errors = asked.show if asked.show in tabs else "", fields.errors
     wanted = Wanted(tabs[show].name, filters["text"], filters["tool"], filters["tenant"], tabs[show].everyones)
     listed = Worklist([], None, None) if errors else lists.page(wanted, asked.after, CARDS, asked.keep[-2 * CARDS :])
     counts = {name: _shown(lists.count(tab)) for name, tab in tabs.items()}

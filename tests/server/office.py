@@ -31,6 +31,14 @@ class Office:
         async def waive() -> None:
             """Be approved at once, or not at all."""
 
+        @fleet.tool(confirm=True)
+        async def close_account(name: str) -> None:
+            """Ask its own user first."""
+
+        @fleet.tool(approval=True, approvers={"finance"}, limits=[Limit("till", rate="100/s")])
+        async def tip() -> None:
+            """Be far below a rate."""
+
         @fleet.tool(timeout=0.2, key="{to}")
         def dawdle(to: str) -> str:
             """Outlive the timeout."""

@@ -4,16 +4,19 @@ import csv
 import io
 import re
 import secrets
+import time
 
 import pytest
 
 from tests.server.office import Office, read
 from tests.server.site import ACTOR, Site, call
 from tests.support.servers import wait_until
-from toolfleet_contracts import Actor
+from toolfleet_contracts import Actor, State
 from toolfleet_workers import Fleet
 from toolfleet_workers.ledger import retention, turns
+from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.server.console import worklist_pages
+from toolfleet_workers.service import explaining
 from toolfleet_workers.service.caller import Caller
 
 
@@ -245,3 +248,31 @@ def test_a_conversations_id_keeps_its_outer_spaces(tenant):
     tenant.run(call("echo", a=1), conversation=" c ")
     assert "The model was told" in tenant.page("/conversations?conversation=+c+")
     assert "There is no such conversation" in tenant.page("/conversations?conversation=c")
+
+
+def test_a_users_own_answer_is_not_shown_as_an_approvers(tenant):
+    yes, no, actor = *(tenant.ref(call("close_account", name=name)) for name in "ab"), Actor(**tenant.actor)
+    tenant.site.client.confirm(yes, actor=actor)
+    tenant.site.client.decline(no, actor=actor)
+    tenant.sees(f"/calls/{yes}", "Confirmed by its own user. It succeeded.")
+    assert "Declined by its own user. It did not run." in tenant.page(f"/calls/{no}")
+
+
+@pytest.mark.parametrize(("due_for", "reason"), [(-1, "worker"), (60, "limit")])
+def test_a_rate_is_not_blamed_before_a_worker_has_looked(tenant, due_for, reason):
+    site = tenant.site
+    turn, record = site.database.query(turns.load_call, site.fleet.name, tenant.ref(call("tip")))
+    record.state = State.APPROVED
+    turn.plan(record, Step.RUN, time.time() - due_for)
+    (view,) = site.database.query(explaining.views, site.fleet.registry, [(turn, record)])
+    assert view.waiting.reason == reason
+
+
+def test_an_item_has_one_number_on_every_page(tenant):
+    ref = tenant.ref(call("mail_all", count=5))
+    assert "4 Failed NO_ADDRESS" in tenant.page(f"/calls/{ref}")
+    assert "item 4 Failed" in tenant.page("/calls?code=NO_ADDRESS")
+
+
+def test_deciding_several_calls_after_the_session_ended_says_that_nothing_was_decided(site):
+    assert "so nothing was decided" in site.http().post("/review", data={"read": "true"}, follow_redirects=True).text

@@ -21,6 +21,8 @@ from toolfleet_workers.tools.limit import count_name, limit_of_count
 from toolfleet_workers.tools.registry import Registry
 
 _NEEDS_MORE = ("worker", "limit", "pause")
+#: A worker with room has looked at a call that has been due for this many seconds.
+_NOTICED_WITHIN = 2.0
 
 
 @dataclass
@@ -115,8 +117,9 @@ def _explained(registry: Registry, facts: _Facts, turn: TurnRecord, call: CallRe
             (change and change.concurrency) or limit["concurrency"]
         ):
             return wait("limit", limit_of_count(name))
-    # Workers report what is held only as they renew their leases, so a rate is blamed unless they are all busy.
-    is_held = Lane.parse(call.lane or "").backlog in facts.held_backlogs or facts.has_free_slots
+    # Workers report what is held only as they renew their leases, so a rate is also blamed for a call they passed over.
+    is_passed_over = facts.has_free_slots and facts.now - (call.due_at or 0) >= _NOTICED_WITHIN
+    is_held = is_passed_over or Lane.parse(call.lane or "").backlog in facts.held_backlogs
     return next(
         (wait("limit", limit_of_count(name)) for name, limit in limits.items() if limit["rate"] and is_held), None
     )

@@ -52,7 +52,8 @@ class Card:
 
     @property
     def approvers(self) -> list[str]:
-        return approval.approvers_of(self.call)
+        """A call that needed only a confirmation records its own actor, who is no approver."""
+        return [name for name in approval.approvers_of(self.call) if name != self.turn.actor_id]
 
     @property
     def idempotency_key(self) -> str | None:
@@ -84,12 +85,15 @@ class Card:
     def story(self) -> str:
         """Who has decided on it, and then what it waits for or what came of it."""
         call, waiting, now, said = self.call, self.view.waiting, time.time(), []
+        if call.approver and call.policy.get("confirmed"):
+            said.append("Confirmed by its own user.")
         if approvers := " and ".join(self.approvers):
             is_short = call.state is State.PENDING_APPROVAL or call.code == Code.APPROVAL_EXPIRED
             count = f": {len(self.approvers)} of the {self.approvals_needed} approvals needed" if is_short else ""
             said.append(f"Approved by {approvers}{count}.")
         if call.code == Code.APPROVAL_DENIED and call.approver:
-            said.append(f"Denied by {call.approver}.")
+            is_own = call.approver == self.turn.actor_id
+            said.append("Declined by its own user." if is_own else f"Denied by {call.approver}.")
         if (resolved := call.policy.get("resolved")) and not (self.needs_resolving and not call.contradicted):
             said.append(f"Resolved by {resolved[0]}.")
         if waiting and call.state is not State.SUCCEEDED and not approval.has_expired(call, now):

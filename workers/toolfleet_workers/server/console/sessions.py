@@ -128,8 +128,8 @@ def _to_sign_in(request: Request) -> Response:
     path, query = request.scope["path"], request.scope["query_string"].decode("latin-1")
     if request.method == "POST":
         ref = request.path_params.get("ref")
-        then = {"next": f"/calls/{ref}", "ended": "true"} if ref else {}
-        then = {"next": "/overview", "ended": "true"} if path.startswith("/overview") else then
+        back = f"/calls/{ref}" if ref else "/overview" if path.startswith("/overview") else "/"
+        then = {} if path == "/logout" else {"next": back, "ended": "true"}
     else:
         then = {"next": f"{path}?{query}" if query else path} if path != "/" else {}
     return RedirectResponse(f"/login?{urlencode(then)}" if then else "/login", 303)

@@ -276,3 +276,10 @@ def test_an_item_has_one_number_on_every_page(tenant):
 
 def test_deciding_several_calls_after_the_session_ended_says_that_nothing_was_decided(site):
     assert "so nothing was decided" in site.http().post("/review", data={"read": "true"}, follow_redirects=True).text
+
+
+def test_a_list_of_approvals_starts_again_if_its_cursor_leads_nowhere(tenant):
+    mine, theirs = tenant.ref(call("pay", amount=1)), Tenant(tenant.site).ref(call("pay", amount=1))
+    api = tenant.site.api(tenant.site.issue("auditor", "view", [tenant.name]))
+    for after in (f"{'0' * 32}-0", theirs):
+        assert [each["ref"] for each in api.get("/v1/approvals", params={"after": after}).json()["calls"]] == [mine]

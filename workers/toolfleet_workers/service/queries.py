@@ -26,12 +26,14 @@ class Page(NamedTuple):
 
 
 def all_pages(page_after: Callable[[str | None], Page]) -> Iterator[Found]:
-    """Yields the calls of every page of a listing. `page_after` reads the page that follows a ref."""
-    page = page_after(None)
-    yield from page.found
-    while page.next:
-        page = page_after(page.next)
-        yield from page.found
+    """Yields the calls of every page of a listing, each once. `page_after` reads the page that follows a ref."""
+    after, seen = None, set[str]()
+    while True:
+        page = page_after(after)
+        yield from (found for found in page.found if found[0].ref(found[1]) not in seen)
+        seen.update(turn.ref(call) for turn, call in page.found)
+        if not (after := page.next):
+            return
 
 
 class Queries:
@@ -113,14 +115,6 @@ class Queries:
         """Lists calls in full pages, newest first. It is for filters that an index serves, such as a conversation."""
         return self._page(wanted, after, limit, False, lambda turn, _: self._caller.sees(turn))
 
-    def unknown(self, after: str | None, limit: int) -> Page:
-        """Lists unknown calls, oldest first. Duplicates and bulk calls are left out, since they follow other calls."""
-
-        def keep(turn: TurnRecord, call: CallRecord) -> bool:
-            return self._caller.sees(turn) and not (call.duplicate_of or call.frozen)
-
-        return self._page(Filter(state=State.UNKNOWN), after, limit, True, keep)
-
     def inbox(self, after: str | None, limit: int, tenant: str | None = None) -> Page:
         """Lists the calls that the caller may approve, oldest first. A caller who only views gets all that wait."""
         return self._page(Filter(tenant=tenant, state=State.PENDING_APPROVAL), after, limit, True, self.is_in_inbox)
@@ -143,14 +137,15 @@ class Queries:
         oldest_first: bool,
         keep: Callable[[TurnRecord, CallRecord], bool],
     ) -> Page:
+        """If `after` leads nowhere, the listing starts again, so that it repeats calls rather than skips any."""
         caller, fleet = self._caller, self._registry.name
         caller.require(Purpose.VIEW, Purpose.APPROVE)
         with self._database.direct() as tx:
             if not self._registry.known.is_fresh(1):
                 releases.refresh(tx, self._registry)
-            # Without this check, a page would tell whether another tenant has a call with that ref.
-            if after and not caller.covers(turns.load_call(tx, fleet, after)[0].tenant):
-                raise turns.no_such_call(after)
+            # The call may have been deleted. Another tenant's is treated alike, or a page would tell that it exists.
+            if after and not any(caller.covers(turn.tenant) for turn, _ in turns.load_calls(tx, [after]).values()):
+                after = None
             matches = audit.search(tx, fleet, replace(wanted, within=caller.tenants), after, oldest_first)
             found = list(islice((pair for pair in matches if keep(*pair)), limit + 1))
         if len(found) <= limit:

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Form, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import RedirectResponse, StreamingResponse
 
-from toolfleet_contracts import InvalidRequest, NotFound, State
+from toolfleet_contracts import InvalidRequest, State
 from toolfleet_workers.ledger.audit import Filter, Found
 from toolfleet_workers.lifecycle.verdicts import verdict
 from toolfleet_workers.server.access import Access
@@ -27,11 +27,8 @@ _COLUMNS = ("item", "page", "status", "code", "message", "request_id", "argument
 
 
 @router.get("/bulk")
-def bulk_page(request: Request, access: Reader, after: str | None = None) -> Response:
-    try:
-        listed = access.queries.search(Filter(bulk=True), after, RUNS)
-    except NotFound:  # the call that `after` names has been deleted
-        return RedirectResponse("/bulk", 303)
+def bulk_page(request: Request, access: Reader, after: Ref | None = None) -> Response:
+    listed = access.queries.search(Filter(bulk=True), after, RUNS)
     runs = [(turn, call, access.queries.progress(turn.ref(call))) for turn, call in listed.found]
     return page(request, "bulk", runs=runs, next=listed.next, after=after)
 

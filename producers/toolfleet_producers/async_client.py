@@ -229,7 +229,10 @@ class AsyncClient:
         return found[0]
 
     async def approvals(self, approver: Actor, *, after: str | None = None, limit: int = 100) -> list[CallView]:
-        """The calls that this person may approve, oldest first; `after` is the last ref seen."""
+        """The calls that this person may approve, oldest first; `after` is the last ref seen.
+
+        If that call has been deleted, the list starts again.
+        """
         reply = await self._channel().request(
             self._new_request(wire.ListApprovals, actor=approver, after=after, limit=limit)
         )

@@ -3,8 +3,9 @@
 import html
 import re
 import threading
+from decimal import Decimal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from toolfleet_workers import Batch, BatchItem, Context, Deferred, Limit, Retry, ToolError
 
@@ -16,6 +17,7 @@ class Letter(BaseModel):
 class Office:
     def __init__(self, fleet):
         self.tokens, self.keys, self.may_end = {}, [], threading.Event()
+        self.remitted = []
 
         @fleet.tool(approval=True, approvers={"finance"}, approvals_needed=lambda args: args.needs, editable=True)
         async def pay(amount: int, needs: int = 1) -> int:
@@ -30,6 +32,11 @@ class Office:
         @fleet.tool(approval=True, approvers={"finance"}, approval_ttl=0.05)
         async def waive() -> None:
             """Be approved at once, or not at all."""
+
+        @fleet.tool(approval=True, approvers={"finance"}, editable={"amount", "to", "memo", "pin"})
+        async def remit(amount: Decimal, to: str, memo: str, pin: SecretStr, bank: str = "b") -> None:
+            """Note what the handler was given."""
+            self.remitted.append((amount, to, memo, pin.get_secret_value()))
 
         @fleet.tool(confirm=True)
         async def close_account(name: str) -> None:

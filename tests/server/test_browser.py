@@ -156,6 +156,7 @@ def test_every_page_keeps_markup_as_text_fits_its_screen_and_passes_axe(browser,
         conversation = page.locator(".asked a").get_attribute("href")
         paths = ["/", "/unknown", "/unknown?show=contradicted", "/pending", "/bulk", "/calls", conversation]
         paths += [f"/review?ref={refs[0]}", f"/turns/{refs[0][:32]}", f"/calls/{refs[2]}", f"/calls/{refs[3]}"]
+        paths.append(f"/calls/{site.ref(call('remit', amount=1, to=MARKUP, memo='', pin='1234'), **named)}/edit")
         titles = set()
         for path in paths:
             page.goto(path)
@@ -170,7 +171,7 @@ def test_every_page_keeps_markup_as_text_fits_its_screen_and_passes_axe(browser,
                 assert [(each["id"], each["nodes"][0]["html"]) for each in found] == [], path
         assert len(titles) == len(paths)
         page.goto("/")
-        assert page.locator("dd").last.inner_text() == f"{MARKUP}U+202E"
+        assert page.locator(f"#call-{refs[0]} dd").last.inner_text() == f"{MARKUP}U+202E"
 
 
 def test_on_a_phone_an_operator_reads_the_overview_and_pauses_a_tool_by_keyboard(browser, site):

@@ -1,10 +1,12 @@
 """The pages say what really happened. They are read here without a browser, and so without their script."""
 
 import csv
+import html
 import io
 import re
 import secrets
 import time
+from decimal import Decimal
 
 import pytest
 
@@ -12,12 +14,13 @@ from tests.server.office import Office, read
 from tests.server.site import ACTOR, Site, call
 from tests.support.servers import wait_until
 from toolfleet_contracts import Actor, State
-from toolfleet_workers import Fleet
+from toolfleet_workers import Budget, Fleet
 from toolfleet_workers.ledger import retention, turns
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.server.console import worklist_pages
 from toolfleet_workers.service import explaining
 from toolfleet_workers.service.caller import Caller
+from toolfleet_workers.tools.catalog import Listing
 
 
 @pytest.fixture(scope="module")
@@ -283,3 +286,47 @@ def test_a_list_of_approvals_starts_again_if_its_cursor_leads_nowhere(tenant):
     api = tenant.site.api(tenant.site.issue("auditor", "view", [tenant.name]))
     for after in (f"{'0' * 32}-0", theirs):
         assert [each["ref"] for each in api.get("/v1/approvals", params={"after": after}).json()["calls"]] == [mine]
+
+
+def test_an_approver_edits_only_what_the_tool_allows_and_the_rest_stays_exact(tenant):
+    ref = tenant.ref(call("remit", amount=90, to='<a">', memo="two\r\nlines", pin="s3cret"))
+    path = f"/calls/{ref}/edit"
+    assert path in tenant.boss.get("/").text
+    shown = tenant.boss.get(path).text
+    fields = re.findall(r'<label for="field-(argument-\w+)">(\w+)<.*?value="(.*?)"', shown, re.S)
+    assert sorted(label for _, label, _ in fields) == ["amount", "memo", "to"] and "s3cret" not in shown
+    form = {name: "40.10" if label == "amount" else html.unescape(text) for name, label, text in fields}
+    assert tenant.send(path, **form).status_code == 422
+    assert tenant.send(path, tenant.person("auditor", "view"), read="true", **form).status_code == 403
+    for _ in range(2):
+        assert "amount was 90, and is now 40.1" in read(tenant.send(path, read="true", **form))
+    tenant.sees(f"/calls/{ref}", "It succeeded.")
+    assert tenant.site.office.remitted == [(Decimal("40.10"), '<a">', "two\r\nlines", "s3cret")]
+
+
+def test_an_edit_that_is_bad_refused_or_out_of_date_changes_nothing(tenant):
+    ref = tenant.ref(call("pay", amount=900, needs=2))
+
+    def edit(text, name=b"amount"):
+        return tenant.send(f"/calls/{ref}/edit", read="true", version=0, **{f"argument-{name.hex()}": text})
+
+    assert "amount Write a number like" in read(edit('1,"needs":1'))
+    assert "You cannot make this edit" in read(edit("1", b"gone"))
+    answer = edit("8.5")
+    assert "The edited call is refused" in read(answer) and 'value="8.5"' in answer.text
+    editor = Actor(tenant=tenant.name, id="deputy", roles={"finance"})
+    tenant.site.client.approve(ref, approver=editor, arguments={"amount": 800})
+    answer = edit("850")
+    assert "edited since you saw it" in read(answer) and 'value="800"' in answer.text
+    assert list(tenant.record(ref).policy["approvals"]) == ["deputy"]
+
+
+def test_a_server_without_the_code_knows_who_approves_and_edits_a_call_over_its_budget(fleet):
+    budget = Budget("credit", limit=1, when_exceeded="approval")
+
+    @fleet.tool(limits=[budget], approvers={"finance"}, editable={"amount"})
+    def spend(amount: int) -> None:
+        """Spend."""
+
+    options = Listing.of(fleet.registry.tools["spend"]).options
+    assert (options.approvers, options.editable) == ({"finance"}, {"amount"})

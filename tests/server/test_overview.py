@@ -44,7 +44,7 @@ def site(ledger_url):
         theirs = [call("spend", n=1), call("spend", n=2), call("refund", amount=2)]
         body = submission(*theirs, actor=ACTOR | {"tenant": "rival"})
         site.api(site.issue("rival", "submit", ["rival"])).post("/v1/turns", json=body).raise_for_status()
-        wait_until(lambda: ("breaker", "flaky", "lookup", 2) in waiting(read(site)))
+        wait_until(lambda: {("breaker", "flaky", "lookup", 2), ("limit", "hourly", "rare", 2)} <= waiting(read(site)))
         yield site
 
 

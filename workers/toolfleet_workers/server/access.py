@@ -1,18 +1,23 @@
 """What a request's token gives it: the service layer's commands and queries, as that token's holder."""
 
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
+from fastapi.concurrency import run_in_threadpool
 
-from toolfleet_contracts import Actor
+from toolfleet_contracts import Actor, CallView
+from toolfleet_contracts.messages import Edit
 from toolfleet_producers import AsyncClient
+from toolfleet_producers.replies import value_or_raise
 from toolfleet_workers.ledger import fleet_secrets, token_rates
 from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.sessions import Person
 from toolfleet_workers.ledger.token_rates import Allowance
 from toolfleet_workers.ledger.tokens import Token
+from toolfleet_workers.lifecycle.approval import Forbidden
 from toolfleet_workers.scheduling.operations import Change
 from toolfleet_workers.server.problems import Refusal
 from toolfleet_workers.service.caller import Caller
@@ -67,6 +72,19 @@ class Access:
 
     def run(self, command: Change[T]) -> T:
         return self.backend.run(command)
+
+    async def edit(self, ref: str, changes_json: str, reason: str, version: int) -> CallView:
+        """Approves a call with these arguments changed. Only a worker has the code that checks the edited call."""
+        turn, call = await run_in_threadpool(self.queries.call, ref)
+        if why := self.queries.objection(turn, call):
+            raise Forbidden(why)
+        channel, person = self.backend.client.channel, self.caller.as_person_of(turn)
+        edit = Edit(
+            id=channel.new_id(), actor=person, ref=ref, arguments_json=changes_json, reason=reason, version=version
+        )
+        await run_in_threadpool(lambda: self.backend.approval_signatures.sign(edit, time.time()))
+        reply = await channel.request(edit)
+        return value_or_raise(reply, reply.calls)[0]
 
     def spend(self, requests: int) -> Allowance:
         """Counts as many of these requests as the token's rate allows. It blocks, if the token has a rate."""

@@ -69,6 +69,8 @@ class Queries:
         return self._database.query(explaining.view, self._registry, (turn, call)) if view.waiting else view
 
     def views(self, found: Sequence[Found]) -> list[CallView]:
+        if not self._registry.known.is_fresh(1):  # a page that shows them also needs their tools' options
+            self._database.query(releases.refresh, self._registry)
         return self._database.query(explaining.views, self._registry, found)
 
     def with_whole_output(self, turn: TurnRecord, call: CallRecord) -> CallView:
@@ -144,7 +146,8 @@ class Queries:
             if not self._registry.known.is_fresh(1):
                 releases.refresh(tx, self._registry)
             # The call may have been deleted. Another tenant's is treated alike, or a page would tell that it exists.
-            if after and not any(caller.covers(turn.tenant) for turn, _ in turns.load_calls(tx, [after]).values()):
+            last = turns.load_calls(tx, [after]).get(after) if after else None
+            if not (last and last[0].fleet == fleet and caller.covers(last[0].tenant)):
                 after = None
             matches = audit.search(tx, fleet, replace(wanted, within=caller.tenants), after, oldest_first)
             found = list(islice((pair for pair in matches if keep(*pair)), limit + 1))

@@ -42,6 +42,7 @@ class Listing(BaseModel):
     #: For a mounted tool: a digest that names its server, and the server's name for it.
     source: tuple[str, str] | None = None
     retention_days: float | None = None
+    editable: bool | list[str] = False
 
     @classmethod
     def of(cls, tool: Tool[..., Any]) -> Self:
@@ -61,6 +62,7 @@ class Listing(BaseModel):
             limits={limit.name: limit.described() for limit in options.limits},
             source=tool.source,
             retention_days=min(filter(None, retentions), default=None),
+            editable=options.editable if isinstance(options.editable, bool) else sorted(options.editable),
         )
 
     def visible_to(self, actor: Actor) -> bool:
@@ -69,13 +71,15 @@ class Listing(BaseModel):
     @cached_property
     def options(self) -> Options:
         """Those of its options that matter where its code is not."""
-        return Options(
+        options = Options(
             effect=Effect(self.spec.effect),
             queue=self.queue,
             approval=self.may_need_approval,
-            approvers=frozenset(self.approvers) if self.approvers else None,
             batch=Batch(self.batch_size) if self.batch_size else None,
         )
+        # These are set without a check, since only a budget may ask for approval, and budgets are not listed.
+        editable = self.editable if isinstance(self.editable, bool) else frozenset(self.editable)
+        return options.model_copy(update={"approvers": frozenset(self.approvers or ()) or None, "editable": editable})
 
     @cached_property
     def property_names(self) -> PropertyNames:

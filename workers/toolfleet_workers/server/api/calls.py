@@ -1,18 +1,14 @@
 """Finding calls, and deciding on them."""
 
 import json
-import time
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 from fastapi.concurrency import run_in_threadpool
 
 from toolfleet_contracts import Progress, State
-from toolfleet_contracts.messages import Edit
 from toolfleet_producers.proposing import output_as_json
-from toolfleet_producers.replies import value_or_raise
 from toolfleet_workers.ledger.audit import Filter
-from toolfleet_workers.lifecycle.approval import Forbidden
 from toolfleet_workers.lifecycle.reports import view_of
 from toolfleet_workers.server import exact_json
 from toolfleet_workers.server.access import Access, Granted
@@ -98,22 +94,8 @@ async def approve_call(access: Granted, ref: Ref, body: Approving | None = None)
     decision = commands.decide(access.caller, ref, True, body.reason, body.version)
     if body.arguments is None:
         return Json(call_body(await run_in_threadpool(access.run, decision)))
-    # Only a worker has the code that checks the edited call.
-    turn, call = await run_in_threadpool(access.queries.call, ref)
-    if why := access.queries.objection(turn, call):
-        raise Forbidden(why)
-    channel = access.backend.client.channel
-    edit = Edit(
-        id=channel.new_id(),
-        actor=access.caller.as_person_of(turn),
-        ref=ref,
-        arguments_json=output_as_json(json.loads(exact_json.dumps(body.arguments))),
-        reason=body.reason,
-        version=body.version or 0,
-    )
-    await run_in_threadpool(lambda: access.backend.approval_signatures.sign(edit, time.time()))
-    reply = await channel.request(edit)
-    return Json(call_body(value_or_raise(reply, reply.calls)[0]))
+    changes = output_as_json(json.loads(exact_json.dumps(body.arguments)))
+    return Json(call_body(await access.edit(ref, changes, body.reason, body.version or 0)))
 
 
 @router.post("/calls/{ref}/confirm", response_model=CallBody)

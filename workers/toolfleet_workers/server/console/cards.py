@@ -4,15 +4,18 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from toolfleet_contracts import CallView, Code, State
 from toolfleet_contracts.states import FINAL
 from toolfleet_workers.ledger.audit import Entry, Found
 from toolfleet_workers.lifecycle import approval, edits, resolving
 from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.server import exact_json
 from toolfleet_workers.server.access import Access
 from toolfleet_workers.server.console import showing, words
 from toolfleet_workers.server.console.showing import Member
+from toolfleet_workers.tools.masking import MASK
 
 #: The audit events that give a call a result which a later one replaces.
 _NOT_YET = frozenset({"held", "items_settled", State.PENDING_APPROVAL, State.PENDING})
@@ -27,6 +30,8 @@ class Card:
     approvals_needed: int
     #: Why the person who is looking cannot decide on it.
     objection: str | None
+    #: Whether its tool lets an approver change any argument, or else which.
+    editable: bool | frozenset[str]
 
     @property
     def ref(self) -> str:
@@ -41,6 +46,17 @@ class Card:
         return self.awaits_approval and not (
             self.objection or self.call.duplicate_of or approval.awaits_confirmation(self.call)
         )
+
+    @property
+    def editable_arguments(self) -> dict[str, Any]:
+        """The arguments that the reader may change now. One that holds a secret is left out, since it is not shown."""
+        if not (self.editable and self.may_be_approved):
+            return {}
+        return {
+            name: value
+            for name, value in exact_json.loads(self.call.shown_arguments or "{}").items()
+            if (self.editable is True or name in self.editable) and MASK not in exact_json.dumps(value)
+        }
 
     @property
     def needs_resolving(self) -> bool:
@@ -115,6 +131,7 @@ def cards(access: Access, found: Sequence[Found]) -> list[Card]:
             [entry for entry in history(turn.identity) if entry.position == call.position],
             approval.approvals_needed(call.policy, registry.options_of(call.tool)),
             queries.objection(turn, call),
+            options.editable if (options := registry.options_of(call.tool)) else False,
         )
         for (turn, call), view in zip(found, queries.views(found), strict=True)
     ]

@@ -242,9 +242,8 @@ def test_a_forked_child_uses_its_parents_client(way, client):
     assert process.exitcode == 0 and one(client, call("echo", text="still")).output == "still"
 
 
+@pytest.mark.parametrize("way", ["broker", "http"], indirect=True)  # an embedded fleet has only one client
 async def test_closing_ends_every_wait(way):
-    if not way.another:
-        pytest.skip("an embedded fleet has one client")
     client = way.another().aio
     handle = await client.submit([call("held", gate="never")], **where())
     waiting = asyncio.ensure_future(handle.result())

@@ -69,7 +69,10 @@ def test_each_new_result_is_owed_to_the_reply_queue_and_the_listeners_that_take_
     assert list(notices.owed(turn)) == []
     cancel(turn, NOW)
     advance(turn, NOW)
-    assert list(notices.owed(turn)) == [(notices.RESULT, turn.ref(call), "q"), (notices.SETTLED, turn.ref(call), None)]
+    assert list(notices.owed(turn)) == [
+        notices.Owed(notices.RESULT, turn.ref(call), "q"),
+        notices.Owed(notices.SETTLED, turn.ref(call)),
+    ]
 
 
 @given(st.lists(st.sampled_from([AttemptOutcome.SUCCEEDED, AttemptOutcome.FAILED]), min_size=1, max_size=5))

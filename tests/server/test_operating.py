@@ -62,6 +62,9 @@ def test_a_call_is_confirmed_and_then_approved_with_an_edit(site):
     assert site.submitter.post(f"{path}/confirm", json=yes).json()["waiting"]["reason"] == "approval"
     assert site.submitter.post(f"{path}/approve", json={"arguments": {"amount": 1}}).status_code == 403
     assert approver.post(f"{path}/approve", json={"arguments": {"amount": "x"}}).status_code == 409
+    for unreadable in ("7.00000000000000000001", r'"\ud800"'):
+        content, headers = f'{{"arguments": {{"amount": {unreadable}}}}}', {"content-type": "application/json"}
+        assert approver.post(f"{path}/approve", content=content, headers=headers).status_code == 422
     edited = approver.post(f"{path}/approve", json={"arguments": {"amount": 7}}).json()
     assert (edited["earlier_arguments"], edited["waiting"]["reason"]) == (['{"amount":9}'], "confirmation")
     site.submitter.post(f"{path}/confirm", json=yes | {"version": 1})

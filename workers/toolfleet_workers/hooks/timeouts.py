@@ -55,9 +55,10 @@ class Timeout:
             ctx.deadline = self.deadline
 
     def __enter__(self) -> Self:
+        # First, since a loop keeps a cancelled timer for a while, with the context that it was made in.
+        self._timer = asyncio.get_running_loop().call_later(self.deadline - self.began_at, self._expire_if_due)
         self._token = current_timeout.set(self)
         self.watches[0].add(self)
-        self._timer = asyncio.get_running_loop().call_later(self.deadline - self.began_at, self._expire_if_due)
         return self
 
     def __exit__(self, *exc_info: object) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable
+from decimal import Decimal
 
 from toolfleet_contracts import CallView, InvalidRequest, NotAllowed, arguments
 from toolfleet_contracts import messages as wire
@@ -54,6 +55,7 @@ class Edits:
             changes = arguments.parse(tool.property_names.restored(request.arguments_json), self._settings)
         except Refused as refused:
             raise InvalidRequest(refused.problem.message) from None
+        json.loads(arguments.without_quotes(request.arguments_json).strip() or "{}", parse_float=_refuse_if_rounded)
         if (merged := edits.merged(call, changes, tool.options)) is None:
             change = commands.decide(caller, ref, True, request.reason, request.version)
         else:
@@ -77,3 +79,9 @@ class Edits:
         if verdict.refusal:
             raise NotAllowed(f"The edited call is refused, as {verdict.refusal.code}: {verdict.refusal.message}")
         return verdict
+
+
+def _refuse_if_rounded(written: str) -> None:
+    """The changes are merged as floats, after which admission could no longer tell that an amount had been rounded."""
+    if Decimal(repr(float(written))) != Decimal(written):
+        raise InvalidRequest("A number has too many digits to be read exactly; write it as a string.")

@@ -1,13 +1,12 @@
 """Finding calls, and deciding on them."""
 
-import json
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 from fastapi.concurrency import run_in_threadpool
 
 from toolfleet_contracts import Progress, State
-from toolfleet_producers.proposing import output_as_json
+from toolfleet_contracts.arguments import to_text
 from toolfleet_workers.ledger.audit import Filter
 from toolfleet_workers.lifecycle.reports import view_of
 from toolfleet_workers.server import exact_json
@@ -94,7 +93,7 @@ async def approve_call(access: Granted, ref: Ref, body: Approving | None = None)
     decision = commands.decide(access.caller, ref, True, body.reason, body.version)
     if body.arguments is None:
         return Json(call_body(await run_in_threadpool(access.run, decision)))
-    changes = output_as_json(json.loads(exact_json.dumps(body.arguments)))
+    changes = to_text(exact_json.dumps(body.arguments))
     return Json(call_body(await access.edit(ref, changes, body.reason, body.version or 0)))
 
 

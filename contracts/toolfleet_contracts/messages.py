@@ -7,7 +7,7 @@ JSON string, and whose keyword arguments are a `Header`. Every request may safel
 import json
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, JsonValue, NonNegativeInt, StringConstraints, TypeAdapter
+from pydantic import AfterValidator, BaseModel, Field, JsonValue, StringConstraints, TypeAdapter
 
 from toolfleet_contracts.actor import Actor
 from toolfleet_contracts.calls import ProposedCall, ToolSpec
@@ -51,11 +51,11 @@ Metadata = Annotated[dict[str, JsonValue], AfterValidator(_checked_metadata)]
 
 
 class Header(BaseModel):
-    version: int = VERSION
+    version: int = Field(default=VERSION, ge=0, lt=2**31)
     #: The name of the sender's reply queue.
     reply_to: Slug | None = None
     #: How many times these requests were forwarded by workers that could not serve them.
-    hops: NonNegativeInt = 0
+    hops: int = Field(default=0, ge=0, lt=2**31)
 
 
 # The base of every request.

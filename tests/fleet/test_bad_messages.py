@@ -24,6 +24,7 @@ def carrying(*payloads, **header):
 
 
 BODIES = [
+    (b'[["{}"], {"version": "1000000000000000000000000000000"}, {}]', TASK),  # it could not be forwarded
     (SECRET, TASK),
     (b"\xff\xfe\x00", TASK),
     ("", TASK),

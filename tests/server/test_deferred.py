@@ -48,7 +48,10 @@ def test_a_completion_needs_only_its_token(site, caplog):
     done = site.submitter.get(f"/v1/turns/{turn['id']}?until=decided&wait=30").json()
     assert done["results"][0]["output"] == {"tracking": "T1"}
     assert webhook.post(path, json={"error": {"code": "NO", "message": "No."}}).json()["contradicted"]
-    assert "but a later report says" in site.console(site.viewer.secret).get(f"/calls/{ref}").text
+    assert (
+        "but another report says that it did not take effect"
+        in site.console(site.viewer.secret).get(f"/calls/{ref}").text
+    )
     assert site.tokens["a"] not in "".join(r.getMessage() for r in caplog.records if r.name.startswith("toolfleet"))
 
 

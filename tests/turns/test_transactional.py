@@ -3,6 +3,7 @@
 import asyncio
 import threading
 
+import psycopg
 import pytest
 from pydantic import SecretStr
 from sqlalchemy import Connection, create_engine, make_url, text
@@ -308,4 +309,28 @@ def test_a_connection_that_goes_silent_does_not_keep_the_calls_resource(start, f
             db.execute(INSERT, {"amount": amount})
 
         register(fleet, engine, Connection, act, resource="{amount}", timeout=0.5)
+        assert (one(start(), call("transfer", amount=5)).ok, rows(engine)) == (True, [5])
+
+
+def test_an_engines_first_connection_going_silent_holds_up_no_later_one(start, fleet, postgresql_server):
+    url = make_url(postgresql_server.new_database()).set(drivername="postgresql+psycopg")
+    Base.metadata.create_all(create_engine(url, poolclass=NullPool))
+    with Proxy(postgresql_server.port) as proxy:
+        silences = [proxy.go_silent]
+
+        def connect():
+            connection = psycopg.connect(proxy.url(url.set(drivername="postgresql").render_as_string(False)))
+            while silences:
+                silences.pop()()
+            return connection
+
+        engine = create_engine("postgresql+psycopg://", creator=connect, poolclass=NullPool)
+        register(
+            fleet,
+            engine,
+            Connection,
+            lambda ctx, db, amount: db.execute(INSERT, {"amount": amount}) and None,
+            timeout=0.5,
+            retries=50,
+        )
         assert (one(start(), call("transfer", amount=5)).ok, rows(engine)) == (True, [5])

@@ -1,13 +1,11 @@
 """The steps of a call to a transactional tool. Its receipt says what happened, whatever a worker has seen."""
 
-import contextlib
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from toolfleet_workers.execution.attempt import Attempt
 from toolfleet_workers.execution.connection_errors import is_connection_error
-from toolfleet_workers.ledger.watchdog import Watchdog
 from toolfleet_workers.lifecycle import problems
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult, Started
 from toolfleet_workers.scheduling.claims import ClaimedCall
@@ -24,7 +22,6 @@ from toolfleet_workers.transactional.stores import Open, Store, is_conflict
 _GRACE = 1.0
 #: How long after the tool's timeout the worker gives up on a connection.
 _SILENCE = 3.0
-_WATCHDOG = Watchdog()
 
 
 class Transactional:
@@ -37,7 +34,7 @@ class Transactional:
         self._ctx = ctx
         self._tool = attempt.claim.tool
         self._binding: Binding = self._tool.binding
-        self._store = self._binding.store
+        self._store: Store = self._binding.store
         self._receipt = attempt.tokens.receipt_of(claimed.ref)
         self._entered = False
         self._provided: dict[str, Any] = {}
@@ -59,14 +56,8 @@ class Transactional:
             found = await attempt.hooks.call(place, blocking(self._store, self._void), self._ctx)
         return self._told_by(found) or AttemptResult(AttemptOutcome.NOT_FOUND, proven=True)
 
-    @contextlib.contextmanager
-    def _transaction(self, commit: bool = True) -> Iterator[Open]:
-        """A connection that has gone silent would keep its thread, and with that the call's resource, for ever."""
-        with contextlib.ExitStack() as watch, self._store.transaction(commit) as transaction:
-            if hasattr(driver := transaction.driver, "fileno"):
-                watch.callback(os.close, own := os.dup(driver.fileno()))  # the driver's may be closed and reused
-                watch.enter_context(_WATCHDOG.watching(own, self._tool.options.timeout + _SILENCE))
-            yield transaction
+    def _transaction(self, commit: bool = True) -> AbstractContextManager[Open]:
+        return self._store.watched(self._tool.options.timeout + _SILENCE, commit)
 
     def _read(self) -> Output:
         with self._transaction(commit=False) as transaction:

@@ -22,7 +22,7 @@ from toolfleet_workers.ledger.postgresql import PostgresqlTx
 from toolfleet_workers.ledger.sqlite import SqliteFile, SqliteTx
 from toolfleet_workers.ledger.tx import Mode, Tx
 from toolfleet_workers.ledger.urls import sqlite_url as sqlite_url
-from toolfleet_workers.ledger.watchdog import Watchdog
+from toolfleet_workers.watchdog import Watchdog
 
 T = TypeVar("T")
 

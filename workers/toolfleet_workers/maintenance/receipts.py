@@ -23,6 +23,7 @@ from toolfleet_workers.transactional.stores import Store
 T = TypeVar("T")
 
 _PRUNE_EVERY = 60.0
+_PATIENCE = 10.0
 _PLACE = Place("pruning of receipts")
 
 
@@ -51,7 +52,7 @@ async def keep_pruning(
 async def _prune(fleet: str, store: Store, cutoff: float, ledger: Database, hooks: Hooks, only_body: bool) -> None:
     async def in_store(work: Callable[[Sql], T]) -> T:
         def run() -> T:
-            with store.transaction() as sql:
+            with store.watched(_PATIENCE) as sql:
                 return work(sql)
 
         done: Any = await hooks.call(_PLACE, blocking(store, run), None)

@@ -7,12 +7,12 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, NestedTransaction, StaticPool, text
+from sqlalchemy import URL, Connection, Engine, NestedTransaction, StaticPool, event, text
 from sqlalchemy.orm import Session
 from sqlalchemy.util import await_, greenlet_spawn
 
 from toolfleet_workers.tools.lazy import awaited, unrolled
-from toolfleet_workers.transactional.stores import Open, Store
+from toolfleet_workers.transactional.stores import Open, Store, watch_new
 
 T = TypeVar("T")
 
@@ -100,6 +100,8 @@ class SqlAlchemyStore(Store):
             raise ValueError(
                 f"its database is {self._engine.dialect.name}, and only PostgreSQL and SQLite are supported"
             )
+        if not event.contains(self._engine, "connect", _on_connect):
+            event.listen(self._engine, "connect", _on_connect, insert=True)
 
     def takes(self, kind: object) -> bool:
         """Whether a handler's parameter of this type can be given its transaction."""
@@ -153,6 +155,11 @@ class SqlAlchemyStore(Store):
             yield
         finally:
             self._only_connection.release()
+
+
+def _on_connect(connection: Any, _: Any) -> None:
+    """SQLAlchemy queries an engine's first connection under a lock, so a silent one would hold up all later ones."""
+    watch_new(getattr(connection, "driver_connection", connection))
 
 
 def _place(url: URL) -> tuple[object, ...]:

@@ -1,17 +1,24 @@
 """The application's database, as a transactional tool uses it."""
 
+import contextlib
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from toolfleet_workers.transactional import receipts
 from toolfleet_workers.transactional.receipts import Sql
+from toolfleet_workers.watchdog import Watchdog
 
 T = TypeVar("T")
 
 #: A serialization failure and a deadlock, after which the same transaction may well succeed.
 _CONFLICTS = ("40001", "40P01")
+_WATCHDOG = Watchdog()
+#: While `Store.watched` opens a transaction: a function that puts a driver's connection under the watchdog.
+_watch = ContextVar[Callable[[Any], None] | None]("toolfleet_watch", default=None)
 
 
 class Open(Sql, Protocol):
@@ -32,6 +39,24 @@ class Store(ABC):
     def transaction(self, commit: bool = True) -> AbstractContextManager[Open]:
         """A transaction that is rolled back if its block raises."""
 
+    @contextlib.contextmanager
+    def watched(self, seconds: float, commit: bool = True) -> Iterator[Open]:
+        """A `transaction` whose connection is shut down after so long. A silent one would keep its thread for ever."""
+        with contextlib.ExitStack() as watches, contextlib.ExitStack() as stack:
+
+            def watch(driver: Any) -> None:
+                if hasattr(driver, "fileno"):
+                    watches.callback(os.close, own := os.dup(driver.fileno()))  # the driver's may be closed and reused
+                    watches.enter_context(_WATCHDOG.watching(own, seconds))
+
+            token = _watch.set(watch)
+            try:
+                transaction = stack.enter_context(self.transaction(commit))
+            finally:
+                _watch.reset(token)
+            watch(transaction.driver)
+            yield transaction
+
     def run(self, work: Callable[[], T]) -> T | Awaitable[T]:
         return work()
 
@@ -47,6 +72,12 @@ class Store(ABC):
 
     def forget_table(self) -> None:
         self._has_table = False
+
+
+def watch_new(driver: Any) -> None:
+    """Watches a connection that is being set up, if that is for `Store.watched`."""
+    if watch := _watch.get():
+        watch(driver)
 
 
 def is_conflict(error: BaseException | None) -> bool:

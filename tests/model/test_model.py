@@ -22,6 +22,14 @@ def test_every_result_is_true_whatever_features_and_mishaps_meet(first):
     )
 
 
+@pytest.mark.parametrize(
+    "seed", [41, 71], ids=["a dry run beside a late admission", "items counted beside a duplicate"]
+)
+def test_the_same_holds_in_rare_stories(seed):
+    played = play("--first", seed, "--seeds", 1)
+    assert played.returncode == 0, played.stdout + played.stderr
+
+
 def test_the_same_holds_on_postgresql(postgresql_server):
     played = play("--first", 1000, "--seeds", 4, "--postgresql", postgresql_server.new_database())
     assert played.returncode == 0, played.stdout + played.stderr

@@ -17,14 +17,16 @@ _ITEMS_A_SECOND = 20_000
 def sum_up(turn: TurnRecord, call: CallRecord, progress: Progress | None, now: float, shown_bytes: int) -> None:
     """Gives a bulk call the result that its items' counts imply, or plans another look at them.
 
-    progress: None while any item waits or runs. Items that were never admitted count as cancelled.
+    progress: None if an item may be changing just now. Items that were never admitted count as cancelled.
     """
-    if progress and _take_counts(turn, call, progress, shown_bytes):
+    if not progress:  # if that item stays as it is, nothing will wake this call
+        turn.plan(call, Step.FOLLOW, now + max(0.1, (call.items or 0) / _ITEMS_A_SECOND))
+    elif _take_counts(turn, call, progress, shown_bytes):
         turn.to_follow.append(call)
         _conclude(turn, call, progress, now)
         if call.unknown_items:
             turn.plan(call, Step.FOLLOW, now + (call.items or 0) / _ITEMS_A_SECOND)
-    elif progress and not progress.unknown:
+    elif not progress.unknown:
         _conclude(turn, call, progress, now)
     else:
         turn.watch(call, turn.ref(call), call.settled_at or now - 0.5, now)

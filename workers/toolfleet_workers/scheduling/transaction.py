@@ -314,7 +314,9 @@ class Transaction:
         """Takes the last steps of admission, which need the ledger: duplicates, and then approval."""
         owners = admitting.first_with_each_key(new)
         owners |= keys.take(self.tx, {key: turn.identity for key, (turn, _) in owners.items()})
-        owners |= keys.find(self.tx, {call.key for turn in new if turn.dry_run for call in turn.calls if call.key})
+        # For a key that has just been taken, the ledger would give an older copy of a turn that was admitted late.
+        in_dry_runs = {call.key for turn in new if turn.dry_run for call in turn.calls if call.key}
+        owners |= keys.find(self.tx, in_dry_runs - owners.keys())
         admitting.admit(new, owners, self.now)
 
     def _count_failures(self) -> None:

@@ -49,5 +49,5 @@ def soak(minutes: int) -> None:
             while time.monotonic() < until:
                 rates.append(bench.measure(turns=4000, width=1, wait=0)["rate"])
             kept, deleted, size, remains = connection.execute(_SIZES).fetchone()
-            sizes = f"{kept:,} | {size / 1e6:.0f} MB | {deleted:,} | {remains / max(deleted, 1):.0f}"
+            sizes = f"{kept:,} | {int(size) / 1e6:.0f} MB | {deleted:,} | {remains / max(deleted, 1):.0f}"
             print(f"| {minute} | {median(rates):,.0f} | {sizes} |", flush=True)

@@ -178,16 +178,11 @@ class Transaction:
             if "cache_key" in call.policy:
                 self._results.look_again(turn, call)
         due = [(turn, call) for turn, call in due if call not in self._results.followers]
+        bulk_calls = [(turn, call) for turn, call in due if not call.duplicate_of]
         refs = {call.duplicate_of for _, call in due if call.duplicate_of}
         elsewhere = [ref for ref in refs if not self.find(ref)]
         still = {*turns.hold_still(self.tx, {split_ref(ref)[0] for ref in elsewhere}), *self.turns}
         originals = turns.load_calls(self.tx, elsewhere)
-        totals = {turn.ref(call): call.items for turn, call in due if not call.duplicate_of}
-        # Items are counted only when none waits, runs or has a change that is not yet saved.
-        open_pages = bulk.open_pages(self.tx, totals)
-        busy = {*open_pages, *(turn.parent for turn in self.turns.values() if turn.changed)}
-        busy |= {turn.parent for turn, call in due if call.duplicate_of}
-        counted = bulk.progress(self.tx, {ref: total for ref, total in totals.items() if ref not in busy})
         for turn, call in due:
             if ref := call.duplicate_of:
                 first_turn, first = self.find(ref) or originals.get(ref, FORGOTTEN)
@@ -195,10 +190,7 @@ class Transaction:
                 duplicates.follow(turn, call, first_turn, first, self.now, patience, first_turn.identity in still)
                 if key and not call.waits_for:
                     self._duplicates_to_wake[key] += 1
-            elif pages := open_pages.get(turn.ref(call)):
-                wait_for_items(turn, call, pages, self.now)
-            else:
-                sum_up(turn, call, counted.get(turn.ref(call)), self.now, self.settings.max_shown_bytes)
+        self._follow_items(bulk_calls)
         self.advance(followed)
 
     def change_key(self, turn: TurnRecord, call: CallRecord, key: str | None) -> None:
@@ -318,6 +310,18 @@ class Transaction:
         in_dry_runs = {call.key for turn in new if turn.dry_run for call in turn.calls if call.key}
         owners |= keys.find(self.tx, in_dry_runs - owners.keys())
         admitting.admit(new, owners, self.now)
+
+    def _follow_items(self, due: Sequence[tuple[TurnRecord, CallRecord]]) -> None:
+        """Items are counted only when none waits, runs or has a new state that is not yet saved."""
+        totals = {turn.ref(call): call.items for turn, call in due}
+        open_pages = bulk.open_pages(self.tx, totals)
+        busy = {*open_pages, *(turn.parent for turn in self.turns.values() if turn.events or turn.new_results)}
+        counted = bulk.progress(self.tx, {ref: total for ref, total in totals.items() if ref not in busy})
+        for turn, call in due:
+            if pages := open_pages.get(turn.ref(call)):
+                wait_for_items(turn, call, pages, self.now)
+            else:
+                sum_up(turn, call, counted.get(turn.ref(call)), self.now, self.settings.max_shown_bytes)
 
     def _count_failures(self) -> None:
         failures = repeated_failures.new_failures(self.turns.values(), self.tx.codec.keyed)

@@ -13,12 +13,17 @@ from toolfleet_contracts.identity import make_ref
 from toolfleet_workers.ledger import rewriting
 from toolfleet_workers.ledger import turns as stored_turns
 from toolfleet_workers.ledger.schema import calls, events, forgotten, notices, outputs, progress, turns, workers
-from toolfleet_workers.ledger.sql import given, insert_rows, update_rows
-from toolfleet_workers.ledger.steps import HEADS, Head, ids_of, in_parts, one_step
+from toolfleet_workers.ledger.sql import among, given, insert_rows, update_rows
+from toolfleet_workers.ledger.steps import HEADS, Head, in_parts, one_step
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle import anonymity
 
 _REMEMBER = insert_rows(forgotten, ["identity"]).on_conflict_do_nothing()
+_DELETE = (
+    *(delete(table).where(among(table.c.turn_id)) for table in (calls, events, outputs, progress)),
+    delete(turns).where(among(turns.c.id)),
+)
+_BULK_CALLS = select(calls.c.turn_id, calls.c.position).where(among(calls.c.turn_id), calls.c.frozen.is_not(None))
 _asked = cast(given(turns.c.identity)["identity"], forgotten.c.identity.type)
 _RECALL = select(true()).where(forgotten.c.identity == _asked)
 _MARK = update_rows(turns, ["id"], ["id", "erasing"])
@@ -66,8 +71,11 @@ def erase_marked(tx: Tx, fleet: str, after: int, wait: bool = False) -> tuple[in
 def _free_to_go(tx: Tx, fleet: str, heads: Sequence[Head]) -> list[Head]:
     # A worker of 0.1.0 publishes no release, and would run a deleted turn again.
     is_older = exists().where(workers.c.fleet == fleet, workers.c.release.is_(None), workers.c.expires_at > tx.now)
-    if not heads or tx.run(select(is_older)).scalar():
+    if not heads:
         return []
+    has_older, has_notices = tx.run(select(is_older, exists().where(notices.c.fleet == fleet))).one()
+    if has_older or not has_notices:
+        return [] if has_older else list(heads)
     about = func.substr(notices.c.ref, 1, 32)
     owed = select(about).where(notices.c.fleet == fleet, about.in_([head.identity for head in heads]))
     identities = set(tx.run(owed).scalars())
@@ -76,10 +84,7 @@ def _free_to_go(tx: Tx, fleet: str, heads: Sequence[Head]) -> list[Head]:
 
 def _mark_pages(tx: Tx, people: Mapping[Head, Collection[str]]) -> list[Head]:
     by_id, names = {head.id: head for head in people}, dict[str, Collection[str]]()
-    bulk_calls = select(calls.c.turn_id, calls.c.position).where(
-        calls.c.turn_id.in_(by_id), calls.c.frozen.is_not(None)
-    )
-    for turn_id, position in tx.run(bulk_calls):
+    for turn_id, position in tx.run_rows(_BULK_CALLS, [(turn_id,) for turn_id in by_id]):
         names[make_ref(by_id[turn_id].identity, position)] = people[by_id[turn_id]]
     pages = [Head.of(row) for row in tx.run(HEADS.where(turns.c.parent.in_(names)).with_for_update())] if names else []
     mark(tx, {page: names[page.parent or ""] for page in pages})
@@ -87,11 +92,9 @@ def _mark_pages(tx: Tx, people: Mapping[Head, Collection[str]]) -> list[Head]:
 
 
 def _delete(tx: Tx, heads: Sequence[Head]) -> None:
-    if ids := ids_of(heads):
-        for table in (calls, events, outputs, progress):
-            tx.run(delete(table).where(table.c.turn_id.in_(ids)))
-        tx.run(delete(turns).where(turns.c.id.in_(ids)))
-        tx.run_rows(_REMEMBER, [(head.identity,) for head in heads])
+    for statement in _DELETE:
+        tx.write(statement, [(head.id,) for head in heads])
+    tx.write(_REMEMBER, [(head.identity,) for head in heads])
 
 
 def _anonymize(tx: Tx, fleet: str, heads: Sequence[Head]) -> None:

@@ -1,9 +1,24 @@
 """Purging old payloads. States and audit events stay, until `forgetting` deletes their turns."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import Column, Table, Text, cast, delete, or_, select, text, tuple_, update
+from sqlalchemy import (
+    Column,
+    Table,
+    Text,
+    cast,
+    delete,
+    false,
+    literal_column,
+    null,
+    or_,
+    select,
+    text,
+    true,
+    tuple_,
+    update,
+)
 
 from toolfleet_workers.ledger.payloads import CALL_TEXTS, POLICY_PAYLOADS
 from toolfleet_workers.ledger.schema import (
@@ -22,17 +37,26 @@ from toolfleet_workers.ledger.schema import (
     rates,
     turns,
 )
-from toolfleet_workers.ledger.sql import update_rows
+from toolfleet_workers.ledger.sql import among, update_rows
 from toolfleet_workers.ledger.steps import HEADS, STEP, ids_of, one_step
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle.records import TurnRecord
 
-_PAYLOADS = dict.fromkeys((*CALL_TEXTS, "images")) | {"truncated": False}
+_PAYLOADS = dict[str, Any].fromkeys((*CALL_TEXTS, "images"), null()) | {"truncated": false()}
 _DAY = 86400
 _PLAN = update_rows(turns, ["id"], ["id", "purge_at"])
 _POLICIES = update_rows(calls, ["turn_id", "position"], ["turn_id", "position", "policy"])
 _POLICY_OF = select(calls.c.turn_id, calls.c.position, calls.c.policy)
 _QUOTES_ARGUMENTS = or_(*(cast(calls.c.policy, Text).contains(f'"{name}"') for name in sorted(POLICY_PAYLOADS)))
+_QUOTING = _POLICY_OF.where(among(calls.c.turn_id), _QUOTES_ARGUMENTS)
+# These are sent as one statement: in a busy worker, each round trip also waits for Python's lock.
+_PURGE = (
+    update(calls).where(among(calls.c.turn_id)).values(_PAYLOADS),
+    *(delete(table).where(among(table.c.turn_id)) for table in (outputs, progress)),
+    update(turns)
+    .where(among(turns.c.id))
+    .values(purged=true(), metadata=null(), purge_at=null(), revision=turns.c.revision + literal_column("1")),
+)
 
 
 def purge(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
@@ -42,12 +66,10 @@ def purge(tx: Tx, fleet: str, older_than: float) -> tuple[int, bool]:
         turns.c.fleet == fleet, text("NOT purged"), turns.c.created_at < cutoff, turns.c.closed_at < cutoff
     )
     heads, more = one_step(tx, old.order_by(turns.c.created_at).with_for_update(skip_locked=True))
-    if ids := ids_of(heads):
-        quoting = tx.run(_POLICY_OF.where(calls.c.turn_id.in_(ids), _QUOTES_ARGUMENTS)).all()
-        tx.run_rows(_POLICIES, [(*call, _without_payloads(policy)) for *call, policy in quoting])
-        _purge_calls(tx, lambda table: table.c.turn_id.in_(ids))
-        done = {"purged": True, "metadata": None, "purge_at": None, "revision": turns.c.revision + 1}
-        tx.run(update(turns).where(turns.c.id.in_(ids)).values(done))
+    ids = [(head.id,) for head in heads]
+    tx.run_rows(_POLICIES, [(*call, _without_payloads(policy)) for *call, policy in tx.run_rows(_QUOTING, ids)])
+    for statement in _PURGE:
+        tx.write(statement, ids)
     return len(ids), more
 
 
@@ -79,7 +101,9 @@ def purge_early(tx: Tx, fleet: str) -> tuple[int, bool]:
                 later[turn_id] = min(later[turn_id] or at, at)
     tx.run_rows(_POLICIES, purged)
     which = [(turn_id, position) for turn_id, position, _ in purged]
-    _purge_calls(tx, lambda table: table.c.turn_id.in_(ids) & tuple_(*table.primary_key).in_(which))
+    for statement in (update(calls).values(_PAYLOADS), delete(outputs), delete(progress)):
+        turn_id, position = statement.table.primary_key
+        tx.run(statement.where(turn_id.in_(ids), tuple_(turn_id, position).in_(which)))
     tx.run_rows(_PLAN, list(later.items()))
     tx.run(update(turns).where(turns.c.id.in_(ids)).values(revision=turns.c.revision + 1))
     return len(ids), more
@@ -108,12 +132,6 @@ def open_turns(tx: Tx, identities: Collection[str]) -> set[str]:
     return set(
         tx.run(select(turns.c.identity).where(turns.c.identity.in_(identities), turns.c.closed_at.is_(None))).scalars()
     )
-
-
-def _purge_calls(tx: Tx, which: Callable[[Table], Any]) -> None:
-    tx.run(update(calls).where(which(calls)).values(_PAYLOADS))
-    for table in (outputs, progress):
-        tx.run(delete(table).where(which(table)))
 
 
 def _without_payloads(policy: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Literal
 
@@ -10,6 +10,7 @@ from toolfleet_contracts.text import chance
 from toolfleet_workers.hooks.runner import Hooks
 from toolfleet_workers.ledger import forgetting, migrations, retention
 from toolfleet_workers.ledger.database import Database, LedgerUnavailable
+from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.observer import Place
 from toolfleet_workers.observing.observers import Observers
 from toolfleet_workers.settings import Settings
@@ -18,6 +19,7 @@ from toolfleet_workers.tools.registry import Registry
 _CLEAN_EVERY = 60.0
 _UPGRADE_EVERY = 5.0
 _DAY = 86400
+_STEPS_A_TURN = 20
 
 Chore = Literal["purged", "expired", "deleted", "erased"]
 
@@ -29,25 +31,31 @@ def clean(
 
     The chores take turns, so that one with no end of work holds up no other.
     """
-    chores: list[tuple[Chore, partial[tuple[int, bool]]]] = [
+    erased_up_to = 0
+
+    def erase(tx: Tx) -> tuple[int, bool]:
+        nonlocal erased_up_to
+        count, erased_up_to = forgetting.erase_marked(tx, fleet, erased_up_to)
+        return count, bool(erased_up_to)
+
+    chores: list[tuple[Chore, Callable[[Tx], tuple[int, bool]]]] = [
         ("purged", partial(retention.purge, fleet=fleet, older_than=retention_days * _DAY)),
         ("purged", partial(retention.purge_early, fleet=fleet)),
         ("expired", partial(retention.drop_expired, fleet=fleet, older_than=retention_days * _DAY)),
     ]
     if audit_days is not None:
         chores.append(("deleted", partial(forgetting.forget_old, fleet=fleet, older_than=audit_days * _DAY)))
-    more, erased_up_to = True, 0
+    more = True
     while more:
         more = False
-        for name, chore in chores:
-            with database.transaction(large=True) as tx:
-                count, has_more = chore(tx)
+        for name, chore in (*chores, ("erased", erase)):
+            for _ in range(_STEPS_A_TURN):
+                with database.transaction(large=True) as tx:
+                    count, has_more = chore(tx)
+                yield name, count
+                if not has_more:
+                    break
             more |= has_more
-            yield name, count
-        with database.transaction(large=True) as tx:
-            count, erased_up_to = forgetting.erase_marked(tx, fleet, erased_up_to)
-        more |= bool(erased_up_to)
-        yield "erased", count
 
 
 async def keep_cleaning(

@@ -48,8 +48,10 @@ class CallView(BaseModel):
     #: Who has approved it as it is now, and how many must.
     approved_by: list[str] = []
     approvals_needed: int = 0
-    #: If an approver has edited it: the arguments of each earlier version, as JSON text. Their number is its `version`.
+    #: If an approver has edited it: the arguments of each earlier version, as JSON text.
     earlier_arguments: list[str] = []
+    #: How often it has asked again after it was approved, because of a budget or a deploy.
+    lapses: int = 0
     priority: int = 0
     waiting: Wait | None = None
     duplicate_of: str | None = None
@@ -68,7 +70,8 @@ class CallView(BaseModel):
 
     @property
     def version(self) -> int:
-        return len(self.earlier_arguments)
+        """It grows with each edit and each new request, so that a yes is for what was shown."""
+        return len(self.earlier_arguments) + self.lapses
 
     @property
     def job(self) -> Any:

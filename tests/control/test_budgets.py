@@ -5,6 +5,7 @@ import pytest
 from pydantic import BaseModel
 
 from tests.support.turns import BOSS, COLLEAGUE, USER, call, codes, one, run, statuses, submit
+from toolfleet_contracts import NotAllowed
 from toolfleet_workers import Batch, BatchItem, Budget, Context, Toolset
 
 
@@ -84,6 +85,8 @@ def test_an_approver_can_let_a_call_exceed_a_budget_that_says_so(start, fleet, b
     handle = submit(client, call("pay", n=1))
     client.approve(handle.result(30).results[0].ref, approver=BOSS)
     assert statuses(handle.result(30)) == ["pending_approval"]  # the first approval was not about the budget
+    with pytest.raises(NotAllowed, match="asked for approval again"):  # nor is a second copy of it
+        client.approve(handle.refs[0], approver=BOSS)
     (asked,) = client.approvals(BOSS)
     assert (asked.waiting.reason, asked.waiting.name, "has 5 left" in asked.preview) == ("budget", "refunds", True)
     client.approve(asked.ref, approver=BOSS)

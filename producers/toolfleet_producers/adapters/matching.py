@@ -32,7 +32,9 @@ class StoredCall(NamedTuple):
     @classmethod
     def of_view(cls, view: CallView) -> Self:
         """An approver's edit is not in the framework's history, so the call is known by its first arguments."""
-        return cls(view.call_id, view.tool, json.loads(view.earlier_arguments[0]) if view.version else view.arguments)
+        return cls(
+            view.call_id, view.tool, json.loads(view.earlier_arguments[0]) if view.earlier_arguments else view.arguments
+        )
 
     @classmethod
     def of_call(cls, call: Call) -> Self:

@@ -53,6 +53,8 @@ def request_late(turn: TurnRecord, call: CallRecord, asked: ApprovalRequest, now
         asked.policy["approval_ttl"],
         approvers or asked.policy["approvers"],
     )
+    if call.policy.get("approvals"):  # so that one of those, if it comes twice, does not answer the new request
+        call.policy["lapses"] = call.policy.get("lapses", 0) + 1
     was_confirmed = call.policy.get("confirmed")
     kept = {name: value for name, value in call.policy.items() if name not in _ANSWERS}
     call.policy = cast("Policy", kept | {name: value for name, value in asked.policy.items() if name in _ANSWERS})

@@ -39,6 +39,8 @@ class Policy(TypedDict, total=False):
     #: How many people must approve, if not 1, and the roles of each who has.
     approvals_needed: int
     approvals: dict[str, list[str]]
+    #: How often it has asked again after it was approved.
+    lapses: int
     #: Present if the call's own actor must say yes. It is True once they have.
     confirmed: bool
     #: The roles of the person who approved last.

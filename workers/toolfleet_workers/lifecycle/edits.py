@@ -23,13 +23,14 @@ def versions(call: CallRecord) -> list[str]:
 
 
 def version_of(call: CallRecord) -> int:
-    return max(len(versions(call)) - 1, 0)
+    return max(len(versions(call)) - 1, 0) + call.policy.get("lapses", 0)
 
 
 def require_version(call: CallRecord, seen: int | None) -> None:
     """A yes is for the arguments that were shown. One that names no version is for the first."""
     if call.state is State.PENDING_APPROVAL and not call.duplicate_of and (seen or 0) != version_of(call):
-        raise NotAllowed("This call has been edited since you saw it. Read it again, and give its version.")
+        change = "asked for approval again" if "lapses" in call.policy else "been edited"
+        raise NotAllowed(f"This call has {change} since you saw it. Read it again, and give its version.")
 
 
 def merged(call: CallRecord, changes: Mapping[str, Any], options: Options) -> dict[str, Any] | None:
@@ -50,6 +51,8 @@ def apply(
     """All answers about the old arguments lapse, and the edit counts as the editor's approval of the new ones."""
     earlier = versions(call) or [call.shown_arguments or "{}"]
     kept = Policy(after=call.policy["after"]) if "after" in call.policy else Policy()
+    if "lapses" in call.policy:
+        kept["lapses"] = call.policy["lapses"]
     call.policy = verdict.policy | kept
     call.digest, call.key, call.preview, call.loaded = verdict.digest, verdict.key, verdict.preview, None
     call.arguments, call.masked = verdict.arguments, verdict.masked

@@ -124,6 +124,7 @@ def view_of(turn: TurnRecord, call: CallRecord) -> CallView:
         approved_by=list(call.policy.get("approvals", ())),
         approvals_needed=approval.approvals_needed(call.policy, None),
         earlier_arguments=[] if call.duplicate_of else edits.versions(call)[:-1],
+        lapses=call.policy.get("lapses", 0),
         priority=call.priority,
         waiting=waits.of_call(turn, call),
         duplicate_of=call.duplicate_of,

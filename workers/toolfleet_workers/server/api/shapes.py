@@ -70,13 +70,13 @@ class Decision(Strict):
 
 class Approving(Decision):
     arguments: dict[str, Any] | None = Field(default=None, description="Those to change, if the tool is editable.")
-    version: StrictInt | None = Field(default=None, description="The number of `earlier_arguments` that you saw.")
+    version: StrictInt | None = Field(default=None, description="The call's `version` when you saw it.")
 
 
 class Confirmation(Decision):
     actor: Actor = Field(description="The call's own actor, from your login.")
     confirmed: StrictBool = Field(description="Their answer, from your own interface and never from the model.")
-    version: StrictInt | None = Field(default=None, description="The number of `earlier_arguments` that they saw.")
+    version: StrictInt | None = Field(default=None, description="The call's `version` when they saw it.")
 
 
 class Resolution(Strict):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from toolfleet_contracts import Actor
+from toolfleet_contracts import Actor, InvalidRequest
 from toolfleet_workers.ledger.tokens import Purpose, Token
 from toolfleet_workers.lifecycle import approval
 from toolfleet_workers.lifecycle.approval import Forbidden
@@ -72,6 +72,13 @@ class Caller:
         if approver.id != self.id:
             raise Forbidden(f"This token decides only as {self.id!r}, not as {approver.id!r}.")
         _require_within(approver.roles, self.roles)
+
+    def require_scope(self, tenant: str | None, within_tenant: str | None) -> None:
+        """No tenant means all of them. `within_tenant` is an actor or a conversation that narrows the scope."""
+        if within_tenant and not tenant:
+            raise InvalidRequest("An actor or a conversation belongs to a tenant, so name that too.")
+        if not (self.covers(tenant) if tenant else self.tenants is None):
+            raise Forbidden("This token is only for some tenants, and this concerns others.")
 
     def require_tenant(self, tenant: str) -> None:
         if not self.covers(tenant):

@@ -10,7 +10,6 @@ from toolfleet_workers.ledger.database import Database
 from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle import calling_off, pausing
-from toolfleet_workers.lifecycle.approval import Forbidden
 from toolfleet_workers.lifecycle.reports import moment
 from toolfleet_workers.scheduling.operations import Change
 from toolfleet_workers.scheduling.transaction import Transaction
@@ -44,7 +43,7 @@ class Operations:
 
     def switch(self, action: Switch, tool: str | None, tenant: str | None, actor: str | None, reason: str = "") -> None:
         """What is not named means all. To lift a switch, name exactly what it was set for."""
-        self._require(tenant, actor)
+        self._caller.require_scope(tenant, actor)
         with self._database.transaction() as tx:
             in_force = {each[:4]: each for each in controls.in_force(tx, self._fleet)}
             is_set = any(tool == each.subject for each in in_force.values() if each.kind != "limit")
@@ -78,7 +77,7 @@ class Operations:
 
     def change_limit(self, name: str, rate: str | None, concurrency: int | None, reason: str = "") -> None:
         """With neither a rate nor a concurrency, the limit is again as its code defines it."""
-        self._require(None, None)
+        self._caller.require_scope(None, None)
         try:
             interval_of(rate or "1/s")
         except ValueError as error:
@@ -96,7 +95,7 @@ class Operations:
 
     def lift(self, name: str, reason: str = "") -> None:
         """Ends the pauses that an upstream has asked of a limit, and closes its breakers."""
-        self._require(None, None)
+        self._caller.require_scope(None, None)
         with self._database.transaction() as tx:
             _, old = self._limit_named(tx, name)
             controls.put(tx, self._fleet, old._replace(operation=self._record(tx, "lift", reason, {"limit": name})))
@@ -104,7 +103,7 @@ class Operations:
 
     def limits(self) -> Json:
         """Returns each limit as it holds now with its use, and what has been spent of each budget."""
-        self._require(None, None)
+        self._caller.require_scope(None, None)
         with self._database.direct() as tx:
             tools, found, opened = self._tools(tx), status.read(tx, self._fleet), status.open_breakers(tx, self._fleet)
             changes = {each.subject: each for each in controls.in_force(tx, self._fleet) if each.kind == "limit"}
@@ -127,7 +126,7 @@ class Operations:
             }
 
     def history(self, count: int) -> list[Json]:
-        self._require(None, None)
+        self._caller.require_scope(None, None)
         found = self._database.query(controls.history, self._fleet, count)
         return [
             {"at": moment(each.at).isoformat(), "by": each.person, "action": each.action, **each.detail}
@@ -144,7 +143,7 @@ class Operations:
         reason: str = "",
     ) -> int:
         """Cancels the calls that match and have not started. Returns how many there are."""
-        self._require(tenant, actor or conversation)
+        self._caller.require_scope(tenant, actor or conversation)
         with self._database.direct() as tx:
             tool = self._tool_named(tx, tool)
             weights = status.open_turns(tx, self._fleet, tenant, actor, conversation)
@@ -169,12 +168,6 @@ class Operations:
 
         run_outside_worker(self._database, self._registry, self._settings, Change(identities, change, lambda _: None))
         return sum(counts)
-
-    def _require(self, tenant: str | None, within_tenant: str | None) -> None:
-        if within_tenant and not tenant:
-            raise InvalidRequest("An actor or a conversation belongs to a tenant, so name that too.")
-        if not (self._caller.covers(tenant) if tenant else self._caller.tenants is None):
-            raise Forbidden("This token is only for some tenants, and this concerns others.")
 
     def _record(self, tx: Tx, action: str, reason: str, detail: Json) -> int:
         given = {name: value for name, value in (detail | {"reason": storable(reason, 2000)}).items() if value}

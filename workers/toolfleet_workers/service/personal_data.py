@@ -17,7 +17,6 @@ from toolfleet_workers.ledger.tokens import Purpose
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle import caching
 from toolfleet_workers.lifecycle.anonymity import ERASED
-from toolfleet_workers.lifecycle.approval import Forbidden
 from toolfleet_workers.service.caller import Caller
 from toolfleet_workers.service.queries import Queries
 from toolfleet_workers.settings import Settings
@@ -58,7 +57,7 @@ class PersonalData:
         """It is safe to repeat, also after an interruption. A dry run only counts the turns."""
         if not subject.tenant:
             raise InvalidRequest("Name the tenant to erase from.")
-        self._require(subject)
+        self._caller.require_scope(subject.tenant, subject.actor or subject.conversation)
         database, fleet, done = self._database, self._fleet, Erasure()
         if not dry_run:
             done.switches, done.tokens = self._commit(partial(self._begin, subject, reason))
@@ -84,7 +83,7 @@ class PersonalData:
 
         days: only the turns that were closed at least this long ago.
         """
-        self._require(subject)
+        self._caller.require_scope(subject.tenant, subject.actor or subject.conversation)
         with self._database.transaction() as tx:
             self._record("export", subject, "", tx)
             return self._exported(subject, None if days is None else tx.now - days * 86400)
@@ -102,12 +101,6 @@ class PersonalData:
                     for call, history in zip(turn.calls, trail, strict=True):
                         view = self._queries.with_whole_output(turn, call)
                         yield view.to_dict() | {"item_of": turn.parent, "history": history}
-
-    def _require(self, subject: Subject) -> None:
-        if not subject.tenant and (subject.actor or subject.conversation):
-            raise InvalidRequest("An actor or a conversation belongs to a tenant, so name that too.")
-        if not (self._caller.covers(subject.tenant) if subject.tenant else self._caller.tenants is None):
-            raise Forbidden("This token is only for some tenants, and this concerns others.")
 
     def _begin(self, subject: Subject, reason: str, tx: Tx) -> tuple[int, int]:
         left = subjects.erase_from_small_tables(tx, self._fleet, subject)

@@ -3,11 +3,12 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import flow, neighbours, openapi, peers, personal_data, recall, scale, search
+from benchmarks import flow, neighbours, openapi, peers, personal_data, recall, scale, search, writes
 from benchmarks.bad_tenants import NEIGHBOURS
 
 BENCHMARKS = {
     "peers": lambda: peers.compare(options.rounds, options.systems, options.chart),
+    "writes": writes.count,
     "history": lambda: scale.history(options.rounds),
     "tenfold": lambda: scale.tenfold(options.rounds),
     "search": lambda: search.on_history(options.calls, options.rounds),

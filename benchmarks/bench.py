@@ -35,12 +35,12 @@ class Bench:
         system: str,
         postgresql: PostgreSQL,
         broker: Redis,
-        waits: bool = False,
+        many: bool = False,
         database_url: str = "",
         **variables: str,
     ):
         self._variables = variables
-        self.system, self._postgresql, self._broker, self._waits = system, postgresql, broker, waits
+        self.system, self._postgresql, self._broker, self._many = system, postgresql, broker, many
         self.database_url = database_url or postgresql.new_database()
 
     def __enter__(self) -> "Bench":
@@ -56,7 +56,7 @@ class Bench:
         if self.system == "toolfleet":
             toolfleet("migrate", **variables).check_returncode()
         options = {"cwd": ROOT, "env": environment(**variables), "text": True, "start_new_session": True}
-        ask = f"from benchmarks.systems.on_{self.system} import worker; print(*worker({self._waits}), sep='\\n')"
+        ask = f"from benchmarks.systems.on_{self.system} import worker; print(*worker({self._many}), sep='\\n')"
         command = subprocess.check_output([sys.executable, "-c", ask], **options).splitlines()
         with contextlib.ExitStack() as stack:
             self._log = stack.enter_context(tempfile.TemporaryFile("w+"))
@@ -73,7 +73,7 @@ class Bench:
     def __exit__(self, *exc_info: object) -> None:
         self._stack.close()
 
-    def measure(self, **workload: float) -> dict[str, float]:
+    def measure(self, **workload: float | str) -> dict[str, float]:
         """Run a workload. Return the producer's measurements, and each part's CPU time in microseconds per call."""
         parts = {
             "producer": self.producer.pid,

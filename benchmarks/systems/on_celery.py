@@ -18,17 +18,17 @@ def touch(order_id: str, note: str, wait: float) -> str:
     return order_id
 
 
-def worker(waits: bool) -> list[str]:
-    pool = ["-P", "gevent", "-c", "1000"] if waits else ["-P", "solo"]
+def worker(many: bool) -> list[str]:
+    pool = ["-P", "gevent", "-c", "1000"] if many else ["-P", "solo"]
     quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat", "-l", "ERROR"]
     return [sys.executable, "-m", "celery", "-A", __name__, "worker", *pool, *quiet]
 
 
 class Driver:
-    def run(self, turns: list[list[str]], wait: float) -> list[str]:
+    def run(self, turns: list[list[str]], wait: float, kind: str) -> list[str]:
         with app.producer_or_acquire() as producer:
             sent = [touch.apply_async((order, NOTE, wait), producer=producer) for orders in turns for order in orders]
         return [result.get(timeout=300) for result in sent]
 
-    def one(self, order_id: str) -> str:
+    def one(self, order_id: str, kind: str) -> str:
         return touch.delay(order_id, NOTE, 0).get(timeout=60)

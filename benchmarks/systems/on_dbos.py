@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from dbos import DBOS, DBOSClient
@@ -19,7 +20,13 @@ async def touch(order_id: str, note: str, wait: float) -> str:
     return order_id
 
 
-def worker(waits: bool) -> list[str]:
+@DBOS.workflow(name="touch_in_thread")
+def touch_in_thread(order_id: str, note: str, wait: float) -> str:
+    time.sleep(wait)
+    return order_id
+
+
+def worker(many: bool) -> list[str]:
     return [sys.executable, "-m", __name__]
 
 
@@ -27,16 +34,19 @@ class Driver:
     def __init__(self) -> None:
         self._client = DBOSClient(system_database_url=DATABASE_URL)
 
-    def run(self, turns: list[list[str]], wait: float) -> list[str]:
+    def run(self, turns: list[list[str]], wait: float, kind: str) -> list[str]:
         with ThreadPoolExecutor(4) as threads:
-            sent = list(threads.map(lambda order: self._send(order, wait), (o for orders in turns for o in orders)))
+            sent = list(
+                threads.map(lambda order: self._send(order, wait, kind), (o for orders in turns for o in orders))
+            )
         return [handle.get_result(polling_interval_sec=POLL) for handle in sent]
 
-    def one(self, order_id: str) -> str:
-        return self._send(order_id, 0).get_result(polling_interval_sec=0.001)
+    def one(self, order_id: str, kind: str) -> str:
+        return self._send(order_id, 0, kind).get_result(polling_interval_sec=0.001)
 
-    def _send(self, order_id: str, wait: float):
-        return self._client.enqueue({"queue_name": "bench", "workflow_name": "touch"}, order_id, NOTE, wait)
+    def _send(self, order_id: str, wait: float, kind: str):
+        name = "touch_in_thread" if kind == "sync" else "touch"
+        return self._client.enqueue({"queue_name": "bench", "workflow_name": name}, order_id, NOTE, wait)
 
 
 if __name__ == "__main__":

@@ -27,8 +27,8 @@ def touch(order_id: str, note: str, wait: float) -> str:
     return order_id
 
 
-def worker(waits: bool) -> list[str]:
-    program = Path(sys.executable).with_name("dramatiq-gevent" if waits else "dramatiq")
+def worker(many: bool) -> list[str]:
+    program = Path(sys.executable).with_name("dramatiq-gevent" if many else "dramatiq")
     # An idle worker polls, by default once a second; the timeout brings that down to 10 ms.
     timeout = "dramatiq_worker_timeout=10"
     return [
@@ -40,14 +40,14 @@ def worker(waits: bool) -> list[str]:
         "-p",
         "1",
         "-t",
-        "1000" if waits else "8",
+        "1000" if many else "8",
     ]
 
 
 class Driver:
-    def run(self, turns: list[list[str]], wait: float) -> list[str]:
+    def run(self, turns: list[list[str]], wait: float, kind: str) -> list[str]:
         sent = [touch.send(order, NOTE, wait) for orders in turns for order in orders]
         return [message.get_result(block=True, timeout=100_000) for message in sent]
 
-    def one(self, order_id: str) -> str:
+    def one(self, order_id: str, kind: str) -> str:
         return touch.send(order_id, NOTE, 0).get_result(block=True, timeout=60_000)

@@ -23,6 +23,8 @@ GRACE = 0.06
 LONGEST_PACING = 10.0
 #: How soon a store that is away is asked again.
 AWAY_SECONDS = 0.5
+#: More entries than this could not all be made before their grants expire.
+_PACED_AT_ONCE = 32
 
 #: Some rates, and how many entries are wanted under all of them.
 Wanted = tuple[Sequence[Rate], int]
@@ -55,11 +57,16 @@ class Counted(NamedTuple):
     at: float
 
 
+_Entries = list[tuple[Sequence[Rate], asyncio.Future[Counted | None]]]
+
+
 class SharedRates(ABC):
     """Rates that several workers count in one store, by the generic cell rate algorithm."""
 
     def __init__(self) -> None:
         self.threads = ThreadPoolExecutor(8, "toolfleet-rates")
+        #: For each loop and horizon: the entries that are about to be counted together at the pacer.
+        self._unpaced: dict[tuple[asyncio.AbstractEventLoop, float], _Entries] = {}
 
     @abstractmethod
     def count(self, stage: str, wanted: Sequence[Wanted], horizon: float, tx: Tx | None) -> list[Counted] | None:
@@ -77,8 +84,31 @@ class SharedRates(ABC):
             for (rates, _), counted in zip(wanted, counts, strict=True)
         ]
 
+    async def pace(self, rates: Sequence[Rate], horizon: float) -> Counted | None:
+        """Counts one entry at the pacer, in one request with the others that its loop has ready."""
+        loop = asyncio.get_running_loop()
+        if (entries := self._unpaced.get((loop, horizon))) is None or len(entries) == _PACED_AT_ONCE:
+            self._unpaced[loop, horizon] = entries = []
+            loop.call_soon(self._pace_all, loop, horizon, entries)
+        counted: asyncio.Future[Counted | None] = loop.create_future()
+        entries.append((rates, counted))
+        return await counted
+
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
+
+    def _pace_all(self, loop: asyncio.AbstractEventLoop, horizon: float, entries: _Entries) -> None:
+        def answer(job: asyncio.Future[list[Counted] | None]) -> None:
+            error = None if job.cancelled() else job.exception()
+            counts = None if error or job.cancelled() else job.result()
+            for index, (_, counted) in enumerate(entries):
+                if not counted.done():
+                    counted.set_exception(error) if error else counted.set_result(counts[index] if counts else None)
+
+        if self._unpaced.get((loop, horizon)) is entries:
+            del self._unpaced[loop, horizon]
+        wanted = [(rates, 1) for rates, _ in entries]
+        loop.run_in_executor(self.threads, self.count, "pacer", wanted, horizon, None).add_done_callback(answer)
 
 
 class _PacedGrant:
@@ -88,12 +118,10 @@ class _PacedGrant:
         self._not_after = 0.0
 
     async def wait(self) -> None:
-        store, intervals = self._store, [rate.interval for rate in self._rates]
-        horizon = 1 + min(max(intervals), LONGEST_PACING)
-        loop = asyncio.get_running_loop()
-        counts = await loop.run_in_executor(store.threads, store.count, "pacer", [(self._rates, 1)], horizon, None)
-        if counts and (offsets := counts[0].offsets):
-            self._not_after = counts[0].at + offsets[0] + max(GRACE, min(intervals) / 20)
+        intervals = [rate.interval for rate in self._rates]
+        counted = await self._store.pace(self._rates, 1 + min(max(intervals), LONGEST_PACING))
+        if counted and (offsets := counted.offsets):
+            self._not_after = counted.at + offsets[0] + max(GRACE, min(intervals) / 20)
             await asyncio.sleep(offsets[0])
 
     @property

@@ -2,7 +2,7 @@ import contextlib
 import queue
 import threading
 
-from kombu import Exchange, Queue
+from kombu import Consumer, Exchange, Queue
 
 from tests.conftest import running
 from tests.support.servers import Redis, free_port
@@ -35,9 +35,11 @@ def test_it_declares_an_exchange_and_publishes_to_it(fleet, broker_url):
     options = {"exchange": exchange, "declare": [exchange], "routing_key": "worker.online", **RAW}
     with contextlib.closing(Sender(broker)) as sender:
         assert sender.publish(b"before anyone listens", **options)
-        with listening(broker, Queue(f"{fleet.name}.monitor", exchange, "worker.online")) as bodies:
+        bodies, monitor = [], Queue(f"{fleet.name}.monitor", exchange, "worker.online")
+        with broker.connect() as connection, Consumer(connection, [monitor], on_message=bodies.append, no_ack=True):
             assert sender.publish(b"heard", **options)
-            assert bodies.get(timeout=60) == b"heard"
+            connection.drain_events(timeout=60)
+        assert [message.body for message in bodies] == [b"heard"]
 
 
 def test_it_reports_a_broker_that_is_away_and_recovers_when_it_is_back():

@@ -7,12 +7,13 @@ import tempfile
 import time
 
 import pytest
-from kombu import Connection, Producer
+from kombu import Connection, Consumer, Producer
 from kombu.transport import memory, pyamqp, redis
 
 from tests.conftest import running
 from tests.support.servers import Redis
-from toolfleet_producers.broker import Broker, Listener, Publisher, listener, transports
+from toolfleet_contracts.messages import REQUESTS_TASK, Header
+from toolfleet_producers.broker import Broker, Listener, Publisher, envelope, listener, transports
 from toolfleet_producers.broker.transports import open_channel
 
 
@@ -22,7 +23,6 @@ from toolfleet_producers.broker.transports import open_channel
         (Connection, "collect", [], ["socket_timeout"]),
         (Connection, "_ensure_connection", [], ["max_retries", "reraise_as_library_errors"]),
         (pyamqp.Channel, "message_to_python", ["raw_message"], []),
-        (redis.Channel, "_put", ["queue", "message"], []),
         (redis.Channel, "_put_fanout", ["exchange", "message", "routing_key"], []),
         (redis.Channel, "_get_pool", [], ["asynchronous"]),
         (redis.Channel, "_disconnect_pools", [], []),
@@ -48,6 +48,8 @@ def test_a_method_that_we_call_or_override_still_takes_our_arguments(owner, meth
     ("owner", "attribute"),
     [
         (redis.Channel, "pool"),
+        (redis.Channel, "_closing"),
+        (redis.Channel, "active_queues"),
         (redis.Channel, "keyprefix_fanout"),
         (redis.Channel, "keyprefix_binding_deadlines"),
         (memory.Channel, "queues"),
@@ -90,3 +92,22 @@ def test_closing_a_listener_ends_its_read_of_the_in_memory_broker(monkeypatch):
     reader.close()
     assert not reader._thread.is_alive()
     assert broker.intake().name not in transports.MemoryChannel.queues
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_consumer_takes_waiting_messages_together_in_order_and_within_its_prefetch(is_full):
+    with running(Redis()) as server, (broker := Broker("shop", server.url)).connect() as connection:
+        channel, name, got = open_channel(connection), broker.intake().name, []
+        for number in range(12):
+            channel.push(name, envelope.wrap(REQUESTS_TASK, Header(), [str(number)]))
+            if number == 2:
+                channel.client.lpush(name, "not a message")
+        channel.client.config_set("maxmemory", int(is_full))
+        Consumer(channel, [broker.intake()], on_message=got.append, prefetch_count=8, auto_declare=False).consume()
+        connection.drain_events(timeout=10)
+        assert len(got) == (1 if is_full else 7)
+        while len(got) < 12:
+            for message in got:
+                message.acknowledged or message.ack()
+            connection.drain_events(timeout=10)
+        assert [envelope.unwrap(message.body)[1] for message in got] == [[str(number)] for number in range(12)]

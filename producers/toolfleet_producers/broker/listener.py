@@ -4,8 +4,9 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable
+from typing import Any
 
-from kombu import Connection, Consumer, Message, Queue
+from kombu import Connection, Consumer, Queue
 
 from toolfleet_producers.broker.topology import SOCKET_TIMEOUT, Broker
 from toolfleet_producers.broker.transports import abandon, interrupt_read, open_channel
@@ -73,24 +74,31 @@ class Listener:
 
     def _listen(self, connection: Connection) -> None:
         channel = open_channel(connection)
-        Consumer(channel, [self._queue], no_ack=True, on_message=self._receive).consume()
+        if not self._broker.is_redis:
+            Consumer(channel, [self._queue], no_ack=True, on_message=lambda each: self._receive(each.body)).consume()
         if self.trouble:  # a server may take the connection and refuse the read
-            self._poll(connection)
+            self._poll(connection, channel)
             self._trouble.succeeded()
         self._on_listening()
-        while not self._closing.is_set() and not self._reconnect_wanted:
-            self._poll(connection)
+        while self._goes_on():
+            self._poll(connection, channel)
         if self._broker.scheme == "memory":
             channel.queue_delete(self._queue.name)
 
-    def _poll(self, connection: Connection) -> None:
-        stop_tracing()  # each time, since the application may set Sentry up after this thread has started
-        with contextlib.suppress(TimeoutError):
-            connection.drain_events(timeout=_POLL_SECONDS)
+    def _goes_on(self) -> bool:
+        return not (self._closing.is_set() or self._reconnect_wanted)
 
-    def _receive(self, message: Message) -> None:
+    def _poll(self, connection: Connection, channel: Any) -> None:
+        stop_tracing()  # each time, since the application may set Sentry up after this thread has started
+        if not self._broker.is_redis:
+            with contextlib.suppress(TimeoutError):
+                connection.drain_events(timeout=_POLL_SECONDS)
+        elif body := channel.pop(self._queue.name, self._goes_on, _POLL_SECONDS):
+            self._receive(body)
+
+    def _receive(self, body: bytes | str) -> None:
         try:
-            self._on_body(message.body)
+            self._on_body(body)
         except Undecryptable as error:
             log.warning("Ignored a message on %s. %s", self._queue.name, error)
         except ValueError:

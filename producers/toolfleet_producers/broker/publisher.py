@@ -83,11 +83,6 @@ class Publisher:
             except (TypeError, ValueError) as error:  # such as a lone surrogate; the thread must survive it
                 log.warning("Cannot encode a message for %s (%s)", route.queue.name, type(error).__name__)
                 continue
-            if not self._sender.publish(
-                **message,
-                routing_key=route.queue.name,
-                declare=[route.queue] if durable else [],
-                delivery_mode=2 if durable else 1,
-            ):
+            if not self._sender.put(route.queue, message, durable):
                 return False
         return True

@@ -1,9 +1,10 @@
 """Publishing on one connection, which is replaced when it fails."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
-from kombu import Connection, Producer
+from kombu import Connection, Producer, Queue
 
 from toolfleet_producers.broker.topology import SOCKET_TIMEOUT, Broker
 from toolfleet_producers.broker.transports import abandon, open_channel
@@ -34,10 +35,20 @@ class Sender:
         A message may arrive twice, if the connection broke after the broker had taken it.
         """
         options = {"timeout": SOCKET_TIMEOUT, "confirm_timeout": SOCKET_TIMEOUT, **kombu_options}
+        return self._try(lambda producer: producer.publish(body, **options))
+
+    def put(self, queue: Queue, message: dict[str, Any], durable: bool) -> bool:
+        """Like `publish`, for what `envelope.wrap` has made. A queue that is not `durable` is left to its reader."""
+        if self._broker.is_redis:
+            return self._try(lambda producer: producer.channel.push(queue.name, message))
+        declare, mode = ([queue], 2) if durable else ([], 1)
+        return self.publish(**message, routing_key=queue.name, declare=declare, delivery_mode=mode)
+
+    def _try(self, send: Callable[[Producer], object]) -> bool:
         # An open connection may have died while it was idle, so a failure on it is retried on a new one.
         for is_last_try in (False, True) if self._producer else (True,):
             try:
-                (self._producer or self._connect()).publish(body, **options)
+                send(self._producer or self._connect())
             except Exception as error:
                 if is_last_try:
                     self._trouble.failed(error)

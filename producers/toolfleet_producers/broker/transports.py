@@ -4,7 +4,9 @@ Every use of Kombu's private or undocumented parts is in this module. tests/prod
 checks that they still exist.
 """
 
+import binascii
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
@@ -13,13 +15,15 @@ from kombu import Connection
 from kombu.transport import memory, pyamqp, redis
 from kombu.utils.json import dumps
 from redis import ConnectionPool, Redis
-from redis.exceptions import OutOfMemoryError
+from redis.exceptions import OutOfMemoryError, ResponseError
+from redis.exceptions import TimeoutError as RedisTimeoutError
 
-from toolfleet_contracts.messages import REPLIES_TASK, REQUESTS_TASK
+from toolfleet_contracts.messages import REPLIES_TASK
 from toolfleet_producers.broker.redis_clients import redis_pool
 from toolfleet_producers.broker.redis_urls import RedisUrl
 
 REPLY_QUEUE_SECONDS = 300
+_MOST_AT_ONCE = 32
 
 
 def use_transport(connection: Connection, transport: str, redis_url: RedisUrl | None) -> None:
@@ -73,6 +77,7 @@ class RedisChannel(redis.Channel):  # type: ignore[misc]
     from_transport_options = (*redis.Channel.from_transport_options, "redis_url")
     redis_url: RedisUrl
     _kept_client: Redis | None = None
+    _kept_connection: Any = None
 
     def _get_pool(self, asynchronous: bool = False) -> ConnectionPool:
         def disconnected(connection: Any) -> None:
@@ -89,18 +94,44 @@ class RedisChannel(redis.Channel):  # type: ignore[misc]
             self._kept_client = Redis(connection_pool=self.pool)
         return self._kept_client
 
-    def _put(self, queue: str, message: Any, **options: Any) -> None:
-        task = message["headers"].get("task")
-        if task == REQUESTS_TASK:
-            self._redis().lpush(queue, orjson.dumps(message))
-        elif task == REPLIES_TASK:
-            # Replies to a client that has gone would otherwise stay for ever.
-            pipeline = self._redis().pipeline(transaction=False)
-            pipeline.lpush(queue, orjson.dumps(message))
-            pipeline.expire(queue, REPLY_QUEUE_SECONDS)
-            pipeline.execute()
-        else:
-            super()._put(queue, message, **options)
+    def _own_connection(self) -> Any:
+        if self._kept_connection is None:
+            self._kept_connection = self.pool.get_connection()
+        return self._kept_connection
+
+    def push(self, queue: str, message: dict[str, Any]) -> None:
+        """Publishes what `envelope.wrap` has made, as Kombu would. Its layers take longer than Redis does."""
+        body, headers = message["body"], message["headers"]
+        properties = {"body_encoding": "base64", "delivery_tag": headers["id"], "priority": 0}
+        stored = {
+            "body": binascii.b2a_base64(body.encode() if isinstance(body, str) else body, newline=False).decode(),
+            "content-encoding": message["content_encoding"],
+            "content-type": message["content_type"],
+            "headers": headers,
+            "properties": properties | {"delivery_info": {"exchange": "", "routing_key": queue}},
+        }
+        commands: list[tuple[Any, ...]] = [("LPUSH", queue, orjson.dumps(stored))]
+        if headers["task"] == REPLIES_TASK:  # replies to a client that has gone would otherwise stay for ever
+            commands.append(("EXPIRE", queue, REPLY_QUEUE_SECONDS))
+        connection = self._own_connection()
+        connection.send_packed_command(connection.pack_commands(commands))
+        for _ in commands:
+            connection.read_response()
+
+    def pop(self, queue: str, goes_on: Callable[[], bool], check_every: float) -> bytes | str | None:
+        """Waits up to a second for a message, and returns its body. Once `goes_on` is False, the channel is spent."""
+        connection, give_up_at = self._own_connection(), time.monotonic() + 1 + self.socket_timeout
+        connection.send_command("BRPOP", queue, 1)
+        while not connection.can_read(check_every):
+            if not goes_on():
+                return None
+            if time.monotonic() > give_up_at:
+                raise RedisTimeoutError
+        if found := connection.read_response():
+            with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError):
+                body, properties = (message := orjson.loads(found[1]))["body"], message["properties"]
+                return binascii.a2b_base64(body) if properties.get("body_encoding") else str(body)
+        return None
 
     def _put_fanout(self, exchange: str, *args: Any, **options: Any) -> None:
         # A demoted primary takes PUBLISH, and keeps the message from the new one's subscribers. It refuses this
@@ -137,9 +168,36 @@ class RedisChannel(redis.Channel):  # type: ignore[misc]
             super().close()
         self._disconnect_pools()
 
-    def _brpop_read(self, **options: Any) -> Any:
+    def _brpop_read(self, **options: Any) -> None:
+        self.connection.last_queue = None
         with self._skipping_unreadable():
-            return super()._brpop_read(**options)
+            super()._brpop_read(**options)
+        if (queue := self.connection.last_queue) in self.active_queues and not self._closing:
+            for text in self._more_of(queue):
+                with self._skipping_unreadable():
+                    self.connection._deliver(orjson.loads(text), queue)
+
+    def _more_of(self, queue: str) -> list[bytes]:
+        """Takes the messages that already wait, as far as the prefetch allows.
+
+        Kombu goes round its whole loop for each, which bounds a worker whose messages hold one turn each.
+        """
+        connection, room = self.client.connection, self.qos.can_consume_max_estimate()
+        if not room:
+            return []
+        connection.send_command("LLEN", queue)
+        if not (count := min(connection.read_response(), room, _MOST_AT_ONCE)):
+            return []
+        # In a transaction BRPOP does not block, and it needs no further right, as RPOP would.
+        connection.send_packed_command(
+            connection.pack_commands([("MULTI",), *[("BRPOP", queue, 1)] * count, ("EXEC",)])
+        )
+        for _ in range(count + 2):
+            try:
+                found = connection.read_response()
+            except ResponseError:  # a full Redis refuses transactions
+                found = []
+        return [each[1] for each in found if each]
 
     def _receive_one(self, client: Any) -> Any:
         with self._skipping_unreadable():
@@ -158,8 +216,10 @@ class RedisChannel(redis.Channel):  # type: ignore[misc]
 class RedisTransport(redis.Transport):  # type: ignore[misc]
     Channel = RedisChannel
     on_unreadable: Callable[[str], None] | None = None
+    last_queue: str | None = None
 
     def _deliver(self, message: Any, queue: str) -> None:
+        self.last_queue = queue
         match message:
             case {"properties": {"delivery_tag": str(), "delivery_info": {"exchange": _, "routing_key": _}}}:
                 if message["properties"].get("body_encoding") in (None, "base64"):

@@ -44,9 +44,12 @@ def round_trip(broker: Broker, queues: Sequence[str]) -> None:
 
 
 def _reply_to_a_client(connection: Connection, channel: Any, queue: Queue, name: str) -> None:
-    _send_and_receive(
-        connection, channel, queue, name, routing_key=queue.name, **envelope.wrap(REPLIES_TASK, Header(), [name])
-    )
+    message = envelope.wrap(REPLIES_TASK, Header(), [name])
+    if isinstance(channel, RedisChannel):
+        channel.push(queue.name, message)
+        channel.pop(queue.name, lambda: True, SOCKET_TIMEOUT)
+    else:
+        _send_and_receive(connection, channel, queue, name, routing_key=queue.name, **message)
 
 
 def _remote_control(connection: Connection, channel: Any, app: Celery, name: str) -> None:

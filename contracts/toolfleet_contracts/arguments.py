@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 
 from toolfleet_contracts.codes import Code, Refused
 from toolfleet_contracts.input_limits import InputLimits, size_of
+from toolfleet_contracts.text import sorted_encoder
 
 SECRET_TYPES = (Secret, SecretStr, SecretBytes)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -24,7 +25,7 @@ def _jsonable(value: object) -> Any:
 
 
 _encode_in_order = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=_jsonable).encode
-_encode_sorted = json.JSONEncoder(separators=(",", ":"), sort_keys=True, allow_nan=False, check_circular=False).encode
+_encode_sorted = sorted_encoder(allow_nan=False)
 
 
 def to_text(arguments: object) -> str:

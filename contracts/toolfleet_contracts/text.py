@@ -1,9 +1,11 @@
 """Text that is safe to store and to send to a model, and the digests that identify things."""
 
 import hashlib
+import json
 import os
 import random
 import re
+from collections.abc import Callable
 from typing import Annotated
 
 from pydantic import StringConstraints
@@ -50,3 +52,13 @@ def digest(*parts: str) -> str:
     hasher = _HASHER.copy()
     hasher.update("\x00".join(parts).encode("utf-8", "surrogatepass"))
     return hasher.hexdigest()
+
+
+def sorted_encoder(allow_nan: bool) -> Callable[[object], str]:
+    """Returns what `json.dumps` is with sorted keys and no spaces. Stored digests are of exactly that text.
+
+    `json.dumps` builds its encoder anew for each value, which takes longer than encoding a small one.
+    """
+    refuse, quote = json.JSONEncoder().default, json.encoder.encode_basestring_ascii
+    encode = json.encoder.c_make_encoder(None, refuse, quote, None, ":", ",", True, False, allow_nan)  # type: ignore[attr-defined]
+    return lambda value: "".join(encode(value, 0))

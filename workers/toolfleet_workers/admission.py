@@ -153,7 +153,7 @@ class Admission:
         """Returns the checked call, the digest of its arguments as they were sent, and their text as they were read."""
         tool = self._registry.find(proposed.name)
         listing = None if tool else self.listing_of(proposed.name)
-        if known := tool or listing:  # first, because secrets are masked by their real names
+        if (known := tool or listing) and known.property_names:  # first, because secrets are masked by their real names
             proposed.arguments = known.property_names.restored(proposed.arguments)
         text = proposed.arguments
         parsed: dict[str, Any] | None

@@ -41,9 +41,9 @@ class Runner:
             self._loop.loop.call_soon_threadsafe(self._interrupt, tokens)
 
     def _start(self, claims: Sequence[Claim]) -> None:
-        for claim in claims:
-            self._attempts[claim.token] = attempt = self._new_attempt(claim)
-            self._loop.spawn(self._run(attempt))
+        attempts = [self._new_attempt(claim) for claim in claims]
+        self._attempts.update([(attempt.claim.token, attempt) for attempt in attempts])
+        self._loop.spawn_all(map(self._run, attempts))
 
     def _interrupt(self, tokens: Collection[str]) -> None:
         for token in tokens:
@@ -58,6 +58,7 @@ class Runner:
         finally:
             del self._attempts[attempt.claim.token]
             attempt.record()
+            self._loop.forget_current_task()
 
     async def _take_step(self, attempt: Attempt) -> None:
         claim, results = attempt.claim, None

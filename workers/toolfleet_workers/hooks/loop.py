@@ -10,7 +10,7 @@ import contextvars
 import inspect
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -68,6 +68,16 @@ class Loop:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+    def spawn_all(self, coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
+        """Like `spawn`, at half its cost. Each coroutine must end with `forget_current_task`."""
+        context = contextvars.copy_context()
+        for coroutine in coroutines:
+            (own := context.copy()).run(resume_tracing)
+            self._tasks.add(asyncio.Task(coroutine, loop=self.loop, context=own))
+
+    def forget_current_task(self) -> None:
+        self._tasks.discard(asyncio.current_task(self.loop))
 
     async def run(self, work: Callable[[], Awaitable[T]]) -> T:
         """Awaits `work()` on this loop, from any loop, as if it ran in the caller's task.

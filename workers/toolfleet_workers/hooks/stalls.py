@@ -14,7 +14,7 @@ from types import FrameType, TracebackType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from toolfleet_workers.hooks.timeouts import Timeout, current_timeout
+from toolfleet_workers.hooks.timeouts import Timeout, Timers, current_timeout
 from toolfleet_workers.observer import LoopBlocked, Place
 from toolfleet_workers.observing.observers import Observers
 
@@ -32,6 +32,7 @@ class Stalls:
         self._loop = loop
         self._loop_thread = thread
         self._observers = observers
+        self.timers = Timers(loop)
         self._timeouts: set[Timeout] = set()
         self._owners: WeakKeyDictionary[asyncio.Task[Any], Timeout] = WeakKeyDictionary()
         self._lock = threading.Lock()

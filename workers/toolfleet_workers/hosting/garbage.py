@@ -12,8 +12,10 @@ import time
 _TICK = 0.25
 #: With more new objects than this, a collection waits for the burst to pass, for at most this many seconds.
 _BURST_OBJECTS, _LONGEST_WAIT = 20_000, 2.0
-#: Full collections are at least this many seconds apart, and take at most this share of the time.
-_FULL_EVERY, _FULL_SHARE = 10.0, 0.01
+#: Full collections are at least this many seconds apart.
+_FULL_EVERY = 10.0
+#: Each kind of collection takes about this share of the time at most.
+_SHARE = 0.01
 _BACKSTOP = 500_000
 
 
@@ -26,14 +28,16 @@ def collect_by_the_clock() -> None:
 
 def _keep_collecting() -> None:
     young_at = full_at = 0.0
+    pause = _TICK
     while True:
-        time.sleep(_TICK)
-        now = time.monotonic()
+        time.sleep(pause)
+        now, pause = time.monotonic(), _TICK
         if gc.get_count()[0] > _BURST_OBJECTS and now < young_at:
             continue
         young_at = now + _LONGEST_WAIT
         if now < full_at:
             gc.collect(1)
+            pause = min(max(_TICK, (time.monotonic() - now) / _SHARE), _LONGEST_WAIT)
         else:
             gc.collect()
-            full_at = now + max(_FULL_EVERY, (time.monotonic() - now) / _FULL_SHARE)
+            full_at = now + max(_FULL_EVERY, (time.monotonic() - now) / _SHARE)

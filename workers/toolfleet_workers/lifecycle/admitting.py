@@ -40,8 +40,8 @@ def admit(new: Sequence[TurnRecord], owners: Owners, now: float) -> None:
 
     owners: the call that has each key, whether it is stored or new.
     """
-    if owners or any(turn.dry_run for turn in new):
-        for turn in new:
+    for turn in new:
+        if turn.dry_run or [call for call in turn.calls if call.key and owners[call.key][1] is not call]:
             duplicates.recognise(turn, owners, now)
     repeats = []
     for turn in new:

@@ -3,7 +3,7 @@
 from toolfleet_contracts import Code, Outcome, State
 from toolfleet_contracts.merge import Merge
 from toolfleet_contracts.states import FINAL, UNDECIDED
-from toolfleet_workers.lifecycle import deferrals, duplicates, order, problems
+from toolfleet_workers.lifecycle import deferrals, duplicates, order, plain_turns, problems
 from toolfleet_workers.lifecycle.records import CALLED_OFF, CallRecord, TurnRecord
 from toolfleet_workers.lifecycle.results import end_unknown
 from toolfleet_workers.lifecycle.standing import Standing, standing_of
@@ -14,6 +14,8 @@ _RESULTS = FINAL | UNDECIDED | {State.UNKNOWN}
 
 def advance(turn: TurnRecord, now: float) -> None:
     """Bring the turn up to date with the states of its calls. Doing this twice is the same as doing it once."""
+    if turn.standing is None and plain_turns.advance(turn, now):
+        return
     merge = Merge.parse(turn.merge)
     if turn.wake_at is not None and turn.wake_at <= now:
         _expire(turn, now)

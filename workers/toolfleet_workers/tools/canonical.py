@@ -1,6 +1,5 @@
 """One spelling for each value, so that keys and digests of equal arguments are equal."""
 
-import json
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -12,6 +11,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from toolfleet_contracts.arguments import SECRET_TYPES
+from toolfleet_contracts.text import sorted_encoder
 
 _PLAIN = frozenset({str, int, bool, type(None)})
 
@@ -63,7 +63,7 @@ def _is_plain_model(kind: type) -> bool:
     return kind.__iter__ is BaseModel.__iter__
 
 
-_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
+_encode = sorted_encoder(allow_nan=True)
 
 
 def canonical(value: Any) -> str:

@@ -9,13 +9,17 @@ import contextlib
 import inspect
 import io
 from collections.abc import AsyncIterator, Iterator, Sized
+from types import CoroutineType
 from typing import Any
 
 _PLAIN = frozenset({str, int, float, bool, type(None), dict, list})
+_COMPLETE = (_PLAIN - {dict, list}) | {CoroutineType}
 
 
 def unrolled(value: Any) -> Any:
     """Return the value with iterators turned into lists, at the top level and one level down."""
+    if type(value) in _COMPLETE:
+        return value
     if type(value) is dict and any(map(_is_lazy, value.values())):
         return {name: _listed(item) for name, item in value.items()}
     if type(value) in (list, tuple) and any(map(_is_lazy, value)):
@@ -27,6 +31,8 @@ async def awaited(value: Any) -> Any:
     """Await the value until it is a plain result, and turn its iterators into lists."""
     if inspect.isawaitable(value):
         value = await value
+    if type(value) in _PLAIN:
+        return unrolled(value)
     # Only coroutines and futures are awaited again. Awaiting a client or a pool returns itself, which would loop.
     while inspect.iscoroutine(value) or asyncio.isfuture(value):
         value = await value

@@ -60,5 +60,7 @@ def _field(name: str, actor: Actor, values: Mapping[str, Any]) -> str:
 
 
 def _text(value: object) -> str:
+    if type(value) is str:
+        return value
     value = normalize(value)
     return value if isinstance(value, str) else canonical(value)

@@ -1,5 +1,6 @@
 """`toolfleet worker --processes`."""
 
+import contextlib
 import os
 import signal
 
@@ -7,7 +8,7 @@ import httpx
 
 from tests.apps.counter import entries
 from tests.support.servers import free_port, wait_until
-from tests.support.turns import call, submit
+from tests.support.turns import call, one, submit
 
 APP = "tests.apps.counter:fleet"
 
@@ -34,6 +35,22 @@ def test_processes_share_the_work_and_one_port_and_a_dead_one_is_replaced(deploy
     (fleet.folder / "go").touch()
     assert worker.process.wait(30) == 0
     assert fleet.cli("calls").stdout.count("succeeded") == 2
+
+
+def test_a_process_that_has_frozen_is_killed_and_replaced(deploy):
+    fleet = deploy("tests.apps.impatient:fleet", TOOLFLEET_LEASE_SECONDS=0.5)
+    worker, client = fleet.worker("--processes", "2", "-c", "1"), fleet.client()
+    wait_until(lambda: "processes are ready" in worker.output(), 60)
+    frozen = one(client, call("read", name="a")).output["pid"]
+    os.kill(frozen, signal.SIGSTOP)
+    try:
+        wait_until(lambda: "ended with status -9, and is replaced" in worker.output(), 60)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(frozen, signal.SIGCONT)
+    assert worker.output().count("is stuck: it does not answer") == 1
+    wait_until(lambda: worker.output().count("is ready") == 3, 60)
+    assert one(client, call("read", name="b")).ok and worker.terminate() == 0
 
 
 def test_processes_drain_when_their_supervisor_is_killed(deploy):

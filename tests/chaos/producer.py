@@ -25,6 +25,13 @@ def stored(folder):
 
 
 async def send(client, planned, file):
+    only_reads = all(call.name == "read" for call in planned.calls)
+    turn = await (client.run(planned.calls, **planned.options) if only_reads else submit_and_approve(client, planned))
+    results = [result.to_dict() for result in turn.results]
+    os.write(file, f"\n{json.dumps({'number': planned.number, 'results': results})}\n".encode())
+
+
+async def submit_and_approve(client, planned):
     handle = await client.submit(planned.calls, **planned.options)
     for result in (await handle.result()).results:
         if result.status == "pending_approval" and result.tool == "approved" and not result.duplicate:
@@ -34,8 +41,7 @@ async def send(client, planned, file):
                 )
             except NotAllowed:  # the call's turn has stopped in the meantime
                 continue
-    results = [result.to_dict() for result in (await handle.result(until="decided")).results]
-    os.write(file, f"\n{json.dumps({'number': planned.number, 'results': results})}\n".encode())
+    return await handle.result(until="decided")
 
 
 async def main(seed, calls):

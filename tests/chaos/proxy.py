@@ -44,7 +44,7 @@ class Proxy(Upstream):
                 if doomed and not outbound:
                     self.commit_lost.set()
                     return
-                if outbound and self._commits_to_lose and data.endswith(b"COMMIT\x00") and born == self._generation:
+                if outbound and self._commits_to_lose and b"COMMIT\x00" in data[-64:] and born == self._generation:
                     self._commits_to_lose -= 1
                     doomed = True
                 if born == self._generation:

@@ -47,7 +47,9 @@ def _install_points():
     from toolfleet_workers.fault_points import FaultPoint, injected
 
     def changes(transaction):
-        return {what for turn in transaction.turns.values() for _, what, _ in turn.events}
+        return {
+            what for turn in (*transaction.turns.values(), *transaction.started_early) for _, what, _ in turn.events
+        }
 
     def reached(where, subject):
         if where is FaultPoint.TURN_RECEIVED:

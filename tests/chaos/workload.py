@@ -44,6 +44,8 @@ def plan(seed, calls):
         actor = Actor(tenant=f"tenant-{number % 3}", id="user")
         merge = chance.choices(["collect", "fail_fast", "all_or_nothing", "quorum(2)"], [14, 2, 3, 1])[0]
         pool = {"all_or_nothing": ["undoable", "undoable", "read"], "quorum(2)": ["read"]}.get(merge, _TOOLS)
+        if merge == "collect" and number % 10 == 0:  # such a turn starts before it is recorded
+            pool = ["read"]
         made = []
         for position in range(chance.randint(1, 6)):
             tool = chance.choice(pool)

@@ -27,7 +27,7 @@ def database_url(postgresql_url):
 
 @pytest.fixture
 def statements(monkeypatch):
-    """Counts the statements that are sent on each borrowed connection, leaving out BEGIN and COMMIT."""
+    """Counts the round trips on each borrowed connection."""
     counts = Counter()
 
     def counting(method):
@@ -37,7 +37,7 @@ def statements(monkeypatch):
 
         return counted
 
-    monkeypatch.setattr(PostgresqlTx, "_send", counting(PostgresqlTx._send))
+    monkeypatch.setattr(PostgresqlTx, "_exchange", counting(PostgresqlTx._exchange))
     monkeypatch.setattr(Tx, "run", counting(Tx.run))
     return counts
 

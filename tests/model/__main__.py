@@ -50,7 +50,7 @@ def main():
     simulation.install()
     if options.sabotage:
         sabotage.FAULTS[options.sabotage]()
-    broken, seen = Counter(), Counter()
+    broken, seen, early = Counter(), Counter(), 0
     for seed in range(options.first, options.first + options.seeds):
         with empty_ledger(options.postgresql) as url:
             scenario = Scenario(seed, url, options.tools, options.actions)
@@ -63,10 +63,12 @@ def main():
                     print("\n".join(scenario.log), "".join(traceback.format_exception(error)), sep="\n")
                 print(f"seed {seed}: {str(error)[:400]}", flush=True)
             seen += scenario.seen
+            early += scenario.oracle.early_reads
         if broken and options.sabotage:
             break
     for kind, count in sorted(seen.items()):
         print(f"{count:7} {kind}")
+    print(f"{early} reads started before their turn was recorded")
     print(f"{options.seeds} seeds, {seen.total()} calls, {broken.total()} with a violation {dict(broken) or ''}")
     return bool(broken)
 

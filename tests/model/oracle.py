@@ -38,6 +38,7 @@ class Sent:
     #: The newest report in which every call had a result.
     report: object = None
     identity: str = field(init=False)
+    at: float = field(default_factory=lambda: Clock.now)
 
     def __post_init__(self):
         asked = self.request
@@ -69,6 +70,7 @@ class Oracle:
         self.confirmed, self.stopped = set(), None
         #: Each deleted turn with its history, and the items of its calls.
         self.deleted, self.deleted_items = {}, {}
+        self.early_reads = 0
 
     def require(self, holds, rule, detail):
         if not holds:
@@ -115,6 +117,10 @@ class Oracle:
         if request.verb == "undo":
             self.require(request.ref in self._upstream.effects, "true results", f"{request} has nothing to undo")
             return
+        identity = split_ref(request.ref)[0]
+        if self._ledger.query(turns.never_sent, [identity]):
+            self._on_early(request, self.sent[identity])
+            return
         sent, position = self._place(request.ref)
         self.require(request.verb == "read" or not sent.request.dry_run, "admission", f"{request} in a dry run")
         if self.stored(request.ref)[1].state is not State.CANCELLED:
@@ -135,6 +141,14 @@ class Oracle:
             since = Clock.now - self._paced_at.get(request.actor, 0)
             self.require(since > 0.9 * app.PACE, "limits", f"{request} came {since:.3f} s after the last")
             self._paced_at[request.actor] = Clock.now
+
+    def _on_early(self, request, sent):
+        """Only reads that nothing orders or stops may start before their turn is recorded."""
+        self.early_reads += 1
+        is_free = all(call.name == "read" and not call.after for call in sent.request.calls)
+        self.require(is_free and not sent.request.dry_run, "admission", f"{request} has no committed claim")
+        if (stopped := self.stopped) and stopped[0] in (None, "read") and stopped[1] in (None, request.actor.tenant):
+            self.require(sent.at < stopped[2], "limits", f"{request} was started while it was stopped")
 
     def _history(self, ref):
         turn, call = self.stored(ref)

@@ -53,6 +53,7 @@ class Scenario:
         self.workers, self.leaving, self.gone = list(map(self.new_worker, teams)), [], []
         self.tools = tools or self.chance.sample(TOOLS, self.chance.randint(2, 6))
         self.tools += ["read"] if seed % 4 == 0 and not tools else []
+        self.only_reads = 0.3 if seed % 4 == 3 and not tools else 0  # such turns start before they are recorded
         kept = {name: weight for name, weight in ACTIONS.items() if weight > 5 or self.chance.random() < 0.7}
         self.actions = list(Counter({name: ACTIONS[name] for name in actions or kept}).elements())
 
@@ -95,8 +96,8 @@ class Scenario:
     def awake(self):
         return [worker for worker in self.workers + self.leaving if not worker.paused]
 
-    def ask(self, request):
-        self.chance.choice([worker for worker in self.workers if not worker.paused]).receive(request)
+    def ask(self, request, is_new=False):
+        self.chance.choice([worker for worker in self.workers if not worker.paused]).receive(request, is_new)
         return request.id
 
     def work(self, passes):
@@ -119,6 +120,8 @@ class Scenario:
         merge = chance.choice(MERGES)
         suitable = {"all_or_nothing": app.UNDOABLE, "quorum(1)": ["read"]}.get(merge, TOOLS)
         tools = [tool for tool in self.tools if tool in suitable] or suitable
+        if self.only_reads and chance.random() < self.only_reads:
+            merge, tools = "collect", ["read"]
         for _ in range(chance.randint(1, 4)):
             tool = chance.choice(tools if chance.random() < 0.95 else TOOLS)
             arguments = {"thing": chance.choice("xxy"), "amount": chance.choice([1, 1, 1, 1, 1, 2])}
@@ -139,7 +142,7 @@ class Scenario:
         self.oracle.sent[sent.identity] = sent
         self.say(f"{actor.id} of {actor.tenant} sends {sent.identity} in {request.conversation}: {merge} {calls}")
         self.say(f"  after {[c.after for c in proposed]}, deadline {request.deadline}, dry run {request.dry_run}")
-        self.ask(request)
+        self.ask(request, is_new=True)
 
     def _earlier(self, position):
         return (self.chance.randrange(position),) if position and self.chance.random() < 0.25 else ()
@@ -154,7 +157,7 @@ class Scenario:
     def send_again(self):
         if sent := self._some_turn():
             self.say(f"{sent.identity} is sent again")
-            self.ask(sent.request)
+            self.ask(sent.request, is_new=self.chance.random() < 0.5)  # as by another producer
 
     def cancel(self):
         if sent := self._some_turn():
@@ -283,7 +286,7 @@ class Scenario:
 
     def pause(self):
         worker = self.workers[0]
-        worker.paused = not worker.paused
+        worker.paused, worker.was_paused = not worker.paused, True
         self.say(f"the older worker is {'paused' if worker.paused else 'resumed'}")
 
     def redeploy(self, deploy=None):

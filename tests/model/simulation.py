@@ -45,7 +45,7 @@ def install():
     ThreadPoolExecutor.submit = run_at_once
     time.monotonic = lambda: Clock.now
     compiles(sql.Clock)(lambda *_, **__: _LEDGER_CLOCK)
-    postgresql.POSTGRESQL_CLOCK = _LEDGER_CLOCK
+    postgresql.POSTGRESQL_CLOCK = sql.POSTGRESQL_CLOCK = _LEDGER_CLOCK
 
 
 class Ledger(Database):
@@ -87,7 +87,7 @@ class SimulatedWorker(Observer):
         self.fleet, self._ledger, self._on_reply, self.team = fleet, ledger, on_reply, team
         tools = {name: tool for name, tool in fleet.tools.items() if team in (None, app.team_of(name))}
         registry, broker = replace(fleet.registry, tools=tools), Broker.private(fleet.name)
-        self.paused, self.faults = False, []
+        self.paused, self.was_paused, self.faults = False, False, []
         settings = TestSettings(
             concurrency=4,
             extra_concurrency=6,
@@ -103,9 +103,9 @@ class SimulatedWorker(Observer):
         self._worker.replies.publisher.send = self._published
         self._loops = [self._worker.loop.loop, self._worker.worker_loop.loop]
 
-    def receive(self, request):
+    def receive(self, request, is_new=False):
         body = envelope.wrap(REQUESTS_TASK, Header(reply_to="model"), [request.model_dump_json()])["body"]
-        self._worker.router.receive(REQUESTS_TASK, body, lambda: None)
+        self._worker.router.receive(REQUESTS_TASK, body, lambda: None, is_new)
 
     def schedule(self):
         """One pass of the scheduler. True if it used a transaction."""
@@ -150,6 +150,7 @@ class SimulatedWorker(Observer):
     def raised(self, error, place):
         planted = place.part == "authorize" and isinstance(error.__cause__, SystemExit)
         planted |= place.part == "middleware" and isinstance(error, ToolError) and error.code == "LATE"
+        planted |= place.part == "middleware" and isinstance(error, TimeoutError) and self.was_paused
         if not planted and not isinstance(error, ConnectionError):  # which only the upstream raises
             self.faults.append(error)
 

@@ -20,6 +20,7 @@ def test_every_result_is_true_whatever_features_and_mishaps_meet(first):
     assert all(
         kind in played.stdout for kind in ("succeeded duplicate", "succeeded done", "failed NOT_APPLIED", "erased")
     )
+    assert "\n0 reads started before" not in played.stdout
 
 
 @pytest.mark.parametrize(

@@ -92,9 +92,9 @@ def test_a_worker_is_stalled_only_while_it_gets_nowhere_with_work_that_is_due(st
 
 
 def test_an_output_that_does_not_fit_on_the_disk_fails_alone(start, entered, monkeypatch):
-    def begin_with_little_room(tx, mode, begin=SqliteTx.begin):
+    def begin_with_little_room(tx, *how, begin=SqliteTx.begin):
         tx.driver.execute("PRAGMA max_page_count = 500")
-        begin(tx, mode)
+        begin(tx, *how)
 
     client = start()
     monkeypatch.setattr(SqliteTx, "begin", begin_with_little_room)

@@ -48,7 +48,7 @@ def test_a_worker_that_was_paused_cannot_admit_an_erased_page_again(fleet, start
     client = start()
     one(client, call("mail_all"), turn="t")
     erase(database_url, fleet)
-    late = type(changes[0])((), lambda _: None, lambda transaction: transaction.created, changes[0]._draft)
+    late = type(changes[0])((), lambda _: None, lambda transaction: transaction.created, changes[0].draft)
     start.embedded.worker.scheduler.submit(late)
     assert (late.outcome.result(10), sent) == (set(), ["ann"])
 

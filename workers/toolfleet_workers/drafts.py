@@ -68,6 +68,8 @@ class Draft:
     watcher: list[str] | None = None
     #: The position of its first call in the turn, if it is only a part of one.
     first_position: int = 0
+    #: Whether no worker is known to have had it before, and its sender would outlive this one to send it again.
+    is_first_copy: bool = False
 
     def record(self, registry: Registry, now: float) -> TurnRecord:
         """Builds the turn's record. It is a new one each time, since a transaction that fails is built again."""

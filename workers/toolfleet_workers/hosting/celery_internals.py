@@ -9,9 +9,10 @@ a pool: they are acknowledged when the ledger has them, long before their tools 
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from celery import Celery, bootsteps
@@ -36,14 +37,16 @@ PREFETCH = 64
 #: Celery's own handlers answer these. Revoking, rate limits and pool sizes would report success and change nothing.
 CELERY_COMMANDS = ("ping", "clock", "conf", "active_queues", "scheduled", "reserved", "revoked", "shutdown")
 _POOL_SIZE = 10
+#: While no more messages than this are unacknowledged, a finished one waits for the consumer's next pulse.
+_LAZY_ACKNOWLEDGEMENTS = PREFETCH // 4
 
 
 @dataclass(frozen=True, slots=True)
 class Callbacks:
     """What the consumer calls, on its own thread."""
 
-    #: Takes a message's task name, its body, and a function that acknowledges it.
-    receive: Callable[[object, Any, Callable[[], None]], None]
+    #: Takes a message's task name, its body, a function that acknowledges it, and whether this is its first delivery.
+    receive: Callable[[object, Any, Callable[[], None], bool], None]
     #: Takes the reason why a message cannot be used, and its body.
     dead_letter: Callable[[str, object], None]
     #: Is called with True every second while the consumer is connected, and with False when it stops.
@@ -136,6 +139,11 @@ class _App(Celery):  # type: ignore[misc]
 
 class _Consumer(Consumer):  # type: ignore[misc]
     connection: Any
+    _unacknowledged = 0
+
+    @cached_property
+    def _finished(self) -> deque[Any]:
+        return deque()
 
     @cached_property
     def trouble(self) -> Trouble:
@@ -146,8 +154,12 @@ class _Consumer(Consumer):  # type: ignore[misc]
         self.connection.transport.on_unreadable = lambda body: callbacks.dead_letter("not a message", body)
 
         def receive(message: Any) -> None:
+            self._unacknowledged += 1
+            if self._unacknowledged > _LAZY_ACKNOWLEDGEMENTS:
+                self.acknowledge_finished()
             task = message.headers.get("task") if isinstance(message.headers, dict) else None
-            callbacks.receive(task, message.body, lambda: self.call_soon(self._acknowledge, message))
+            is_new = not message.delivery_info.get("redelivered")
+            callbacks.receive(task, message.body, partial(self._acknowledge_soon, message), is_new)
 
         return receive
 
@@ -175,6 +187,17 @@ class _Consumer(Consumer):  # type: ignore[misc]
         self.app.callbacks.dead_letter("undecodable", message.body)
         self._acknowledge(message)
 
+    def _acknowledge_soon(self, message: Any) -> None:
+        """Any thread may call this. Waking the consumer would hold up the call that is just starting."""
+        self._finished.append(message)
+        if self._unacknowledged > _LAZY_ACKNOWLEDGEMENTS:
+            self.call_soon(self.acknowledge_finished)
+
+    def acknowledge_finished(self) -> None:
+        while self._finished:
+            self._unacknowledged -= 1
+            self._acknowledge(self._finished.popleft())
+
     def _acknowledge(self, message: Any) -> None:
         try:
             message.ack()
@@ -193,11 +216,14 @@ class _Pulse(bootsteps.StartStopStep):  # type: ignore[misc]
         self._timer = consumer.timer.call_repeatedly(1, self._beat, (consumer,))
 
     def _beat(self, consumer: Any) -> None:
+        consumer.acknowledge_finished()
         consumer.trouble.succeeded()  # only now, since a server may take the connection and refuse what follows
         consumer.app.callbacks.consuming(True)
 
     def stop(self, consumer: Any) -> None:
         consumer.app.callbacks.consuming(False)
+        if consumer.connection:
+            consumer.acknowledge_finished()
         if self._timer:
             self._timer.cancel()
 

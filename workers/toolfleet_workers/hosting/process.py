@@ -94,8 +94,8 @@ def _serve_probes_and_metrics(worker: Worker, health: Health, host: str, port: i
 
 
 def _consume(app: Celery, worker: Worker, events: FlowerEvents, health: Health) -> int:
-    def receive(task: object, body: bytes | str, acknowledge: Callable[[], None]) -> None:
-        worker.router.receive(task, body, acknowledge)
+    def receive(task: object, body: bytes | str, acknowledge: Callable[[], None], is_new: bool) -> None:
+        worker.router.receive(task, body, acknowledge, is_new)
         django.close_connections()  # a tool's validators and key function have run on this thread
 
     callbacks = Callbacks(

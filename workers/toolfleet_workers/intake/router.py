@@ -81,8 +81,11 @@ class RequestRouter:
         self._in_flight.close()
         self._query_threads.shutdown(wait=False, cancel_futures=True)
 
-    def receive(self, task: object, body: bytes | str, acknowledge: Callable[[], None]) -> None:
-        """Takes one message. `acknowledge` is called once, from any thread, when its requests are dealt with."""
+    def receive(self, task: object, body: bytes | str, acknowledge: Callable[[], None], is_new: bool = False) -> None:
+        """Takes one message. `acknowledge` is called once, from any thread, when its requests are dealt with.
+
+        is_new: the broker has not delivered it before, and it comes from another process.
+        """
         if task == wire.WAKE_TASK:
             self._scheduler.poll_now()
             acknowledge()
@@ -101,7 +104,7 @@ class RequestRouter:
         elif header.version != wire.VERSION:
             self._forward(header, payloads, "unknown version", acknowledge)
         else:
-            self._in_flight.let_in(payloads, acknowledge, partial(self._route_all, header, payloads))
+            self._in_flight.let_in(payloads, acknowledge, partial(self._route_all, header, payloads, is_new))
 
     def dead_letter(self, reason: str, body: object, then: Callable[[], None] = lambda: None) -> None:
         text = body.decode(errors="replace") if isinstance(body, bytes) else str(body)
@@ -109,7 +112,7 @@ class RequestRouter:
         store = partial(self._database.query, audit.dead_letter, self._registry.name, reason, text)
         self._in_thread(store, lambda _: then())
 
-    def _route_all(self, header: Header, payloads: Sequence[str], finished: Callable[[], None]) -> None:
+    def _route_all(self, header: Header, payloads: Sequence[str], is_new: bool, finished: Callable[[], None]) -> None:
         # All requests are parsed before any is validated, which the processor's caches make a sixth faster.
         parsed = []
         for payload in payloads:
@@ -117,11 +120,11 @@ class RequestRouter:
                 parsed.append((payload, wire.REQUEST.validate_json(payload)))
             except ValidationError as error:
                 self._refuse_malformed(header, payload, error, finished)
-        operations = [self._route(header, payload, request, finished) for payload, request in parsed]
+        operations = [self._route(header, payload, request, is_new, finished) for payload, request in parsed]
         self._scheduler.submit(*filter(None, operations))
 
     def _route(
-        self, header: Header, payload: str, request: wire.Request, finished: Callable[[], None]
+        self, header: Header, payload: str, request: wire.Request, is_new: bool, finished: Callable[[], None]
     ) -> Operation | None:
         """Starts on one request. Returns its operation, unless it needs none or will submit its own later."""
         done = partial(self._answer, header.reply_to, request.id, finished)
@@ -132,7 +135,7 @@ class RequestRouter:
                 if not (self._registry.find(call.name) or self._admission.listing_of(call.name)):
                     self._in_thread(partial(self._admit_or_forward, header, payload, request, done), _on_error(done))
                     return None
-            return self._admit(header, request, done)
+            return self._admit(header, request, done, is_new=is_new)
         except Exception as error:
             done(error)
             return None
@@ -161,18 +164,21 @@ class RequestRouter:
                 self._in_thread(partial(self._retry_failed, header, request, done), _on_error(done))
         return None
 
-    def _admit(self, header: Header, request: wire.Submit, done: Done, retry_of: str | None = None) -> Operation | None:
+    def _admit(
+        self, header: Header, request: wire.Submit, done: Done, retry_of: str | None = None, is_new: bool = False
+    ) -> Operation | None:
         """Validates a turn, and returns the operation that records it. If hooks must run first, it returns None."""
         reach(FaultPoint.TURN_RECEIVED, request)
         if not request.calls:
             raise InvalidRequest("The turn has no calls.")
-        validate = partial(self._validate, header.reply_to, retry_of)
+        validate = partial(self._validate, header.reply_to, retry_of, is_new)
         answer = partial(self._answer, header.reply_to, request.id, _nothing)
         return self._admission_hooks.admit(request, header.reply_to, validate, done, answer)
 
-    def _validate(self, reply_to: str | None, retry_of: str | None, request: wire.Submit) -> Draft:
+    def _validate(self, reply_to: str | None, retry_of: str | None, is_new: bool, request: wire.Submit) -> Draft:
         draft = self._admission.validate(request)
         draft.watcher = [reply_to, request.id] if reply_to else None
+        draft.is_first_copy = is_new
         if retry_of:
             draft.calls[0].policy["retry_of"], draft.calls[0].key = retry_of, None
         return draft

@@ -27,8 +27,10 @@ from toolfleet_workers.watchdog import Watchdog
 T = TypeVar("T")
 
 _DRIVER_ERRORS = (psycopg.Error, sqlite3.Error)
+_USED_AT = "toolfleet_used_at"
 #: A connection that was in use less than this many seconds ago is not checked before its next use.
 _JUST_USED = 0.02
+_MOST_SPARE = 2
 
 
 class Database:
@@ -58,6 +60,8 @@ class Database:
         # The pools are separate, so that queries cannot take every connection from the transactions.
         self._writer = self._engine()
         self._reader = self._writer if self.is_sqlite else self._engine()
+        #: The writer's connections that are kept out of its pool, which takes as long as a statement to lend one.
+        self._spare: list[Connection] = []
 
     def direct(self, patience: float | None = None) -> contextlib.AbstractContextManager[Tx]:
         """Lends a connection on which each statement commits by itself."""
@@ -70,22 +74,29 @@ class Database:
 
     @contextlib.contextmanager
     def transaction(
-        self, large: bool = False, patience: float | None = None, lock_wait: float | None = None, durable: bool = True
+        self,
+        large: bool = False,
+        patience: float | None = None,
+        lock_wait: float | None = None,
+        durable: bool = True,
+        guess_now: float | None = None,
     ) -> Iterator[Tx]:
-        """Runs a transaction. `Mode` explains the options. By default it waits for a lock for half of its patience."""
+        """Runs a transaction. `Mode` explains the options. By default it waits for a lock for half of its patience.
+
+        guess_now: the database's clock, or a little less. With it, the transaction may guess, and raise `WrongGuess`.
+        """
         seconds = patience or self._patience
         mode = Mode(large, durable, lock_wait or seconds / 2, seconds, self._stall)
         with self._connection(self._writer, patience) as tx:
             try:
-                tx.begin(mode)
+                tx.begin(mode, guess_now)
                 tx.began = time.monotonic()
                 yield self._with_codec(tx)  # again, since the keys may have changed while it waited to begin
-                tx.flush()
-                tx.end(commit=True)
+                tx.commit()
             except BaseException:
                 if not tx.connection.invalidated:
                     try:
-                        tx.end(commit=False)
+                        tx.roll_back()
                     except _DRIVER_ERRORS:
                         tx.connection.invalidate()
                 raise
@@ -110,13 +121,17 @@ class Database:
     def close(self) -> None:
         """A connection that a thread is still using is closed when that thread is done with it."""
         self._closed = True
+        with contextlib.suppress(IndexError):
+            while True:
+                self._spare.pop().close()
         self._writer.pool.dispose()
         self._reader.pool.dispose()
 
     @contextlib.contextmanager
     def _connection(self, engine: Engine, patience: float | None) -> Iterator[Tx]:
         try:
-            with untraced(), self._sqlite_lock, self._connect(engine, patience) as connection:
+            with untraced(), self._sqlite_lock:
+                connection, keep = self._connect(engine, patience), False
                 try:
                     if self.is_sqlite:
                         yield self._with_codec(SqliteTx(connection, PLAIN))
@@ -126,11 +141,18 @@ class Database:
                         cancel = None if engine is self._writer else tx.cancel
                         with self._watchdog.watching(tx.driver.fileno(), patience or self._patience, cancel):
                             yield self._with_codec(tx)
+                        keep = engine is self._writer and len(self._spare) < _MOST_SPARE
                 except (exc.DBAPIError, *_DRIVER_ERRORS) as error:
                     # The server may have gone or become a standby, and a new connection finds the primary.
                     if not isinstance(self._explain(error), LedgerBlocked | LedgerFull | None):
                         connection.invalidate()
                     raise
+                finally:
+                    if keep and not (connection.invalidated or connection.in_transaction()):
+                        connection.info[_USED_AT] = time.monotonic()
+                        self._spare.append(connection)
+                    else:
+                        connection.close()
         except (exc.DBAPIError, exc.TimeoutError, *_DRIVER_ERRORS) as error:
             if explained := self._explain(error):
                 raise explained from None
@@ -149,6 +171,13 @@ class Database:
 
     def _connect(self, engine: Engine, patience: float | None) -> Connection:
         """Takes a connection from the pool. SQLAlchemy sets a new one up with queries, which need the watchdog too."""
+        if engine is self._writer and self._spare:
+            with contextlib.suppress(IndexError):  # another thread has just taken it
+                connection = self._spare.pop()
+                if not _is_closed(connection.connection.driver_connection, connection.info):
+                    return connection
+                connection.invalidate()
+                connection.close()
         with contextlib.ExitStack() as stack:
             self._connecting.watch = lambda driver: stack.enter_context(
                 self._watchdog.watching(driver.fileno(), patience or self._patience)
@@ -175,15 +204,21 @@ class Database:
         )
         if not self.is_sqlite:
             event.listen(engine, "connect", lambda driver, _: self._connecting.watch(driver), insert=True)
-            event.listen(engine, "checkin", lambda _, record: record.info.update(used_at=time.monotonic()))
+            event.listen(engine, "checkin", lambda _, record: record.info.update({_USED_AT: time.monotonic()}))
             event.listen(engine, "checkout", _refuse_if_closed)
         return engine
 
 
 def _refuse_if_closed(driver: Any, record: Any, _: Any) -> None:
-    """Has the pool replace a connection that the server has closed. Nothing else makes an idle one readable."""
-    if time.monotonic() - record.info.get("used_at", time.monotonic()) > _JUST_USED:
-        with selectors.DefaultSelector() as selector:
-            selector.register(driver.fileno(), selectors.EVENT_READ)
-            if selector.select(0):
-                raise exc.DisconnectionError
+    """Has the pool replace a connection that the server has closed."""
+    if _is_closed(driver, record.info):
+        raise exc.DisconnectionError
+
+
+def _is_closed(driver: Any, info: dict[Any, Any]) -> bool:
+    """Nothing else makes an idle connection readable."""
+    if time.monotonic() - info.get(_USED_AT, time.monotonic()) <= _JUST_USED:
+        return False
+    with selectors.DefaultSelector() as selector:
+        selector.register(driver.fileno(), selectors.EVENT_READ)
+        return bool(selector.select(0))

@@ -16,8 +16,8 @@ class Hold(NamedTuple):
     token: str
 
 
-_ADD = insert_rows(holds, ["name", "slot", "token", "worker"]).on_conflict_do_nothing()
-_TAKE = _ADD.returning(holds.c.name, holds.c.slot)
+_ADD = insert_rows(holds, ["name", "slot", "token", "worker"])
+_TAKE = _ADD.on_conflict_do_nothing().returning(holds.c.name, holds.c.slot)
 _TAKEN = select(holds.c.name, holds.c.slot, holds.c.token).where(among(holds.c.name))
 _RELEASE = delete(holds).where(among(holds.c.name, holds.c.slot, holds.c.token))
 _PAUSED = select(pauses.c.name, pauses.c.until - Clock()).where(among(pauses.c.name), pauses.c.until > Clock())
@@ -35,7 +35,12 @@ def taken(tx: Tx, names: Collection[str]) -> list[Hold]:
 
 def take(tx: Tx, wanted: Sequence[Hold], worker: str) -> set[tuple[str, int]]:
     """Try to take these slots, and return the ones that were free and are now held."""
-    return {(name, slot) for name, slot in tx.run_rows(_TAKE, [(*hold, worker) for hold in sorted(wanted)])}
+    rows = [(*hold, worker) for hold in sorted(wanted)]
+    if tx.guesses:
+        tx.guesses.finds_nothing(_TAKEN, [(hold.name,) for hold in wanted])
+        tx.guesses.insert(_ADD, rows)
+        return {hold[:2] for hold in wanted}
+    return {(name, slot) for name, slot in tx.run_rows(_TAKE, rows)}
 
 
 def release(tx: Tx, held: Sequence[Hold]) -> None:

@@ -12,7 +12,9 @@ from toolfleet_workers.lifecycle.records import FORGOTTEN, CallRecord, TurnRecor
 
 FAILURE_SECONDS = 3600
 
-_TAKE = insert_rows(keys, ["key", "identity"]).on_conflict_do_nothing().returning(keys.c.key)
+_ADD = insert_rows(keys, ["key", "identity"])
+_TAKEN = select(keys.c.key).where(among(keys.c.key))
+_TAKE = _ADD.on_conflict_do_nothing().returning(keys.c.key)
 _EXPIRED = keys.c.expires_at <= bindparam("now")
 _DROP_EXPIRED = delete(keys).where(among(keys.c.key), _EXPIRED)
 _OWNERS = (
@@ -43,7 +45,12 @@ _COUNT_FAILURE = _count.on_conflict_do_update(
 def take(tx: Tx, wanted: Mapping[str, str]) -> dict[str, tuple[TurnRecord, CallRecord]]:
     """Give each key to the turn with that identity. Returns the owners of those that were not free."""
     owners: dict[str, tuple[TurnRecord, CallRecord]] = {}
-    missing = sorted(wanted)
+    if not (missing := sorted(wanted)):
+        return owners
+    if tx.guesses:
+        tx.guesses.finds_nothing(_TAKEN, [(key,) for key in missing])
+        tx.guesses.insert(_ADD, [(key, wanted[key]) for key in missing])
+        return owners
     for _ in range(10):
         taken = {key for (key,) in tx.run_rows(_TAKE, [(key, wanted[key]) for key in missing])}
         missing = [key for key in missing if key not in taken]
@@ -56,6 +63,8 @@ def take(tx: Tx, wanted: Mapping[str, str]) -> dict[str, tuple[TurnRecord, CallR
 
 
 def find(tx: Tx, names: Collection[str]) -> dict[str, tuple[TurnRecord, CallRecord]]:
+    if not names:
+        return {}
     found = pairs(tx, tx.run_rows(_OWNERS, [(key,) for key in names], now=tx.now))
     owners = {call.key: (turn, call) for turn, call in found if call.key and call.holds_key}
     rest = [(key,) for key in names if key not in owners]

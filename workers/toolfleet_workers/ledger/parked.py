@@ -12,7 +12,7 @@ from sqlalchemy import Text, bindparam, case, null, select, update
 
 from toolfleet_workers.ledger.backlog import PLACE
 from toolfleet_workers.ledger.schema import calls
-from toolfleet_workers.ledger.sql import PerRow, given
+from toolfleet_workers.ledger.sql import PerRow, among, given
 from toolfleet_workers.ledger.tx import Tx
 
 
@@ -52,6 +52,7 @@ def _lines() -> Any:
 
 
 _LINES = _lines()
+_WAITING = select(calls.c.tool).where(among(calls.c.waits_for))
 _RELEASE = PerRow(
     {"count": calls.c.position},
     lambda count: (
@@ -94,8 +95,14 @@ def release_due(tx: Tx, fleet: str, count: int) -> list[str]:
     return [lane for lane, _ in tx.run_each(_RELEASE, [(count,)], of_fleet=fleet, now=tx.now)]
 
 
-def lines(tx: Tx, names: Collection[str]) -> list[Line]:
-    """Returns the lines in which calls wait for these names."""
+def lines(tx: Tx, names: Collection[str], unlikely: bool = False) -> list[Line]:
+    """Returns the lines in which calls wait for these names.
+
+    unlikely: there are seldom any, and the transaction itself has put no call in one.
+    """
+    if tx.guesses and unlikely:
+        tx.guesses.finds_nothing(_WAITING, [(name,) for name in names])
+        return []
     return [Line(*row) for row in tx.run_rows(_LINES, [(name,) for name in names], now=tx.now)]
 
 

@@ -81,6 +81,8 @@ def plan_early_purges(tx: Tx, closed: Sequence[TurnRecord]) -> None:
         for call in turn.calls
         if "retention_days" in call.policy
     ]
+    if days:
+        tx.flush()  # a turn's id may be provisional until then
     first = {turn.id: (turn.closed_at or 0) + each * _DAY for turn, each in sorted(days, key=lambda pair: -pair[1])}
     tx.run_rows(_PLAN, list(first.items()))
 

@@ -29,7 +29,7 @@ def rewrite_records(
     own = [(t, t.metadata and codec.encode(t.metadata, f"metadata of {t.identity}")) for t in loaded]
     tx.run_rows(_TURNS, [(turn.id, turn.revision, turn.fingerprint, metadata) for turn, metadata in own])
     # One turn's results may be more than PostgreSQL takes in a statement.
-    every = (row for turn in loaded for call in turn.calls for row in _CALL.rows(codec, [(turn, [call])]))
+    every = (row for turn in loaded for call in turn.calls for row in _CALL.rows(codec, [(turn, call)]))
     for part in steps.split(every, lambda row: len(orjson.dumps(row)), steps.PART_BYTES):
         tx.run_rows(_CALLS, part)
     found = select(events.c.turn_id, events.c.revision, events.c.entries).where(events.c.turn_id.in_(by_id))

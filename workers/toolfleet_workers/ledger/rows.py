@@ -1,7 +1,7 @@
 """Converting between records and rows, and which columns each kind of write sets."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from operator import attrgetter
 from typing import Any, cast
 
@@ -36,6 +36,20 @@ CALL_CHANGES = _names(Scheduling, Attempts, Result, Approval, BulkItems, Deferri
 CALL_AMENDMENTS = ["queue", "digest", "key", "policy", "arguments", "masked"]
 
 
+#: The columns that most calls leave as they were made, with those values. The usual statements leave them out.
+USUAL: dict[str, Any] = {
+    field.name: field.default
+    for field in fields(CallRecord)
+    if field.name in CALL
+    and field.default is not MISSING
+    and field.name
+    not in (
+        "queue", "key", "arguments", "effect", "state", "step", "lane", "due_at", "token", "worker", "attempts",
+        "started_at", "stopped_at", "last_token", "reported", "settled_at", "output",
+    )
+}  # fmt: skip
+
+
 class CallColumns:
     """Makes rows of a turn's id and some columns of a call, with the payloads among them encoded."""
 
@@ -45,11 +59,11 @@ class CallColumns:
         self._texts = [(index, name) for index, name in enumerate(self.names) if name in CALL_TEXTS]
         self._images, self._policy = (self.names.index(name) if name in names else 0 for name in ("images", "policy"))
 
-    def rows(self, codec: Codec, found: Iterable[tuple[TurnRecord, Iterable[CallRecord]]]) -> Sequence[Sequence[Any]]:
+    def rows(self, codec: Codec, found: Iterable[tuple[TurnRecord, CallRecord]]) -> Sequence[Sequence[Any]]:
         if codec is PLAIN:
             values = self._values
-            return [(turn.id, *values(call)) for turn, its_calls in found for call in its_calls]
-        return [self._encoded(codec, turn, call) for turn, its_calls in found for call in its_calls]
+            return [(turn.id,) + values(call) for turn, call in found]  # noqa: RUF005
+        return [self._encoded(codec, turn, call) for turn, call in found]
 
     def _encoded(self, codec: Codec, turn: TurnRecord, call: CallRecord) -> list[Any]:
         row: list[Any] = [turn.id, *self._values(call)]

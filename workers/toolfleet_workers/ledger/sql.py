@@ -7,9 +7,10 @@ This is the only module that uses private parts of SQLAlchemy.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+import orjson
 from sqlalchemy import (
     Boolean,
     Column,
@@ -20,6 +21,7 @@ from sqlalchemy import (
     Text,
     Update,
     bindparam,
+    literal_column,
     select,
     true,
     tuple_,
@@ -33,6 +35,8 @@ from sqlalchemy.sql.visitors import InternalTraversal
 
 #: The start of the name of every parameter that holds rows.
 ROWS = "rows_"
+#: A turn's id above this is provisional. It counts into the real ids, which the setting `NEW_IDS` lists.
+PROVISIONAL, NEW_IDS = 2**62, "toolfleet.new_ids"
 _numbers = itertools.count()
 
 
@@ -82,10 +86,12 @@ class _Field(ColumnElement[Any]):
         ("row", InternalTraversal.dp_clauseelement),
         ("index", InternalTraversal.dp_plain_obj),
         ("type", InternalTraversal.dp_type),
+        ("is_turn_id", InternalTraversal.dp_plain_obj),
     ]
 
     def __init__(self, row: ColumnElement[Any], index: int, like: Column[Any]) -> None:
         self.row, self.index, self.type = row, index, like.type
+        self.is_turn_id = like.key == "turn_id"
 
     @property
     def _from_objects(self) -> Any:
@@ -98,7 +104,11 @@ def _field(element: _Field, compiler: SQLCompiler, **options: Any) -> str:
     if compiler.dialect.name == "sqlite":
         return f"json_extract({row}, '$[{element.index}]')"
     kind = element.type.compile(compiler.dialect).partition(" COLLATE")[0]
-    return f"CAST({row} ->> {element.index} AS {kind})"
+    value = f"CAST({row} ->> {element.index} AS {kind})"
+    if element.is_turn_id and getattr(compiler.dialect, "provisional_ids", False):
+        real = f"split_part(current_setting('{NEW_IDS}'), ',', ({value} - {PROVISIONAL})::int)::bigint"
+        return f"CASE WHEN {value} > {PROVISIONAL} THEN {real} ELSE {value} END"
+    return value
 
 
 def _rows() -> Any:
@@ -173,14 +183,24 @@ class PerRow:
         self.for_all = then(select(found).select_from(rows.join(found, true())).subquery("found"))
 
 
-def insert_rows(table: Table, names: Sequence[str]) -> Insert:
-    """Builds an insert of the given rows. SQLite accepts PostgreSQL's `ON CONFLICT`, but only after a `WHERE`."""
+def insert_rows(table: Table, names: Sequence[str], fixed: Mapping[str, int | None] = {}) -> Insert:
+    """Builds an insert of the given rows, with `fixed` values for other columns.
+
+    SQLite accepts PostgreSQL's `ON CONFLICT`, but only after a `WHERE`.
+    """
     fields = given(*(table.c[name] for name in names))
-    return insert(table).from_select(list(names), select(*fields.values()).where(true()))
+    fields |= {name: _constant(value) for name, value in fixed.items() if value is not None}
+    return insert(table).from_select(list(fields), select(*fields.values()).where(true()))
 
 
-def update_rows(table: Table, keys: Sequence[str], names: Sequence[str]) -> Update:
+def update_rows(
+    table: Table, keys: Sequence[str], names: Sequence[str], fixed: Mapping[str, int | None] = {}
+) -> Update:
     """Builds an update from the given rows, which have the columns `names`. Those among `keys` find each row."""
     new = given(*(table.c[name] for name in names))
     where = [table.c[key] == new.pop(key) for key in keys]
-    return update(table).where(*where).values(new)
+    return update(table).where(*where).values(new | {name: _constant(value) for name, value in fixed.items()})
+
+
+def _constant(value: int | None) -> ColumnElement[Any]:
+    return literal_column(orjson.dumps(value).decode())

@@ -28,29 +28,38 @@ class SqliteFile(sqlite3.Connection):
 class SqliteTx(Tx):
     _durable = True
 
-    def begin(self, mode: Mode) -> None:
+    def begin(self, mode: Mode, guess_now: float | None = None) -> None:
         self._durable = mode.durable
         if not mode.durable:
             self.driver.execute("PRAGMA synchronous=NORMAL")
         self.driver.execute("BEGIN IMMEDIATE")
         self.now = self.connection.execute(_NOW).scalar_one()
 
-    def end(self, commit: bool) -> None:
-        self.driver.commit() if commit else self.driver.rollback()
-        if not self._durable:
-            self.driver.execute("PRAGMA synchronous=FULL")
+    def flush(self) -> None:
+        writes, self._writes = self._writes, {}
+        for statement, rows in writes.items():
+            self.run_rows(statement, rows)
+
+    def commit(self) -> None:
+        self.flush()
+        self.driver.commit()
+        self._ended()
+
+    def roll_back(self) -> None:
+        self.driver.rollback()
+        self._ended()
 
     def run_each(self, statement: PerRow, rows: Rows, **parameters: Any) -> Sequence[Any]:
         each = (dict(zip(statement.parameters, row, strict=True)) for row in rows)
         return [found for values in each for found in self.run(statement.for_one, **values, **parameters)]
 
     def _run_rows(self, statement: Executable, rows: bytes, parameters: dict[str, Any]) -> Sequence[Any]:
-        result = self.connection.execute(statement, {**parameters, _rows_parameter(statement): rows.decode()})
+        result = self.run(statement, **parameters, **{_rows_parameter(statement): rows.decode()})
         return result.all() if result.returns_rows else ()
 
-    def _write(self, statements: Sequence[Executable], rows: Sequence[bytes]) -> None:
-        for statement, its_rows in zip(statements, rows, strict=True):
-            self._run_rows(statement, its_rows, {})
+    def _ended(self) -> None:
+        if not self._durable:
+            self.driver.execute("PRAGMA synchronous=FULL")
 
 
 @lru_cache(maxsize=256)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import Text, bindparam, cast, select
+from sqlalchemy import ColumnElement, Text, bindparam, cast, select
 from sqlalchemy.dialects.postgresql import insert
 
 from toolfleet_contracts import NotFound
@@ -12,9 +12,9 @@ from toolfleet_contracts.identity import make_ref, split_ref
 from toolfleet_workers.ledger import rows
 from toolfleet_workers.ledger.payloads import PLAIN
 from toolfleet_workers.ledger.schema import calls, events, forgotten, outputs, progress, turns
-from toolfleet_workers.ledger.sql import PerRow, among, given, insert_rows, update_rows
+from toolfleet_workers.ledger.sql import PROVISIONAL, PerRow, among, given, insert_rows, update_rows
 from toolfleet_workers.ledger.tx import Tx
-from toolfleet_workers.lifecycle.records import CallRecord, TurnRecord
+from toolfleet_workers.lifecycle.records import CallRecord, Event, TurnRecord
 from toolfleet_workers.tools.outputs import Whole
 
 TURN_COLUMNS = [turns.c[name] for name in rows.TURN]
@@ -23,8 +23,13 @@ CALL_COLUMNS = [calls.c[name] for name in rows.CALL]
 _NEW_TURN = [name for name in rows.TURN if name not in ("id", "metadata")] + ["metadata"]
 _new_turn_row = attrgetter(*_NEW_TURN)
 _turn_changes = attrgetter("id", *rows.TURN_CHANGES)
+#: Returns a value that changes whenever a turn's own row needs to be written. It starts with the revision.
+mutable_state = attrgetter(*rows.TURN_CHANGES)
 _NEW_CALL = rows.CallColumns(rows.CALL)
 _CHANGED_CALL = rows.CallColumns(["position", *rows.CALL_CHANGES])
+_NEW_USUAL_CALL = rows.CallColumns([name for name in rows.CALL if name not in rows.USUAL])
+_CHANGED_USUAL_CALL = rows.CallColumns([name for name in _CHANGED_CALL.names[1:] if name not in rows.USUAL])
+_seldom_set, _USUAL = attrgetter(*rows.USUAL), tuple(rows.USUAL.values())
 _AMENDED_CALL = rows.CallColumns(["position", *rows.CALL_AMENDMENTS])
 
 
@@ -34,24 +39,32 @@ class Locked(NamedTuple):
     weight: int
 
 
+def _was_sent(identity: ColumnElement[str]) -> ColumnElement[bool]:
+    """Both tables are read in one snapshot, so a turn that is being forgotten just now is found in one of them."""
+    kept = select(turns.c.id).where(turns.c.identity == identity)
+    gone = select(forgotten.c.identity).where(forgotten.c.identity == cast(identity, forgotten.c.identity.type))
+    return kept.scalar_subquery().is_not(None) | gone.scalar_subquery().is_not(None)
+
+
 _new = given(*(turns.c[name] for name in _NEW_TURN))
-# Both tables are read in one snapshot, so a turn that is being forgotten just now is found in one of them.
 _INSERT_TURNS = (
     insert(turns)
-    .from_select(
-        _NEW_TURN,
-        select(*_new.values()).where(
-            select(turns.c.id).where(turns.c.identity == _new["identity"]).scalar_subquery().is_(None),
-            select(forgotten.c.identity)
-            .where(forgotten.c.identity == cast(_new["identity"], forgotten.c.identity.type))
-            .scalar_subquery()
-            .is_(None),
-        ),
-    )
+    .from_select(_NEW_TURN, select(*_new.values()).where(~_was_sent(_new["identity"])))
     .on_conflict_do_nothing()
     .returning(turns.c.identity, turns.c.id)
 )
+_ADD_TURNS = insert_rows(turns, _NEW_TURN).returning(turns.c.id)
+_asked = given(turns.c.identity)["identity"]
+_KNOWN = select(_asked).where(_was_sent(_asked))
+_expected = given(turns.c.identity, turns.c.revision)
+_OUTDATED = select(_expected["identity"]).where(
+    select(turns.c.revision)
+    .where(turns.c.identity == _expected["identity"])
+    .scalar_subquery()
+    .is_distinct_from(_expected["revision"])
+)
 _INSERT_CALLS = insert_rows(calls, _NEW_CALL.names)
+_INSERT_USUAL_CALLS = insert_rows(calls, _NEW_USUAL_CALL.names, rows.USUAL)
 _INSERT_EVENTS = insert_rows(events, ["turn_id", "revision", "at", "entries"])
 _INSERT_OUTPUTS = insert_rows(outputs, ["turn_id", "position", "body", "cut"]).on_conflict_do_nothing()
 _new_progress = insert_rows(progress, [column.name for column in progress.c])
@@ -61,6 +74,12 @@ _SAVE_PROGRESS = _new_progress.on_conflict_do_update(
 )
 _UPDATE_TURNS = update_rows(turns, ["id"], ["id", *rows.TURN_CHANGES])
 _UPDATE_CALLS = update_rows(calls, ["turn_id", "position"], _CHANGED_CALL.names)
+_UPDATE_USUAL_CALLS = update_rows(
+    calls,
+    ["turn_id", "position"],
+    _CHANGED_USUAL_CALL.names,
+    {name: value for name, value in rows.USUAL.items() if name in rows.CALL_CHANGES},
+)
 _AMEND_CALLS = update_rows(calls, ["turn_id", "position"], _AMENDED_CALL.names)
 # Appending "" keeps the planner from choosing an index on the fleet over the one on the identity.
 _NAMED = among(turns.c.identity) & (turns.c.fleet.concat("") == bindparam("of_fleet"))
@@ -93,22 +112,42 @@ _WHOLE_OUTPUT = select(outputs.c.body, outputs.c.cut).where(
 
 def create(tx: Tx, new: Iterable[TurnRecord]) -> set[str]:
     """Insert and lock the turns that the ledger has never had, without their calls. Returns their identities."""
-    by_identity = {turn.identity: turn for turn in new}
-    ordered = [_new_turn_row(by_identity[identity]) for identity in sorted(by_identity)]
-    if tx.codec is not PLAIN:
-        ordered = [
-            (*row, metadata and tx.codec.encode(metadata, f"metadata of {row[0]}")) for *row, metadata in ordered
-        ]
+    if not (by_identity := {turn.identity: turn for turn in new}):
+        return set()
+    ordered = [by_identity[identity] for identity in sorted(by_identity)]
+    if tx.guesses:
+        for turn in ordered:
+            tx.guesses.insert_turn(_ADD_TURNS, turn, _row_of(tx, turn))
+        return never_sent(tx, by_identity)
     created = set()
-    for identity, turn_id in tx.run_rows(_INSERT_TURNS, ordered):
+    for identity, turn_id in tx.run_rows(_INSERT_TURNS, [_row_of(tx, turn) for turn in ordered]):
         by_identity[identity].id = turn_id
         created.add(identity)
     return created
 
 
-def lock(tx: Tx, fleet: str, identities: Iterable[str]) -> list[Locked]:
-    """Locks those of the turns that exist."""
-    return [Locked(*row) for row in tx.run_rows(_LOCK, [(identity,) for identity in identities], of_fleet=fleet)]
+def never_sent(tx: Tx, identities: Collection[str]) -> set[str]:
+    """Returns those of the turns that the ledger has never had. It locks nothing."""
+    asked = [(identity,) for identity in identities]
+    if tx.guesses:
+        tx.guesses.finds_nothing(_KNOWN, asked)
+        return set(identities)
+    return set(identities) - {identity for (identity,) in tx.run_rows(_KNOWN, asked)}
+
+
+def _row_of(tx: Tx, turn: TurnRecord) -> Sequence[Any]:
+    row: Sequence[Any] = _new_turn_row(turn)
+    return (*row[:-1], tx.codec.encode(turn.metadata, f"metadata of {turn.identity}")) if turn.metadata else row
+
+
+def lock(tx: Tx, fleet: str, identities: Collection[str], expected: Sequence[Locked] = ()) -> Sequence[Locked]:
+    """Locks those of the turns that exist. `expected` is how this worker last left those that it remembers."""
+    named = [(identity,) for identity in identities]
+    if tx.guesses and named and len(expected) == len(named):
+        tx.guesses.lock(_LOCK, named, of_fleet=fleet)
+        tx.guesses.finds_nothing(_OUTDATED, [each[:2] for each in expected])
+        return expected
+    return [Locked(*row) for row in tx.run_rows(_LOCK, named, of_fleet=fleet)]
 
 
 def hold_still(tx: Tx, identities: Iterable[str]) -> set[str]:
@@ -154,20 +193,25 @@ def whole_output(tx: Tx, ref: str) -> Whole | None:
     return Whole(tx.codec.decode(row.body, f"whole output of {ref}"), row.cut) if row else None
 
 
-def mutable_state(turn: TurnRecord) -> Any:
-    """Returns a value that changes whenever the turn's own row needs to be written."""
-    return _turn_changes(turn)
-
-
 def save(tx: Tx, created: Sequence[TurnRecord], changed: Sequence[TurnRecord], rewritten: Sequence[TurnRecord]) -> None:
     """Writes the calls and events of new and changed turns, and the own rows of the `rewritten` ones."""
     both, codec = [*created, *changed], tx.codec
     for turn in both:
         for call in turn.changed.values():
             call.parked_in = turn.fleet if call.due_at is not None and call.due_at > tx.now else None
-    tx.write(_INSERT_CALLS, _NEW_CALL.rows(codec, [(turn, turn.calls) for turn in created]))
-    tx.write(_UPDATE_CALLS, _CHANGED_CALL.rows(codec, [(turn, turn.changed.values()) for turn in changed]))
-    tx.write(_UPDATE_TURNS, [_turn_changes(turn) for turn in rewritten])
+    if new := [(turn, call) for turn in created for call in turn.calls]:
+        statement, columns = (_INSERT_USUAL_CALLS, _NEW_USUAL_CALL) if _are_usual(new) else (_INSERT_CALLS, _NEW_CALL)
+        tx.write(statement, columns.rows(codec, new))
+    if old := [(turn, call) for turn in changed for call in turn.changed.values()]:
+        update, columns = (
+            (_UPDATE_USUAL_CALLS, _CHANGED_USUAL_CALL) if _are_usual(old) else (_UPDATE_CALLS, _CHANGED_CALL)
+        )
+        tx.write(update, columns.rows(codec, old))
+    tx.write(_UPDATE_TURNS, [_turn_changes(turn) for turn in rewritten if turn.id < PROVISIONAL])
+    if tx.guesses:
+        for turn in rewritten:
+            if turn.id > PROVISIONAL:
+                tx.guesses.insert_turn(_ADD_TURNS, turn, _row_of(tx, turn))
     if codec is PLAIN:
         tx.write(_INSERT_EVENTS, [(t.id, t.revision, tx.now, t.events) for t in both if t.events])
     else:
@@ -180,7 +224,16 @@ def save(tx: Tx, created: Sequence[TurnRecord], changed: Sequence[TurnRecord], r
         for position, body in turn.progress.items():
             stored = codec.encode(body, f"progress of {make_ref(turn.identity, position)}")
             tx.write(_SAVE_PROGRESS, [(turn.id, position, turn.revision, tx.now, stored)])
-    tx.run_rows(_AMEND_CALLS, _AMENDED_CALL.rows(codec, [(t, t.amended.values()) for t in changed if t.amended]))
+    tx.run_rows(_AMEND_CALLS, _AMENDED_CALL.rows(codec, [(t, call) for t in changed for call in t.amended.values()]))
+
+
+def _are_usual(found: Iterable[tuple[TurnRecord, CallRecord]]) -> bool:
+    return all(_seldom_set(call) == _USUAL for _, call in found)
+
+
+def add_first_events(tx: Tx, turn: TurnRecord, entries: Sequence[Event]) -> None:
+    """Writes what happened to a turn when it was made, for one that is first saved in a later revision."""
+    tx.write(_INSERT_EVENTS, [(turn.id, 1, turn.created_at, entries)])
 
 
 def pairs(tx: Tx, found: Iterable[Sequence[Any]]) -> list[tuple[TurnRecord, CallRecord]]:

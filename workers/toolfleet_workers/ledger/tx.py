@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import orjson
 from sqlalchemy import Connection, CursorResult, Executable
 
+from toolfleet_workers.ledger.guesses import Guesses
 from toolfleet_workers.ledger.payloads import Codec
 from toolfleet_workers.ledger.sql import PerRow
 
@@ -34,6 +35,8 @@ class Tx(ABC):
         self.connection = connection
         self.driver: Any = connection.connection.driver_connection
         self.now = self.began = 0.0
+        #: It is set for as long as answers may be guessed, and not asked for.
+        self.guesses: Guesses | None = None
         self._writes: dict[Executable, list[Sequence[Any]]] = {}
 
     def run(self, statement: Executable, **parameters: Any) -> CursorResult[*tuple[Any, ...]]:
@@ -42,10 +45,7 @@ class Tx(ABC):
 
     def run_rows(self, statement: Executable, rows: Rows, **parameters: Any) -> Sequence[Any]:
         """Run a statement that reads `sql.given` rows, unless there are none."""
-        if not rows:
-            return ()
-        self.flush()
-        return self._run_rows(statement, orjson.dumps(rows), parameters)
+        return self._run_rows(statement, orjson.dumps(rows), parameters) if rows else ()
 
     def run_each(self, statement: PerRow, rows: Rows, **parameters: Any) -> Sequence[Any]:
         """Runs a statement for each of the rows, in one round trip, and returns all that they found."""
@@ -59,20 +59,20 @@ class Tx(ABC):
         if rows:
             self._writes.setdefault(statement, []).extend(rows)
 
+    @abstractmethod
     def flush(self) -> None:
-        if self._writes:
-            writes, self._writes = self._writes, {}
-            self._write(list(writes), [orjson.dumps(rows) for rows in writes.values()])
+        """Sends what has been deferred."""
 
     @abstractmethod
-    def begin(self, mode: Mode) -> None:
-        """Begin, and set `now`."""
+    def begin(self, mode: Mode, guess_now: float | None = None) -> None:
+        """Begins, and sets `now`. Given a guess of that, it may go on guessing."""
 
     @abstractmethod
-    def end(self, commit: bool) -> None: ...
+    def commit(self) -> None: ...
 
     @abstractmethod
-    def _run_rows(self, statement: Executable, rows: bytes, parameters: dict[str, Any]) -> Sequence[Any]: ...
+    def roll_back(self) -> None: ...
 
     @abstractmethod
-    def _write(self, statements: Sequence[Executable], rows: Sequence[bytes]) -> None: ...
+    def _run_rows(self, statement: Executable, rows: bytes, parameters: dict[str, Any]) -> Sequence[Any]:
+        """Sends what has been deferred, and then the statement."""

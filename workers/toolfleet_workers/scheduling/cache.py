@@ -1,8 +1,10 @@
 """Open turns that this worker wrote last, kept to save loading them. A copy is used only if its revision is current."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from toolfleet_contracts.input_limits import MIB
+from toolfleet_workers.ledger.turns import Locked
 from toolfleet_workers.lifecycle.records import TurnRecord
 
 _BYTES_PER_TURN, _BYTES_PER_CALL = 3000, 3000
@@ -13,6 +15,11 @@ class TurnCache:
         self._room = 48 * MIB + 2 * _BYTES_PER_CALL * concurrency
         self._turns: OrderedDict[str, tuple[TurnRecord, int]] = OrderedDict()
         self._size = 0
+
+    def as_left(self, identities: Iterable[str]) -> list[Locked]:
+        """Returns what locking those of the turns that it has would give, if no other worker has changed them."""
+        kept = [self._turns[identity][0] for identity in identities if identity in self._turns]
+        return [Locked(turn.identity, turn.revision, turn.weight) for turn in kept]
 
     def take(self, identity: str, revision: int) -> TurnRecord | None:
         """Removes and returns the turn, so that a transaction that fails leaves no changed copy behind."""

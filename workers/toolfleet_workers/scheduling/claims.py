@@ -49,7 +49,7 @@ class ClaimedCall:
 
     __slots__ = (
         "actor", "approved", "call_id", "checked", "conversation", "covered", "digest", "dry_run", "effect", "frozen",
-        "has_admission_arguments", "identity", "in_doubt", "is_item", "job", "loaded", "merge", "metadata",
+        "has_admission_arguments", "identity", "in_doubt", "is_early", "is_item", "job", "loaded", "merge", "metadata",
         "output", "policy", "position", "priority", "ref", "result", "secrets", "stop", "stored",
         "token", "trace", "truncated", "turn",
     )  # fmt: skip
@@ -80,6 +80,8 @@ class ClaimedCall:
         self.frozen, self.digest, self.policy = call.frozen, call.digest, call.policy.copy()
         #: Whether it is an item of a bulk call, and is covered by that call's approval.
         self.covered = turn.parent is not None and call.policy.get("covered", True)
+        #: Whether it was started before its turn was recorded.
+        self.is_early = False
         #: How the step ended, once it has.
         self.result: AttemptResult | None = None
 
@@ -123,6 +125,8 @@ class Claim:
     slow_hooks: int = 0
     #: If it has an extra slot: the bytes that it counts for there.
     extra_bytes: int = 0
+    #: False for a read that has started early, until the ledger has its turn. See `early_reads.py`.
+    is_recorded: bool = True
     made_at: float = field(default_factory=time.monotonic)
 
     @property

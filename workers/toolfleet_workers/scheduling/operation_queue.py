@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from toolfleet_workers.scheduling.operations import Settle
@@ -38,6 +38,8 @@ class OperationQueue:
         #: The operations that have failed by themselves, by the turns that they name.
         self._aside: dict[frozenset[str], _SetAside] = {}
         self._retry_after = 0.0
+        #: The operations on turns that another of this worker's transactions was writing.
+        self.behind: list[Operation] = []
 
     def __bool__(self) -> bool:
         return bool(self._results or self._requests)
@@ -45,15 +47,23 @@ class OperationQueue:
     def add(self, operation: Operation) -> None:
         self._queue_of(operation).append(operation)
 
-    def take(self) -> list[Operation]:
-        """Returns the operations for the next transaction. Those on a turn that is set aside join it there."""
-        operations = []
+    def take(self, writing: Sequence[Collection[str]] = ()) -> list[Operation]:
+        """Returns the operations for the next transaction. Those on a turn that is set aside join it there.
+
+        writing: the turns that are being written. Their operations stay behind, and then find them in the cache.
+        """
+        if self.behind:
+            self.put_back(self.behind)
+            self.behind = []
+        operations, busy = [], set[str]().union(*writing)
         for waiting, most in ((self._results, MAX_RESULT_WEIGHT), (self._requests, MAX_REQUEST_WEIGHT)):
             weight = 0
             while waiting and weight < most:
                 operation = waiting.popleft()
                 if self._aside and (aside := self._aside.get(frozenset(operation.identities))):
                     self._keep(aside, [operation])
+                elif busy and not busy.isdisjoint(operation.identities):
+                    self.behind.append(operation)
                 else:
                     operations.append(operation)
                     weight += operation.weight

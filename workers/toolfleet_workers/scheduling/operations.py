@@ -15,7 +15,6 @@ from toolfleet_workers.ledger.holds import Hold
 from toolfleet_workers.ledger.leases import OpenClaim
 from toolfleet_workers.lifecycle import events, settling
 from toolfleet_workers.lifecycle.attempts import AttemptOutcome, AttemptResult
-from toolfleet_workers.lifecycle.records import TurnRecord
 from toolfleet_workers.scheduling import spending
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
 from toolfleet_workers.scheduling.transaction import Operation, Transaction
@@ -57,6 +56,10 @@ class Settle(Operation):
         self._spilled: IO[bytes] | None = None
         self._slots_released = False
 
+    @property
+    def is_routine(self) -> bool:  # type: ignore[override]
+        return all(result.outcome is AttemptOutcome.SUCCEEDED for _, result in self.results)
+
     def apply(self, transaction: Transaction) -> None:
         kept = set()
         # Calls that are dropped from a batch say nothing of the upstream, and must not end that batch's probe.
@@ -64,8 +67,8 @@ class Settle(Operation):
             current = [result for claimed, result in self.results if _is_current(transaction, claimed)]
             transaction.breakers.note(self.claim, [result.outcome for result in current])
         for claimed, result in self.results:
-            if turn := transaction.turns.get(claimed.identity):
-                call = turn.calls[claimed.position]
+            if found := transaction.call_of(claimed):
+                turn, call = found
                 settling.settle(
                     turn, call, claimed.token, result, transaction.now, transaction.settings.backoff_seconds
                 )
@@ -131,8 +134,8 @@ class Settle(Operation):
 
 
 def _is_current(transaction: Transaction, claimed: ClaimedCall) -> bool:
-    turn = transaction.turns.get(claimed.identity)
-    return turn is not None and turn.calls[claimed.position].token == claimed.token.value
+    found = transaction.call_of(claimed)
+    return found is not None and found[1].token == claimed.token.value
 
 
 def _only_shown(result: AttemptResult) -> AttemptResult:
@@ -154,8 +157,8 @@ class ReportProgress(Operation):
 
     def apply(self, transaction: Transaction) -> None:
         for claimed in self._calls:
-            turn = transaction.turns.get(claimed.identity)
-            if turn and (call := turn.calls[claimed.position]).token == claimed.token.value:
+            if _is_current(transaction, claimed):
+                call = (turn := transaction.turns[claimed.identity]).calls[claimed.position]
                 turn.progress[call.position] = events.progress_record(call, self._progress)
 
 
@@ -172,8 +175,8 @@ class ReportRequestId(Operation):
 
     def apply(self, transaction: Transaction) -> None:
         for claimed in self._calls:
-            if turn := transaction.turns.get(claimed.identity):
-                settling.keep_request_id(turn, turn.calls[claimed.position], claimed.token, self._request_id)
+            if found := transaction.call_of(claimed):
+                settling.keep_request_id(*found, claimed.token, self._request_id)
 
 
 class Reserve(Operation):
@@ -241,12 +244,9 @@ class Change(Operation, Generic[T]):
         self.outcome.set_running_or_notify_cancel()
         self._change = change
         self._answer = answer
-        self._draft = draft
+        self.draft = draft
         self.refusal: FleetError | None = None
         self.weight = draft.weight if draft else 1
-
-    def new_turn(self, transaction: Transaction) -> TurnRecord | None:
-        return self._draft.record(transaction.registry, transaction.now) if self._draft else None
 
     def apply(self, transaction: Transaction) -> None:
         self.refusal = None

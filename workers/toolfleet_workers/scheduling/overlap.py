@@ -6,7 +6,7 @@ fewer with one call a turn and 21% fewer with eight. A worker that is not satura
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 
 
 class Overlap:
@@ -15,6 +15,8 @@ class Overlap:
     def __init__(self, next_transaction: Callable[[], None]) -> None:
         #: Whichever thread runs the scheduler's code holds this, so the scheduler's state needs no other lock.
         self.lock = threading.Lock()
+        #: The identities of the turns of each transaction that is being written.
+        self.writing: list[Collection[str]] = []
         self._next_transaction = next_transaction
         self._wanted = threading.Event()
         self._stopping = False
@@ -28,11 +30,13 @@ class Overlap:
         self._wanted.set()
         self._thread.join(5)
 
-    def begin_writing(self, until: contextlib.ExitStack) -> None:
+    def begin_writing(self, turns: Iterable[str], until: contextlib.ExitStack) -> None:
         """Releases the lock until that stack unwinds. Meanwhile the caller may touch only its own transaction.
 
         The stack must unwind after the transaction has ended, so that no row lock is held while waiting for this one.
         """
+        self.writing.append(named := frozenset(turns))
+        until.callback(self.writing.remove, named)
         self.lock.release()
         until.callback(self.lock.acquire)
         self._wanted.set()

@@ -60,7 +60,8 @@ class Rescuer:
             holds = leases.holds_to_check(tx, self._fleet, me) if with_holds else []
         if interruptible := {token for token, claim in running.items() if claim.interruptible}:
             self.due_at = min(self.due_at, time.monotonic() + _CHECK_EVERY)
-        cancelled = list(interruptible - {claim.token for claim in claims})
+        in_ledger = {claim.token for claim in claims}
+        cancelled = [token for token in interruptible - in_ledger if running[token].is_recorded]
         claims = [claim for claim in claims if claim.worker != me or claim.token not in running]
         stale = [hold for hold, worker in holds if worker != me or hold.token not in running]
         by_turn = defaultdict(list)

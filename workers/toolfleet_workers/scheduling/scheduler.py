@@ -60,6 +60,7 @@ class Scheduler:
             registry, settings, database, lease, lanes, limits, observers, listener, self._overlap
         )
         self._poller, self._rescuer = self._committer.poller, self._committer.rescuer
+        self._early_reads = self._committer.early_reads
         self._queue = OperationQueue()
         self._large = LargeWrites(lambda operations: self._step_aside(lambda: self._commit_apart(operations)))
         self._quarantine = Quarantine()
@@ -108,7 +109,7 @@ class Scheduler:
 
     @property
     def has_operations(self) -> bool:
-        return bool(self._queue)
+        return bool(self._queue or (self._queue.behind and not self._overlap.writing))
 
     @property
     def stalled_for(self) -> float:
@@ -126,7 +127,7 @@ class Scheduler:
             self.step()
             if not self.has_operations:
                 with self._overlap.lock:
-                    chores = (self._poller.due_at, self._rescuer.due_at, self._queue.retry_at)
+                    chores = (self._poller.due_at, self._rescuer.due_at, self._queue.retry_at, self._early_reads.due_at)
                     wake_at = min(*chores, work_at := self._committer.next_work_at())
                 if work_at > began and not self.failing:
                     self._excused_at = time.monotonic()
@@ -173,7 +174,9 @@ class Scheduler:
     def _commit_waiting(self) -> None:
         if retry := self._queue.take_set_aside():
             self._commit_apart(*retry)
-        operations = self._queue.take()
+        for overdue in self._early_reads.take_overdue():
+            self._queue.add(overdue)
+        operations = self._queue.take(self._overlap.writing)
         if operations and not self._quarantine.searching:
             try:
                 self._put_back(self._committer.commit(operations, self._quarantine.allowance(), self._lock_wait()))

@@ -6,8 +6,10 @@ from typing import Any
 
 from toolfleet_contracts import NotAllowed
 from toolfleet_contracts.identity import split_ref
+from toolfleet_workers.drafts import Draft
 from toolfleet_workers.ledger import bulk, holds, keys, notices, parked, retention, turns
 from toolfleet_workers.ledger.database import LedgerUnavailable
+from toolfleet_workers.ledger.guesses import WrongGuess
 from toolfleet_workers.ledger.parked import Line, Wake
 from toolfleet_workers.ledger.tx import Tx
 from toolfleet_workers.lifecycle import admitting, duplicates, erasure, late_admission, pausing, repeated_failures, told
@@ -18,6 +20,7 @@ from toolfleet_workers.lifecycle.bulk import sum_up, wait_for_items
 from toolfleet_workers.lifecycle.records import FORGOTTEN, CallRecord, TurnRecord
 from toolfleet_workers.scheduling.breaker_news import BreakerNews
 from toolfleet_workers.scheduling.cache import TurnCache
+from toolfleet_workers.scheduling.claims import ClaimedCall
 from toolfleet_workers.scheduling.result_cache import ResultCache
 from toolfleet_workers.scheduling.spending import Spending
 from toolfleet_workers.settings import Settings
@@ -41,10 +44,14 @@ class Operation:
     size = 0
     #: Whether it tells of a claim's work. Such operations go first, in their order.
     is_result = False
+    #: Whether it seldom meets a surprise in the ledger, and a clock that is a little behind does it no harm.
+    is_routine = False
+    #: The turn that it admits, if any.
+    draft: Draft | None = None
 
     def new_turn(self, transaction: "Transaction") -> TurnRecord | None:
         """Returns a turn to insert, unless the ledger already has one with its identity."""
-        return None
+        return self.draft.record(transaction.registry, transaction.now) if self.draft else None
 
     def apply(self, transaction: "Transaction") -> None:
         raise NotImplementedError
@@ -66,6 +73,8 @@ class Transaction:
         #: The turns that are locked.
         self.turns: dict[str, TurnRecord] = {}
         self.created: set[str] = set()
+        #: The turns of reads that it starts and does not record. See `early_reads.py`.
+        self.started_early: list[TurnRecord] = []
         #: The turns whose watchers get a report even if no call has a new result.
         self.turns_to_report: set[str] = set()
         #: The holds of claims that are over, and those that were taken for a claim which was not made after all.
@@ -95,23 +104,33 @@ class Transaction:
         self._has_cache, self._results = registry.catalog.has_cache, ResultCache(tx, self.turns)
         self._duplicates_to_wake: Counter[str] = Counter()
         self._loaded_weight = self._announced_releases = 0
+        self._unrecorded: set[str] = set()
         self._as_locked: dict[str, Any] = {}
         #: The results that turns had already given when they were locked.
         self._given: dict[TurnRecord, told.Results] = {}
 
-    def apply(self, operations: Sequence[Operation]) -> None:
-        """Inserts or locks the operations' turns and changes them in memory."""
+    def apply(self, operations: Sequence[Operation], early: Collection[str] = ()) -> None:
+        """Inserts or locks the operations' turns and changes them in memory.
+
+        early: new turns that are not to be inserted yet. `leave_out_started` must then be called before `save`.
+        """
         new: dict[str, TurnRecord] = {}
         for operation in operations:
             if turn := operation.new_turn(self):
                 new.setdefault(turn.identity, turn)
-        self.created = turns.create(self.tx, new.values())
+        if self.tx.guesses:  # a turn that is in the cache has been sent again
+            for identity, _, _ in self._cache.as_left(new):
+                del new[identity]
+        self._unrecorded = turns.never_sent(self.tx, new.keys() & early) if early else set()
+        self.created = turns.create(self.tx, [new[each] for each in new if each not in early]) | self._unrecorded
         for identity, turn in new.items():
             if identity in self.created:
                 self._add(turn)
         named = {identity for operation in operations for identity in operation.identities}
-        locked = turns.lock(self.tx, self.registry.name, named - self.created)
-        left_out = self.adopt(locked, needed=operations[0].identities if operations else ())
+        left_out: set[str] = set()
+        if stored := named - self.created:
+            expected = self._cache.as_left(stored) if self.tx.guesses else ()
+            left_out = self.adopt(turns.lock(self.tx, self.registry.name, stored, expected), operations[0].identities)
         for operation in operations:
             if left_out and not left_out.isdisjoint(operation.identities):
                 self.put_off.append(operation)
@@ -167,9 +186,30 @@ class Transaction:
         turn = self.turns.get(identity)
         return (turn, turn.calls[position]) if turn and position < len(turn.calls) else None
 
+    def call_of(self, claimed: ClaimedCall) -> tuple[TurnRecord, CallRecord] | None:
+        """Returns a claim's call, if its turn is locked.
+
+        While a read ran early, another worker may have recorded a turn of that name, and perhaps with other calls.
+        """
+        if not (turn := self.turns.get(claimed.identity)):
+            return None
+        call = turn.calls[claimed.position] if claimed.position < len(turn.calls) else None
+        return (turn, call) if call and (not claimed.is_early or call.last_token == claimed.token.value) else None
+
+    def leave_out_started(self) -> None:
+        """Of the `early` turns, it takes out those whose calls are all claimed, and inserts the others."""
+        unrecorded = [self.turns[identity] for identity in self._unrecorded]
+        self.started_early = [turn for turn in unrecorded if all(call.token for call in turn.calls)]
+        for turn in self.started_early:
+            del self.turns[turn.identity]
+            self.created.remove(turn.identity)
+        rest = [turn for turn in unrecorded if turn.identity in self.turns]
+        if len(turns.create(self.tx, rest)) < len(rest):
+            raise WrongGuess
+
     def has_changed(self, turn: TurnRecord) -> bool:
         """Whether anything has happened that a reader of the turn's events could see, or has a new reader missed."""
-        return bool(turn.events or turn.progress) or turns.mutable_state(turn)[2:] != self._as_locked[turn.identity][2:]
+        return bool(turn.events or turn.progress) or turns.mutable_state(turn)[1:] != self._as_locked[turn.identity][1:]
 
     def follow(self, due: Sequence[tuple[TurnRecord, CallRecord]]) -> None:
         """Brings duplicates up to date with their originals, and bulk calls with their items."""
@@ -217,10 +257,12 @@ class Transaction:
             counts.update(freed)
             if self.handed_over:
                 counts -= Counter([hold.name for hold in self.handed_over])
-        claims = {
-            **(wakes or {}),
-            **{line: Wake(self.now, counts[line.name]) for line in parked.lines(self.tx, counts)},
-        }
+        unlikely = bool(self.tx.guesses) and names is not None
+        unlikely = unlikely and not any(c.waits_for for turn in self.turns.values() for c in turn.changed.values())
+        lines = parked.lines(self.tx, counts, unlikely)
+        if not (lines or wakes):
+            return
+        claims = {**(wakes or {}), **{line: Wake(self.now, counts[line.name]) for line in lines}}
         calls = {line: Wake(at, count * self._batch_size(line.tool)) for line, (at, count) in claims.items() if count}
         self.woken += parked.wake(self.tx, self.registry.name, calls)
 

@@ -23,15 +23,14 @@ Done = Callable[[Answer], None]
 class Admit(Operation):
     """Records a turn. If the ledger already has it, the sender becomes a watcher of that one."""
 
+    is_routine = True
+
     def __init__(self, draft: Draft, done: Done) -> None:
-        self._draft = draft
+        self.draft = self._draft = draft
         self._done = done
         self._replayed = self._same = False
         self.identities = (draft.identity,)
         self.weight, self.size = draft.weight, size_of_weight(draft.weight, len(draft.calls))
-
-    def new_turn(self, transaction: Transaction) -> TurnRecord:
-        return self._draft.record(transaction.registry, transaction.now)
 
     def apply(self, transaction: Transaction) -> None:
         if not (turn := transaction.turns.get(self._draft.identity)):

@@ -1,0 +1,48 @@
+"""A fleet of reads that start before their turn is recorded."""
+
+import asyncio
+import os
+
+import psycopg
+
+from tests.apps.counter import enter, gate
+from toolfleet_producers import AsyncClient
+from toolfleet_workers import Context, Deferred, Fleet, Limit
+from toolfleet_workers.scheduling import early_reads
+
+fleet = Fleet(os.environ.get("FLEET", "early"))
+early_reads.RECORD_AFTER = float(os.environ.get("RECORD_AFTER", early_reads.RECORD_AFTER))
+
+
+def is_recorded(ref):
+    with psycopg.connect(os.environ["TOOLFLEET_DATABASE_URL"]) as connection:
+        return bool(connection.execute("SELECT 1 FROM toolfleet_turns WHERE identity = %s", [ref[:32]]).fetchone())
+
+
+async def look(ctx: Context, name: str, until: str = ""):
+    """Say whether the ledger had the turn when the handler began."""
+    recorded = is_recorded(ctx.ref)
+    enter("look", name)
+    await gate(until)
+    return {"name": name, "recorded": recorded}
+
+
+fleet.tool(effect="read")(look)
+fleet.tool(name="limited", effect="read", limits=[Limit("api", concurrency=5)])(look)
+fleet.tool(name="only_once", effect="read", retries=0)(look)
+fleet.tool(name="write")(look)
+
+
+@fleet.tool(effect="read")
+async def poison():
+    """Kill the worker at once."""
+    enter("poison", "")
+    os._exit(1)
+
+
+@fleet.tool(effect="read")
+async def called_back(ctx: Context):
+    """Be completed before the handler has ended."""
+    async with AsyncClient(fleet.name) as client:
+        await asyncio.wait_for(client.complete(ctx.completion_token, "from the webhook"), 20)
+    raise Deferred(within=60)

@@ -312,7 +312,8 @@ class Oracle:
         true(summary["succeeded"] <= done <= summary["succeeded"] + summary["unknown"], f"{done} items took effect")
         counted = sum(summary[name] for name in ("succeeded", "failed", "cancelled", "unknown"))
         true(counted == summary["total"] == len(app.BULK_ITEMS), "its counts do not add up")
-        if at_rest:
+        # A duplicate keeps its last counts if its original is erased in the moment that its last item is settled.
+        if at_rest and not (result.duplicate and summary["unknown"] and split_ref(ref)[0] in self.deleted):
             unknown = sum(self.stored(item)[1].state is State.UNKNOWN for item in self._items(ref))
             true(unknown or (result.status is State.SUCCEEDED) == bool(done), "it does not follow its items")
             true(summary["unknown"] == unknown, f"{unknown} items are unknown")

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,6 +103,14 @@ def test_a_wrong_guess_writes_nothing(database, database_url, wrong, then_asks):
         if then_asks:
             holds.taken(tx, ["any"])
     assert (everything(database_url) == before) is bool(wrong)
+
+
+def test_a_process_that_was_paused_before_it_sent_anything_writes_nothing(database_url):
+    database = Database(database_url, stall=0.5)
+    with contextlib.closing(database), pytest.raises(WrongGuess), guessing(database) as tx:
+        admit(tx, fresh())
+        time.sleep(0.6)
+    assert not any(everything(database_url))
 
 
 def test_of_two_that_guess_one_key_free_only_one_gets_it_and_waiting_holds_up_no_thread(database, database_url):

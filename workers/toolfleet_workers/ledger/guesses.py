@@ -32,10 +32,10 @@ class WrongGuess(Exception):
 
 
 class Guesses:
-    """What a transaction has taken for granted so far."""
+    """What a transaction has taken for granted so far. It must be sent within `stall` seconds."""
 
-    def __init__(self, now: float) -> None:
-        self._clock_offset = now - time.monotonic()
+    def __init__(self, now: float, stall: float) -> None:
+        self._clock_offset, self._latest = now - time.monotonic(), now + stall
         self._locks: list[Command] = []
         self._checks: dict[Executable, list[Sequence[Any]]] = {}
         self._inserts: dict[Executable, list[Sequence[Any]]] = {}
@@ -72,7 +72,8 @@ class Guesses:
         following = [Command(_following(*later), [*map(orjson.dumps, later.values())])] if later else []
         text = _checking(tuple(self._checks), tuple(first), self._insert_turns)
         rows = [*map(orjson.dumps, (*self._checks.values(), *first.values()))]
-        clock = orjson.dumps(time.monotonic() + self._clock_offset)
+        # The server cannot end a stalled transaction that it has not heard of. Its lease and keys may be out of date.
+        clock = orjson.dumps(min(time.monotonic() + self._clock_offset, self._latest - _CLOCK_LAG))
         return [*self._locks, Command(text, [clock, *rows]), *following], len(self._locks)
 
     def confirm(self, verdict: bytes | None) -> None:

@@ -46,7 +46,7 @@ class PostgresqlTx(Tx):
         info = self.connection.info
         self._prepared, self._beginning = info.get(_PREPARED), [_BEGIN, _settings(mode)]
         if guess_now is not None and _PREPARED in info:
-            self.now, self.guesses = guess_now, Guesses(guess_now)
+            self.now, self.guesses = guess_now, Guesses(guess_now, mode.stall)
             return
         begun = self._exchange(self._beginning)[-1]
         self.now = float(begun.get_value(0, 0) or b"")

@@ -7,7 +7,9 @@ import psycopg
 
 from tests.apps.counter import enter, gate
 from toolfleet_producers import AsyncClient
-from toolfleet_workers import Context, Deferred, Fleet, Limit
+from toolfleet_workers import Context, Deferred, Fleet, Limit, Retry
+from toolfleet_workers.fault_points import FaultPoint, injected
+from toolfleet_workers.ledger.guesses import WrongGuess
 from toolfleet_workers.scheduling import early_reads
 
 fleet = Fleet(os.environ.get("FLEET", "early"))
@@ -46,3 +48,19 @@ async def called_back(ctx: Context):
     async with AsyncClient(fleet.name) as client:
         await asyncio.wait_for(client.complete(ctx.completion_token, "from the webhook"), 20)
     raise Deferred(within=60)
+
+
+@fleet.tool(effect="read")
+async def consume(ctx: Context, items: list[str]):
+    """Use up its argument, have the first try at recording the turn fail, and ask for a retry."""
+
+    def fail_once(point, transaction):
+        if point is FaultPoint.BEFORE_COMMIT and ctx.ref[:32] in transaction.created:
+            injected.remove(fail_once)
+            raise WrongGuess
+
+    taken = [items.pop() for _ in range(len(items))]
+    if ctx.attempt == 1:
+        injected.append(fail_once)
+        raise Retry(after=0.2)
+    return taken

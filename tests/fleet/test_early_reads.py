@@ -98,3 +98,9 @@ def test_a_completion_that_is_ahead_of_the_record_is_not_lost(deploy):
     fleet = deploy(APP, RECORD_AFTER=0.5)
     fleet.start(2)
     assert one(connected(fleet), call("called_back")).output == "from the webhook"
+
+
+def test_a_retry_gets_its_own_arguments_after_recording_has_failed_once(deploy):
+    fleet = deploy(APP, RECORD_AFTER=60)
+    fleet.worker()
+    assert one(connected(fleet), call("consume", items=["a", "b"])).output == ["b", "a"]

@@ -48,6 +48,7 @@ class EarlyTurn(Operation):
             for claim in self._claims:
                 call = turn.calls[claim.calls[0].position]
                 settling.start(turn, call, Effect.READ, claim.token, claim.worker, self._started_at)
+                call.loaded = None  # the handler has those, and may have changed them
             turn.forget_changes()
         turn.revision = 2
         return turn

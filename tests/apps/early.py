@@ -64,3 +64,16 @@ async def consume(ctx: Context, items: list[str]):
         injected.append(fail_once)
         raise Retry(after=0.2)
     return taken
+
+
+@fleet.tool(effect="read")
+async def hand_out(ctx: Context, until: str = ""):
+    """Give its completion token to the test, and say whether the ledger had the turn before."""
+    enter("hand_out", is_recorded(ctx.ref))
+    await gate(until)
+    try:
+        enter("token", ctx.completion_token)
+    except Retry:
+        enter("token", None)
+        raise
+    enter("recorded", is_recorded(ctx.ref))

@@ -94,7 +94,7 @@ def test_a_read_that_kills_its_worker_at_once_is_still_given_up(deploy, broker_u
     assert worker.alive and len(entries(fleet.folder)) == 5
 
 
-def test_a_completion_that_is_ahead_of_the_record_is_not_lost(deploy):
+def test_a_completion_that_comes_at_once_is_not_lost(deploy):
     fleet = deploy(APP, RECORD_AFTER=0.5)
     fleet.start(2)
     assert one(connected(fleet), call("called_back")).output == "from the webhook"
@@ -104,3 +104,29 @@ def test_a_retry_gets_its_own_arguments_after_recording_has_failed_once(deploy):
     fleet = deploy(APP, RECORD_AFTER=60)
     fleet.worker()
     assert one(connected(fleet), call("consume", items=["a", "b"])).output == ["b", "a"]
+
+
+def test_a_completion_token_is_given_only_once_the_ledger_has_the_call(deploy):
+    fleet = deploy(APP, RECORD_AFTER=60)
+    fleet.worker()
+    client = connected(fleet)
+    assert one(client, call("hand_out")).ok and one(client, call("hand_out")).ok
+    recorded = [entry["name"] for entry in entries(fleet.folder) if entry["tool"] != "token"]
+    assert recorded == [False, True, True, True]
+
+
+def test_a_read_gets_no_token_for_a_write_that_took_its_name_meanwhile(deploy, rabbitmq_server, monkeypatch):
+    monkeypatch.setattr(RpcChannel, "_worth_resending", lambda *_: False)
+    here = deploy(APP, RECORD_AFTER=60)
+    there = deploy(APP, rabbitmq_server.url, name=here.name)
+    here.worker()
+    there.worker()
+    with ThreadPoolExecutor() as threads:
+        loser = threads.submit(run, connected(here), call("hand_out", until="first"), **NAMED)
+        wait_until(lambda: entries(here.folder))
+        submit(there.client(), call("write", name="own", until="never"), **NAMED | {"actor": COLLEAGUE})
+        (here.folder / "first").touch()
+        with pytest.raises(TurnConflict):
+            loser.result()
+    tokens = wait_until(lambda: [entry["name"] for entry in entries(here.folder) if entry["tool"] == "token"])
+    assert tokens == [None]

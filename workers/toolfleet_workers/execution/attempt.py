@@ -28,6 +28,7 @@ from toolfleet_workers.lifecycle.digests import Keyed
 from toolfleet_workers.lifecycle.steps import Step
 from toolfleet_workers.observer import Place
 from toolfleet_workers.scheduling.claims import Claim, ClaimedCall
+from toolfleet_workers.scheduling.early_reads import wait_for_record
 from toolfleet_workers.scheduling.lease import Lease
 from toolfleet_workers.scheduling.operations import ReportProgress, ReportRequestId, Settle
 from toolfleet_workers.scheduling.transaction import Operation
@@ -127,6 +128,9 @@ class Attempt:
     def completion_token(self, ref: str) -> str:
         if self.claim.step not in (Step.RUN, Step.POLL, Step.CANCEL):
             raise RuntimeError("Only a handler can defer its call, so there is no completion token here.")
+        # Until an early read is recorded, no completion could find it, and another turn may yet take its ref.
+        if not wait_for_record(self.claim, self.submit):
+            raise Retry
         return self.tokens.of(ref)
 
     def may_go_on(self) -> bool:

@@ -66,11 +66,7 @@ def operation_for(fleet: str, request: Command, reply_to: str | None, done: Done
 
 def completion(tokens: CompletionTokens, request: wire.Complete, done: Done) -> Operation:
     change = commands.complete(tokens, request.token, request.output_json, request.failure)
-    return _replying(
-        change,
-        lambda view: Reply(id=request.id, calls=[view]),
-        lambda answer: done(None if isinstance(answer, commands.NotRecordedYet) else answer),  # its sender asks again
-    )
+    return _replying(change, lambda view: Reply(id=request.id, calls=[view]), done)
 
 
 def events(

@@ -127,6 +127,9 @@ class Claim:
     extra_bytes: int = 0
     #: False for a read that has started early, until the ledger has its turn. See `early_reads.py`.
     is_recorded: bool = True
+    #: For such a read: whether its handler waits for that, and whether the ledger has turned out not to have its claim.
+    needs_record: bool = False
+    is_void: bool = False
     made_at: float = field(default_factory=time.monotonic)
 
     @property

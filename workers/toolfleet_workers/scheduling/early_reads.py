@@ -9,8 +9,9 @@ started early, so the losses of a read that kills its workers are counted from t
 """
 
 import math
+import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from toolfleet_contracts import Effect
 from toolfleet_workers.drafts import Draft
@@ -25,6 +26,8 @@ from toolfleet_workers.tools.registry import Registry
 
 #: The seconds after which a turn is recorded although its reads still run.
 RECORD_AFTER = 0.05
+#: How many seconds beyond that a handler waits for the record.
+_PATIENCE = 1.0
 
 
 class EarlyTurn(Operation):
@@ -59,19 +62,25 @@ class EarlyTurn(Operation):
         self._admit.apply(transaction)
 
     def committed(self, transaction: Transaction) -> None:
-        if self._end():
+        if self._end(transaction):
             self._admit.committed(transaction)
 
     def failed(self, error: Exception) -> None:
-        if self._end():
+        if self._end(None):
             self._admit.failed(error)
 
-    def _end(self) -> bool:
-        is_first, self._ended = not self._ended, True
+    def _end(self, committed: Transaction | None) -> bool:
+        if self._ended:
+            return False
+        self._ended = True
+        is_own = committed is not None and self.identity in committed.created
         for claim in self._claims:
+            claim.is_void = not (is_own or (committed and committed.call_of(claim.calls[0])))
             claim.is_recorded = True
+            if claim.needs_record:
+                self._owner.leave_out(claim.tool_name)
         self._owner.forget(self)
-        return is_first
+        return True
 
 
 class _Overdue(Operation):
@@ -88,6 +97,33 @@ class _Overdue(Operation):
 
     def failed(self, error: Exception) -> None:
         self._turn.failed(error)
+
+
+class _Needed(Operation):
+    """Like `_Overdue`, for a handler that waits."""
+
+    is_result = is_routine = True
+
+    def __init__(self, identity: str) -> None:
+        self.identities, self.done = (identity,), threading.Event()
+
+    def apply(self, transaction: Transaction) -> None:
+        pass
+
+    def committed(self, transaction: Transaction) -> None:
+        self.done.set()
+
+
+def wait_for_record(claim: Claim, submit: Callable[[Operation], None]) -> bool:
+    """Has the claim's turn recorded now, if it is not yet. Returns whether the ledger has had this claim.
+
+    It blocks, even on a loop, so the claim's tool starts early no more.
+    """
+    if not claim.is_recorded:
+        claim.needs_record = True
+        submit(needed := _Needed(claim.calls[0].identity))
+        needed.done.wait(claim.made_at + RECORD_AFTER + _PATIENCE - time.monotonic())
+    return claim.is_recorded and not claim.is_void
 
 
 class EarlyReads:
@@ -137,6 +173,9 @@ class EarlyReads:
             overdue.append(_Overdue(early))
         return overdue
 
+    def leave_out(self, tool: str) -> None:
+        self._tools.discard(tool)
+
     def forget(self, early: EarlyTurn) -> None:
         self._waiting.pop(early, None)
         if self._unrecorded.get(early.identity) is early:
@@ -154,4 +193,5 @@ class EarlyReads:
 def _is_free(options: Options) -> bool:
     """Whether it is a read that needs nothing of the ledger to start, and may be run again after a lost worker."""
     needs_ledger = options.limits or options.budgets or options.batch or options.cache or options.may_need_approval
-    return options.effect is Effect.READ and options.retries > 0 and not needs_ledger
+    # A child process is always given the completion token.
+    return options.effect is Effect.READ and options.retries > 0 and not (needs_ledger or options.isolation)

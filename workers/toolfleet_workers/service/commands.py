@@ -7,16 +7,7 @@ import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from toolfleet_contracts import (
-    Actor,
-    CallView,
-    Code,
-    FleetUnavailable,
-    InvalidRequest,
-    NotAllowed,
-    NotFound,
-    TurnForgotten,
-)
+from toolfleet_contracts import Actor, CallView, Code, InvalidRequest, NotAllowed, NotFound, TurnForgotten
 from toolfleet_contracts.codes import Problem
 from toolfleet_contracts.identity import split_ref
 from toolfleet_contracts.messages import TurnReport
@@ -40,10 +31,6 @@ from toolfleet_workers.tools.outputs import encode
 from toolfleet_workers.tools.registry import Registry
 
 T = TypeVar("T")
-
-
-class NotRecordedYet(FleetUnavailable):
-    """A read that has started early can hand out its completion token a moment before its turn is recorded."""
 
 
 def decide(caller: Caller, ref: str, approve: bool, reason: str, version: int | None = None) -> Change[CallView]:
@@ -132,7 +119,6 @@ def ask_for_retry(caller: Caller, ref: str) -> Change[CallView]:
 def complete(tokens: CompletionTokens, token: str, output_json: str, failure: Problem | None) -> Change[CallView]:
     """Ends a deferred call: as failed if there is a `failure`, and else as succeeded. The token is the authority."""
     ref, output = tokens.ref_of(token), parse_output(output_json)
-    identity = split_ref(ref)[0]
 
     def find(transaction: Transaction) -> tuple[TurnRecord, CallRecord]:
         if not (found := transaction.find(ref)):
@@ -140,8 +126,6 @@ def complete(tokens: CompletionTokens, token: str, output_json: str, failure: Pr
         return found
 
     def change(transaction: Transaction) -> None:
-        if identity not in transaction.turns and not forgetting.is_forgotten(transaction.tx, identity):
-            raise NotRecordedYet(f"The ledger does not have the call {ref} yet. Send this again.")
         (turn, call), settings = find(transaction), transaction.settings
         secrets = Secrets.of_call(transaction.registry.secrets_of(call.tool), call.arguments, call.masked)
         secrets = Secrets(secrets.names, secrets.values | {tokens.secret_part(ref)})
@@ -157,7 +141,7 @@ def complete(tokens: CompletionTokens, token: str, output_json: str, failure: Pr
             result = AttemptResult(AttemptOutcome.SUCCEEDED, output=shown)
         deferrals.complete(turn, call, result, transaction.now, "completion")
 
-    made = Change([identity], change, lambda transaction: view_of(*find(transaction)))
+    made = Change([split_ref(ref)[0]], change, lambda transaction: view_of(*find(transaction)))
     made.size = len(output_json)
     return made
 

@@ -1,8 +1,6 @@
 """Ending a deferred call. The completion token in the path is the only authority that this takes."""
 
-import time
 from collections.abc import Callable, Coroutine
-from functools import partial
 from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Path, Request, Response
@@ -17,9 +15,6 @@ from toolfleet_workers.server.access import backend_of
 from toolfleet_workers.server.api.gate import PREFIX, parse
 from toolfleet_workers.server.api.shapes import REFUSALS, Strict, Words
 from toolfleet_workers.service import commands
-
-#: Whoever sends a webhook may not send it again, so one that is ahead of its call's record waits so many seconds.
-_WAIT_FOR_RECORD = 1.0
 
 
 class Failure(Strict):
@@ -79,10 +74,5 @@ def complete_call(
     """End a deferred call. Sending it twice is safe."""
     backend, error = backend_of(request), body.error
     failure = Problem(error.code, error.message, error.next_step) if error else None
-    command = partial(commands.complete, backend.completion_tokens, token, exact_json.dumps(body.output), failure)
-    try:
-        view = backend.run(command())
-    except commands.NotRecordedYet:
-        time.sleep(_WAIT_FOR_RECORD)
-        view = backend.run(command())
+    view = backend.run(commands.complete(backend.completion_tokens, token, exact_json.dumps(body.output), failure))
     return Completed(ref=view.ref, state=view.state, contradicted=bool(view.result and view.result.contradicted))

@@ -8,13 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
+from sqlalchemy import text
 
 from tests.support.records import new_turn, record
 from tests.support.servers import wait_until
 from tests.support.turns import USER, call, one, submit
 from toolfleet_contracts.text import random_hex
-from toolfleet_workers.ledger import holds, keys, migrations, parked, turns
+from toolfleet_workers.ledger import holds, keys, migrations, parked, postgresql, turns
 from toolfleet_workers.ledger.database import Database
+from toolfleet_workers.ledger.errors import LedgerBlocked
 from toolfleet_workers.ledger.guesses import WrongGuess
 from toolfleet_workers.ledger.holds import Hold
 from toolfleet_workers.ledger.postgresql import PostgresqlTx
@@ -164,3 +166,20 @@ def test_a_result_is_not_written_over_what_another_worker_did_meanwhile(start, f
     start().attach(actor=USER, conversation=handle.conversation, turn=handle.turn).cancel()
     go.set()
     assert [result.status for result in handle.result(30).results] == ["succeeded", "cancelled"]
+
+
+def test_a_locked_table_holds_up_a_first_guess_no_longer_than_its_lock_wait(database, database_url):
+    with database.transaction() as tx:
+        now = tx.now
+    with psycopg.connect(database_url) as other:
+        other.execute("LOCK TABLE toolfleet_keys")
+        with pytest.raises(LedgerBlocked), database.transaction(patience=10, lock_wait=0.05, guess_now=now) as tx:
+            admit(tx, fresh())
+
+
+def test_a_connection_keeps_a_bounded_number_of_prepared_statements(database, monkeypatch):
+    monkeypatch.setattr(postgresql, "_MOST_PREPARED", 3)
+    for _ in range(3):
+        with database.transaction() as tx:
+            admit(tx, fresh())
+            assert tx.run(text("SELECT count(*) FROM pg_prepared_statements")).scalar() <= 4

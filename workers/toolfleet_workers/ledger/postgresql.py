@@ -32,6 +32,8 @@ _WENT_WELL = (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK)
 _BEGIN, _COMMIT = Command(b"BEGIN ISOLATION LEVEL READ COMMITTED"), Command(b"COMMIT")
 _PREPARED = "toolfleet_prepared"
 _WAKE_EVERY = 1.0
+#: Each combination of writes is a statement of its own, whose plan the server keeps in memory.
+_MOST_PREPARED = 150
 
 
 class PostgresqlTx(Tx):
@@ -96,6 +98,13 @@ class PostgresqlTx(Tx):
 
     def _exchange(self, sent: Sequence[Command]) -> list[pq.abc.PGresult]:
         """Once a command has failed, the server skips the rest."""
+        if self._prepared and len(self._prepared) > _MOST_PREPARED:
+            _check(self._pq.exec_(b"DEALLOCATE ALL"))
+            self._prepared.clear()
+        if sent[0] is _BEGIN and any(
+            map(self._is_unprepared, sent[2:])
+        ):  # preparing takes locks, so it needs the timeouts
+            return self._exchange(sent[:2]) + self._exchange(sent[2:])
         connection, names = self._pq, [self._name_of(command) for command in sent]
         connection.enter_pipeline_mode()
         for name, (text, values) in zip(names, sent, strict=True):
@@ -121,6 +130,9 @@ class PostgresqlTx(Tx):
                 return
             results.append(result)
             yield from generators.fetch(self._pq)  # None, which ends each command's results
+
+    def _is_unprepared(self, command: Command) -> bool:
+        return self._prepared is not None and command is not _COMMIT and command.text not in self._prepared
 
     def _name_of(self, command: Command) -> bytes | None:
         if self._prepared is None or command is _COMMIT:

@@ -29,6 +29,8 @@ class TurnCache:
 
     def put(self, turn: TurnRecord) -> None:
         """Keeps a turn. Call it while the record still lists its last transaction's changes."""
+        if (kept := self._turns.get(turn.identity)) and kept[0].revision > turn.revision:
+            return  # a transaction that overlapped has changed it since
         if turn.size:
             turn.size += sum(len(call.output or "") for call in turn.new_results)
         else:

@@ -16,4 +16,4 @@ NOTE = "n" * 143
 REDIS_URL = os.environ.get("BENCH_REDIS_URL", "")
 DATABASE_URL = os.environ.get("BENCH_DATABASE_URL", "")
 #: How many async tasks a peer runs at once, in the set-up for many.
-AT_ONCE = 2000
+AT_ONCE = 4000

@@ -118,7 +118,7 @@ class Run:
         def finished():
             assert all(worker.alive for worker in self.workers), "a worker died by itself"
             assert not self.producer.poll(), "the producer died by itself"
-            return len(producer.stored(self.folder)) >= allowed or time.sleep(0.1)
+            return len(producer.whole_lines(self.folder)) >= allowed or time.sleep(0.2)
 
         requests = self.bank.requests + self.chance.randint(5, 25)
         (self.folder / producer.ALLOWANCE).write_text(str(allowed))

@@ -18,10 +18,13 @@ AT_ONCE = 30
 
 def stored(folder):
     """The first results that the orchestrator got for each turn."""
+    return {record["number"]: record["results"] for record in map(json.loads, whole_lines(folder))}
+
+
+def whole_lines(folder):
+    """There is one for each turn that has results."""
     lines = (folder / RESULTS).read_text().splitlines() if (folder / RESULTS).exists() else []
-    return {
-        record["number"]: record["results"] for line in lines if line.endswith("]}") for record in [json.loads(line)]
-    }
+    return [line for line in lines if line.endswith("]}")]
 
 
 async def send(client, planned, file):

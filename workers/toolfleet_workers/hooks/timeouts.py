@@ -13,6 +13,7 @@ from toolfleet_workers.tools.context import Context
 
 #: The timeout that the current code runs under. The tasks and threads that this code starts inherit it.
 current_timeout: ContextVar["Timeout | None"] = ContextVar("toolfleet_timeout", default=None)
+#: Within so many seconds of its start, a timeout gets a timer.
 _ARM_AFTER = 1.0
 
 

@@ -101,14 +101,16 @@ class PostgresqlTx(Tx):
         if self._prepared and len(self._prepared) > _MOST_PREPARED:
             _check(self._pq.exec_(b"DEALLOCATE ALL"))
             self._prepared.clear()
-        if sent[0] is _BEGIN and any(
-            map(self._is_unprepared, sent[2:])
-        ):  # preparing takes locks, so it needs the timeouts
+        # Preparing takes locks, so the transaction's timeouts must be set first.
+        if sent[0] is _BEGIN and any(map(self._is_unprepared, sent[2:])):
             return self._exchange(sent[:2]) + self._exchange(sent[2:])
         connection, names = self._pq, [self._name_of(command) for command in sent]
         connection.enter_pipeline_mode()
         for name, (text, values) in zip(names, sent, strict=True):
-            connection.send_query_prepared(name, values) if name else connection.send_query_params(text, values)
+            if name:
+                connection.send_query_prepared(name, values)
+            else:
+                connection.send_query_params(text, values)
         connection.pipeline_sync()
         results: list[pq.abc.PGresult] = []
         try:

@@ -83,35 +83,22 @@ class EarlyTurn(Operation):
         return True
 
 
-class _Overdue(Operation):
-    """It only names the turn, which has it recorded."""
+class _Naming(Operation):
+    """It only names a turn, which has it recorded. `on_failure` is told if that cannot be done."""
 
     is_result = is_routine = True
 
-    def __init__(self, turn: EarlyTurn) -> None:
-        self._turn = turn
-        self.identities = turn.identities
-
-    def apply(self, transaction: Transaction) -> None:
-        pass
-
-    def failed(self, error: Exception) -> None:
-        self._turn.failed(error)
-
-
-class _Needed(Operation):
-    """Like `_Overdue`, for a handler that waits."""
-
-    is_result = is_routine = True
-
-    def __init__(self, identity: str) -> None:
-        self.identities, self.done = (identity,), threading.Event()
+    def __init__(self, identity: str, on_failure: Callable[[Exception], None] = lambda _: None) -> None:
+        self.identities, self.done, self._on_failure = (identity,), threading.Event(), on_failure
 
     def apply(self, transaction: Transaction) -> None:
         pass
 
     def committed(self, transaction: Transaction) -> None:
         self.done.set()
+
+    def failed(self, error: Exception) -> None:
+        self._on_failure(error)
 
 
 def wait_for_record(claim: Claim, submit: Callable[[Operation], None]) -> bool:
@@ -121,7 +108,7 @@ def wait_for_record(claim: Claim, submit: Callable[[Operation], None]) -> bool:
     """
     if not claim.is_recorded:
         claim.needs_record = True
-        submit(needed := _Needed(claim.calls[0].identity))
+        submit(needed := _Naming(claim.calls[0].identity))
         needed.done.wait(claim.made_at + RECORD_AFTER + _PATIENCE - time.monotonic())
     return claim.is_recorded and not claim.is_void
 
@@ -170,7 +157,7 @@ class EarlyReads:
         overdue: list[Operation] = []
         while self.due_at <= time.monotonic():
             del self._waiting[early := next(iter(self._waiting))]
-            overdue.append(_Overdue(early))
+            overdue.append(_Naming(early.identity, early.failed))
         return overdue
 
     def leave_out(self, tool: str) -> None:

@@ -24,24 +24,25 @@ class Admit(Operation):
     """Records a turn. If the ledger already has it, the sender becomes a watcher of that one."""
 
     is_routine = True
+    draft: Draft
 
     def __init__(self, draft: Draft, done: Done) -> None:
-        self.draft = self._draft = draft
+        self.draft = draft
         self._done = done
         self._replayed = self._same = False
         self.identities = (draft.identity,)
         self.weight, self.size = draft.weight, size_of_weight(draft.weight, len(draft.calls))
 
     def apply(self, transaction: Transaction) -> None:
-        if not (turn := transaction.turns.get(self._draft.identity)):
+        if not (turn := transaction.turns.get(self.draft.identity)):
             return
-        self._replayed = turn.ready and turn.request_id != self._draft.request.id
-        self._same = self._draft.is_resend_of(turn, transaction.settings)
+        self._replayed = turn.ready and turn.request_id != self.draft.request.id
+        self._same = self.draft.is_resend_of(turn, transaction.settings)
         if self._same:
-            turn.add_watcher(self._draft.watcher)
+            turn.add_watcher(self.draft.watcher)
 
     def committed(self, transaction: Transaction) -> None:
-        turn, request = transaction.turns.get(self._draft.identity), self._draft.request
+        turn, request = transaction.turns.get(self.draft.identity), self.draft.request
         if not turn:
             self._done(_forgotten(request))
             return

@@ -102,8 +102,10 @@ class SharedRates(ABC):
             error = None if job.cancelled() else job.exception()
             counts = None if error or job.cancelled() else job.result()
             for index, (_, counted) in enumerate(entries):
-                if not counted.done():
-                    counted.set_exception(error) if error else counted.set_result(counts[index] if counts else None)
+                if error and not counted.done():
+                    counted.set_exception(error)
+                elif not counted.done():
+                    counted.set_result(counts[index] if counts else None)
 
         if self._unpaced.get((loop, horizon)) is entries:
             del self._unpaced[loop, horizon]
